@@ -1,0 +1,1 @@
+"""Everything that faces vLLM's engine, and every difference between vLLM versions."""

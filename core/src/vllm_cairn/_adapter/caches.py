@@ -1,0 +1,111 @@
+"""Sizing and allocating the caches that the layers declared."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from vllm_cairn._adapter import cache_contract
+from vllm_cairn.attention import Attention
+from vllm_cairn.caches import CacheLayout, CacheShape, PagedCache, PageIndex
+from vllm_cairn.device import Device
+
+
+class Caches:
+    def __init__(self, device: Device, attentions: Mapping[str, Attention]) -> None:
+        self._device = device
+        self._config = device.settings.vllm_config
+        self._attentions = attentions
+        self._indexes: dict[tuple[int, int], PageIndex] = {}
+        self._by_scheduler_block: list[torch.Tensor] = []
+
+    @property
+    def indexes(self) -> tuple[PageIndex, ...]:
+        return tuple(self._indexes.values())
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            name: cache_contract.describe(attention.cache_shape, self._config)
+            for name, attention in self._attentions.items()
+        }
+
+    def one_context(self) -> int:
+        """The bytes that one request of full length needs, with the block that none may own."""
+        described = self.describe().values()
+        needed: int = sum(each.max_memory_usage_bytes(self._config) for each in described)
+        return needed + sum(map(self._page_bytes, self._attentions.values()))
+
+    def allocate(self, plan: KVCacheConfig) -> None:
+        """Place every layer where vLLM's planner put it. Its groups overlay one allocation."""
+        self._forget()
+        memory = self._device.allocate(max(tensor.size for tensor in plan.kv_cache_tensors))
+        groups = {
+            name: (number, cache_contract.block_size_of(group))
+            for number, group in enumerate(plan.kv_cache_groups)
+            for name in group.layer_names
+        }
+        for tensor in plan.kv_cache_tensors:
+            for number, name in enumerate(tensor.layers):
+                start = tensor.offset + number * tensor.layer_stride
+                region = memory[start : start + plan.num_blocks * tensor.block_stride]
+                self._bind(self._attentions[name], region.view(plan.num_blocks, -1), *groups[name])
+
+    def allocate_for_padding(self) -> None:
+        """Give each layer one block, which is all that a step of padding rows touches."""
+        self._forget()
+        for attention in self._attentions.values():
+            page = self._device.allocate(self._page_bytes(attention))
+            self._bind(attention, page[None], 0, self._config.cache_config.block_size)
+
+    def zero(self, blocks: Sequence[int]) -> None:
+        for part in self._by_scheduler_block:
+            part[list(blocks)] = 0
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for part in self._by_scheduler_block:
+            part[list(targets)] = part[list(sources)]
+
+    def _forget(self) -> None:
+        self._indexes.clear()
+        self._by_scheduler_block.clear()
+
+    def _page_bytes(self, attention: Attention) -> int:
+        shape = attention.cache_shape
+        per_token = shape.heads * (shape.key_width + shape.value_width) * shape.dtype.itemsize
+        return per_token * int(self._config.cache_config.block_size)
+
+    def _bind(self, attention: Attention, pages: torch.Tensor, group: int, block_size: int) -> None:
+        layout = self._device.cache_layout(attention.cache_shape, block_size)
+        key = group, layout.block_size
+        if key not in self._indexes:
+            self._indexes[key] = PageIndex(self._device, group, block_size, layout.block_size)
+        keys, values = lay_out_pages(pages, attention.cache_shape, layout, block_size)
+        attention.cache = PagedCache(keys, values, self._indexes[key])
+        self._by_scheduler_block += [part.unflatten(0, (len(pages), -1)) for part in (keys, values)]
+
+
+def lay_out_pages(
+    pages: torch.Tensor, shape: CacheShape, layout: CacheLayout, block_size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keys and values over `pages`, which is [scheduler blocks, bytes]."""
+    blocks = len(pages) * block_size // layout.block_size
+    sizes = [layout.block_size * shape.heads * w for w in (shape.key_width, shape.value_width)]
+    elements = pages.view(shape.dtype).flatten()
+    assert len(elements) == blocks * sum(sizes), "vLLM planned pages of another size"
+    if layout.apart:
+        keys, values = elements.split([blocks * size for size in sizes])
+    else:
+        keys, values = elements.view(blocks, -1).split(sizes, dim=1)
+
+    def arrange(part: torch.Tensor, order: str, width: int) -> torch.Tensor:
+        extent = {"t": layout.block_size, "h": shape.heads, "w": width}
+        stored = [extent[name] for name in order]
+        by_block = part.view(blocks, math.prod(stored)).unflatten(1, stored)
+        return by_block.permute(0, *(1 + order.index(name) for name in "thw"))
+
+    return (
+        arrange(keys, layout.key_order, shape.key_width),
+        arrange(values, layout.value_order, shape.value_width),
+    )

@@ -1,0 +1,68 @@
+"""Cairn's part in building vLLM's configuration."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from vllm_cairn._adapter import features
+from vllm_cairn._compose import composition
+from vllm_cairn._compose.options import read_options
+from vllm_cairn.device import Device
+from vllm_cairn.errors import StartupError
+from vllm_cairn.hookspecs import DeviceOffer
+from vllm_cairn.settings import Settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# vLLM itself writes these into additional_config.
+_VLLM_KEYS = {"gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend"}
+
+
+def device_offer() -> DeviceOffer:
+    return composition.current().device(os.environ.get("CAIRN_DEVICE", ""))
+
+
+def device_class() -> type[Device]:
+    offer = device_offer()
+    try:
+        return offer.load()
+    except ImportError as error:
+        raise StartupError(
+            f"The device '{offer.name}' failed to import: {error}.",
+            "Repair its package, or choose another device with CAIRN_DEVICE.",
+        ) from error
+
+
+def check_installation() -> None:
+    """Raise what is wrong with the plugins themselves, whatever the model and the flags."""
+    composed = composition.current()
+    device_class()
+    composed.features()
+    composed.roles("cairn_models", "model '{}'")
+
+
+def settings_of(config: VllmConfig) -> Settings:
+    if not isinstance(config.additional_config, dict):
+        raise StartupError("--additional-config is not a JSON object.", 'Write {"key": value}.')
+    given = {k: v for k, v in config.additional_config.items() if k not in _VLLM_KEYS}
+    return Settings(config, read_options(composition.current(), given))
+
+
+def apply_defaults(config: VllmConfig) -> None:
+    """Refuse what cannot work, and let the plugins choose defaults before vLLM does."""
+    from vllm.config import CUDAGraphMode
+
+    if config.model_config is None:  # vLLM builds an empty configuration to read defaults from.
+        return
+    composed = composition.current()
+    settings = settings_of(config)
+    features.refuse_absent(config, composed.features())
+    list(composed.call("cairn_configure", settings=settings, device_class=device_class()))
+    if config.compilation_config.cudagraph_mode is None:
+        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+    if not config.cache_config.user_specified_block_size:
+        config.cache_config.block_size = device_class().block_size
+    if config.parallel_config.worker_cls == "auto":
+        config.parallel_config.worker_cls = "vllm_cairn._adapter.worker.CairnWorker"

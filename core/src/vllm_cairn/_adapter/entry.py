@@ -1,0 +1,42 @@
+"""vLLM's entry points into Cairn. They run while vLLM is still being imported."""
+
+import os
+
+from vllm_cairn._compose import composition
+from vllm_cairn.errors import StartupError
+
+_PLATFORM = "vllm_cairn._adapter.platform"
+
+
+def detect_platform() -> str | None:
+    """The name of Cairn's platform class, or None to leave the host to vLLM's own support."""
+    if not os.environ.get("CAIRN_DEVICE") and _vllm_has_an_accelerator():
+        return None
+    # vLLM reduces an exception here to a warning, so the platform finds any fault itself, later.
+    return f"{_PLATFORM}.CairnPlatform"
+
+
+def _vllm_has_an_accelerator() -> bool:
+    from vllm.platforms import builtin_platform_plugins
+
+    for name, detect in builtin_platform_plugins.items():
+        try:
+            if name != "cpu" and detect():
+                return True
+        except Exception:  # vLLM also takes a detection that fails for an absent device.
+            continue
+    return False
+
+
+def register_models() -> None:
+    from vllm import ModelRegistry
+    from vllm.platforms import current_platform
+
+    if type(current_platform).__module__ != _PLATFORM:
+        return
+    try:
+        models = composition.current().roles("cairn_models", "model '{}'")
+    except StartupError:
+        return  # The platform raises it when an engine is asked for; `vllm --help` still works.
+    for architecture, model_class in models.items():
+        ModelRegistry.register_model(architecture, model_class)

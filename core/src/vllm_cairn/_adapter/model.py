@@ -1,0 +1,71 @@
+"""Building, loading and calling one of vLLM's model classes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from vllm_cairn._adapter.attention import attach_attention
+from vllm_cairn._engine import layers
+from vllm_cairn.device import Device
+from vllm_cairn.loading import Tensors, WeightLoader
+from vllm_cairn.runner import Model
+from vllm_cairn.settings import Settings
+
+
+class VllmWeightLoader(WeightLoader):
+    """Loads as `--load-format` says."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._config = settings.vllm_config
+
+    def load(self, model: torch.nn.Module, read_checkpoint: Callable[[], Tensors]) -> None:
+        get_model_loader(self._config.load_config).load_weights(model, self._config.model_config)
+
+
+class VllmModel(Model):
+    module: Any
+
+    def __init__(self, device: Device, loader: WeightLoader) -> None:
+        # vLLM's own load_model() cannot be used: it calls torch.accelerator.empty_cache(),
+        # which raises in a CPU build of torch.
+        self._config = device.settings.vllm_config
+        model_config = self._config.model_config
+        layers.register_layers()
+        with set_default_torch_dtype(model_config.dtype):
+            with device.torch_device:
+                self.module = initialize_model(self._config)
+            self.attentions = attach_attention()
+            loader.load(self.module, self._read_checkpoint)
+            process_weights_after_loading(self.module, model_config, device.torch_device)
+        self.module.eval()
+        # vLLM reads the head's matrix directly when it is to be applied in another dtype.
+        layers.pack_float_weights(self.module, model_config.head_dtype == model_config.dtype)
+        self.indexes = ()
+        reserved = getattr(model_config, "masked_token_ids", None)  # New in vLLM 0.35.
+        self._reserved = device.upload(np.array(reserved, np.int64)) if reserved else None
+
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        with set_forward_context(None, self._config, num_tokens=len(tokens)):
+            hidden: torch.Tensor = self.module(
+                input_ids=tokens, positions=positions, intermediate_tensors=None, inputs_embeds=None
+            )
+        return hidden
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.module.compute_logits(hidden)
+        return logits.float()
+
+    def hide_reserved(self, logits: torch.Tensor) -> None:
+        if self._reserved is not None:
+            logits.index_fill_(1, self._reserved, -torch.inf)
+
+    def _read_checkpoint(self) -> Tensors:
+        reader = get_model_loader(self._config.load_config)
+        tensors: Tensors = reader.get_all_weights(self._config.model_config, self.module)
+        return tensors

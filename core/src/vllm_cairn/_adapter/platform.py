@@ -1,0 +1,114 @@
+"""vLLM's view of the device."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_cairn._adapter import config, features, reporting
+from vllm_cairn._compose import composition
+from vllm_cairn.errors import StartupError
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.kernel import IrOpPriorityConfig
+
+
+class CairnPlatform(Platform):
+    _enum = PlatformEnum.OOT
+
+    # What vLLM is told until a fault in the plugins can be raised.
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    def __init__(self) -> None:
+        try:
+            device = config.device_class()
+        except StartupError:
+            return  # pre_register_and_update raises it again.
+        cls = type(self)  # vLLM reads these from class methods too.
+        cls.device_name = cls.device_type = device.torch_type
+        cls.dispatch_key = device.dispatch_key
+        cls.dist_backend = device.collectives
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        # Cairn compiles nothing. Only with this set does vLLM keep the piecewise graph modes then.
+        os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
+        if parser is None:
+            config.check_installation()
+        else:
+            reporting.print_startup_errors_plainly()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        config.apply_defaults(vllm_config)
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
+        """Keep the block size: the device fits its kernel blocks to it."""
+
+    @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        from vllm.exceptions import VLLMValidationError
+
+        if parameter := features.unsupported_parameter(params, composition.current().features()):
+            raise VLLMValidationError(
+                f"No plugin of this server implements {parameter}. Send the request without it.",
+                parameter=parameter,
+            )
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        return "vllm_cairn._adapter.attention.CairnBackend"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """Skip vLLM's CUDA extensions."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        from vllm_cairn._engine.layers import register_norms
+
+        register_norms()
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: VllmConfig) -> IrOpPriorityConfig:
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        ours = ["cairn", "native"]
+        return IrOpPriorityConfig.with_default(["native"], rms_norm=ours, fused_add_rms_norm=ours)
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return config.device_offer().name
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return config.device_class().total_memory()
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """Nothing to do: a worker's `Device` selects itself."""
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True

@@ -1,0 +1,46 @@
+"""Making a failed start end in one message instead of tracebacks."""
+
+import functools
+import logging
+import multiprocessing
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+
+from vllm_cairn.errors import StartupError
+
+_log = logging.getLogger("vllm.cairn")
+
+_ENGINE_FAILED = "Engine core initialization failed"
+
+
+@functools.cache
+def print_startup_errors_plainly() -> None:
+    """For vLLM's command line only: a program that embeds vLLM keeps its own handling."""
+    previous = sys.excepthook
+
+    def report(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, StartupError):
+            print(f"Cairn cannot start: {error}", file=sys.stderr)
+        elif isinstance(error, RuntimeError) and str(error).startswith(_ENGINE_FAILED):
+            # The engine's process has printed the cause; this stack only shows the waiting.
+            print(error, file=sys.stderr)
+        else:
+            previous(kind, error, traceback)
+
+    sys.excepthook = report
+
+
+@contextmanager
+def startup_phase() -> Iterator[None]:
+    """In a process that vLLM made, turn a `StartupError` into its message and an exit."""
+    try:
+        yield
+    except StartupError as error:
+        if not multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker")):
+            raise
+        _log.error("Cairn cannot start: %s", error)
+        raise SystemExit(1) from None

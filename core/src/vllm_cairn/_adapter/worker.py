@@ -1,0 +1,175 @@
+"""The worker that vLLM's executors drive."""
+
+import logging
+import time
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from vllm_cairn._adapter import assembly, config, messages
+from vllm_cairn._adapter.caches import Caches
+from vllm_cairn._adapter.model import VllmModel
+from vllm_cairn._adapter.reporting import startup_phase
+from vllm_cairn._engine.layers import register_norms
+from vllm_cairn.errors import StartupError
+from vllm_cairn.kernels import kernel_calls
+from vllm_cairn.step import Batch
+
+_log = logging.getLogger("vllm.cairn")
+
+
+class CairnWorker(WorkerBase):
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        register_norms()  # The base class looks the providers up.
+        super().__init__(vllm_config, *args, **kwargs)
+        self._failure: Exception | None = None
+
+    # Start-up, in the order of vLLM's calls.
+
+    @startup_phase()
+    def init_device(self) -> None:
+        self._device = config.device_class()(config.settings_of(self.vllm_config), self.local_rank)
+        self.device = self._device.torch_device
+        assembly.set_up_kernels(self._device)
+        parallel = self.parallel_config
+        init_distributed_environment(
+            parallel.world_size,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            self._device.collectives,
+        )
+        ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
+        )
+        set_random_seed(self.model_config.seed)
+
+    @startup_phase()
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with set_current_vllm_config(self.vllm_config), torch.no_grad():
+            self._model = VllmModel(self._device, assembly.weight_loader(self._device))
+        self._caches = Caches(self._device, self._model.attentions)
+        self._runner, self._parts = assembly.runner(self._device, self._model)
+        _log.info("%s", assembly.summary(self._runner, self._parts))
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        return self._caches.describe()
+
+    get_kv_cache_spec = get_kv_cache_layer_configs  # Its name in vLLM 0.34.
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBHNC"]  # A contiguous region per layer. The device arranges what is inside.
+
+    @startup_phase()
+    def determine_available_memory(self) -> int:
+        cache, needed = self.cache_config, self._caches.one_context()
+        budget: int = cache.kv_cache_memory_bytes or self._device.cache_budget(
+            cache.gpu_memory_utilization, needed, self._rehearse_largest_step
+        )
+        # vLLM fits a length of -1 to the budget, and a block count overrides the budget.
+        fixed = self.model_config.original_max_model_len != -1 and not cache.num_gpu_blocks_override
+        if fixed and budget < needed:
+            raise StartupError(
+                f"The KV cache has {max(budget, 0) / 2**20:,.1f} MiB, but one request of "
+                f"{self.model_config.max_model_len:,} tokens needs {needed / 2**20:,.1f} MiB.",
+                f"Lower --max-model-len, or give --kv-cache-memory-bytes {needed} or more.",
+            )
+        return budget
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    @startup_phase()
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
+        self._caches.allocate(kv_cache_config)
+        self._model.indexes = self._caches.indexes
+
+    @startup_phase()
+    @torch.inference_mode()
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        started = time.perf_counter()
+        self.execute_dummy_batch()
+        for stage in self._parts.stages:
+            stage.warm_up(self._runner.rehearse)
+        return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
+
+    @torch.inference_mode()
+    def _rehearse_largest_step(self) -> None:
+        self._caches.allocate_for_padding()
+        self._model.indexes = self._caches.indexes
+        self._runner.rehearse(Batch().padded([self._device.settings.max_tokens]))
+
+    # Steps.
+
+    @torch.inference_mode()
+    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+        # vLLM parks a step's exception and starts the next step, whose error would hide it.
+        if self._failure:
+            raise self._failure
+        if blocks := scheduler_output.new_block_ids_to_zero:
+            self._caches.zero(blocks)
+        if copies := scheduler_output.kv_cache_block_copies:
+            self._caches.copy([c.src_block_id for c in copies], [c.dst_block_id for c in copies])
+        try:
+            self._runner.start(messages.read_schedule(scheduler_output))
+        except Exception as error:
+            self._failure = error
+            raise
+        return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> messages.PendingOutput:
+        if self._failure:
+            raise self._failure
+        try:
+            wait = self._runner.finish(messages.read_grammars(grammar_output))
+        except Exception as error:
+            self._failure = error
+            raise
+        return messages.PendingOutput(wait)
+
+    @torch.inference_mode()
+    def execute_dummy_batch(self) -> None:
+        self._runner.rehearse(Batch().padded([1]))
+
+    def probe_forward(self) -> str | None:
+        try:
+            self.execute_dummy_batch()
+            self._device.synchronize()
+        except Exception as error:
+            return repr(error)
+        return None
+
+    # Queries.
+
+    def cairn_statistics(self) -> dict[str, Any]:
+        """For `collective_rpc`: kernel calls by operation, and each stage's counters."""
+        counters = {k: v for stage in self._parts.stages for k, v in stage.statistics().items()}
+        return {"kernels": kernel_calls(), **counters}
+
+    def get_model(self) -> torch.nn.Module:
+        module: torch.nn.Module = self._model.module
+        return module
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def synchronize_device(self) -> None:
+        self._device.synchronize()
+
+    def take_draft_token_ids(self) -> None:
+        return None
+
+    def reset_encoder_cache(self) -> None:
+        """There is none."""

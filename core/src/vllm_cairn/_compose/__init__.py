@@ -1,0 +1,1 @@
+"""Finding plugins and combining their answers. Nothing here imports torch or vLLM."""

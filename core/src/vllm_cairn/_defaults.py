@@ -1,0 +1,49 @@
+"""What core provides, through the same hooks as any plugin. A plugin's answer replaces it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_cairn.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.device import Device
+    from vllm_cairn.loading import WeightLoader
+    from vllm_cairn.runner import Runner, RunnerParts
+    from vllm_cairn.sampling import LogitsFilter, Sampler
+    from vllm_cairn.settings import Settings
+
+
+@hookimpl
+def cairn_models() -> dict[str, str]:
+    # vLLM may send Llama through its Transformers backend, where rotary embedding and the
+    # residual sums are plain torch calls that no kernel can replace. Its own class still ships.
+    return {"LlamaForCausalLM": "vllm.model_executor.models.llama:LlamaForCausalLM"}
+
+
+@hookimpl
+def cairn_weight_loader(settings: Settings) -> WeightLoader:
+    from vllm_cairn._adapter.model import VllmWeightLoader
+
+    return VllmWeightLoader(settings)
+
+
+@hookimpl
+def cairn_logits_filters(device: Device) -> list[LogitsFilter]:
+    from vllm_cairn._engine.filters import AllowedIds, BadWords, Bias, MinTokens, Penalties
+
+    return [kind(device) for kind in (AllowedIds, Bias, MinTokens, Penalties, BadWords)]
+
+
+@hookimpl
+def cairn_sampler(device: Device, filters: tuple[LogitsFilter, ...]) -> Sampler:
+    from vllm_cairn._engine.sampler import KeyedSampler
+
+    return KeyedSampler(device, filters)
+
+
+@hookimpl
+def cairn_runner(parts: RunnerParts) -> Runner:
+    from vllm_cairn._engine.runner import GenerationRunner
+
+    return GenerationRunner(parts)

@@ -1,0 +1,151 @@
+"""The sampling parameters that change logits. None of them waits for the device.
+
+They keep no state: what they need of a request's past is in the ledger's tokens, so preemption
+cannot leave them out of step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from vllm_cairn.device import Device
+from vllm_cairn.sampling import Draw, LogitsFilter
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+
+
+class _Filter(LogitsFilter):
+    def __init__(self, device: Device) -> None:
+        self._upload = device.upload
+
+    def _integers(self, values: object) -> torch.Tensor:
+        return self._upload(np.array(values, np.int64))
+
+    def _floats(self, values: object) -> torch.Tensor:
+        return self._upload(np.array(values, np.float32))
+
+    def _cells(
+        self, draws: Sequence[Draw], columns: Sequence[Sequence[int]]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """An index into the logits: for each draw, its row at the given columns."""
+        rows = np.repeat([draw.index for draw in draws], [len(each) for each in columns])
+        return self._integers(rows), self._integers([c for each in columns for c in each])
+
+
+class AllowedIds(_Filter):
+    order = 100
+
+    def wanted_by(self, params: SamplingParams) -> bool:
+        return bool(params.allowed_token_ids)
+
+    def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
+        cells = self._cells(draws, [d.request.params.allowed_token_ids or () for d in draws])
+        allowed = logits[cells]
+        logits[self._integers([draw.index for draw in draws])] = -torch.inf
+        logits[cells] = allowed
+
+
+class Bias(_Filter):
+    order = 200
+
+    def wanted_by(self, params: SamplingParams) -> bool:
+        return bool(params.logit_bias)
+
+    def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
+        biases = [draw.request.params.logit_bias or {} for draw in draws]
+        cells = self._cells(draws, [list(bias) for bias in biases])
+        logits[cells] += self._floats([value for bias in biases for value in bias.values()])
+
+
+class MinTokens(_Filter):
+    order = 300
+
+    def wanted_by(self, params: SamplingParams) -> bool:
+        return bool(params.min_tokens and params.all_stop_token_ids)
+
+    def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
+        early = [draw for draw in draws if draw.generated < draw.request.params.min_tokens]
+        if not early:
+            return
+        vocabulary = range(logits.shape[1])
+        stops = [[t for t in d.request.params.all_stop_token_ids if t in vocabulary] for d in early]
+        cells = self._cells(early, stops)
+        before = logits[cells]
+        logits[cells] = -torch.inf
+        # A finished grammar allows nothing but stopping, and that outranks min_tokens.
+        stuck = logits.amax(dim=-1) == -torch.inf
+        logits[cells] = torch.where(stuck[cells[0]], before, -torch.inf)
+
+
+class Penalties(_Filter):
+    order = 400
+
+    def wanted_by(self, params: SamplingParams) -> bool:
+        return bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
+
+    def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
+        # A token that occurs twice names its cell twice. Assignment then writes the same value
+        # twice, which is right for repetition and presence; frequency accumulates.
+        if repeating := [d for d in draws if d.request.params.repetition_penalty != 1]:
+            owners, cells = self._history(repeating, [0] * len(repeating), tokens)
+            factor = self._floats([d.request.params.repetition_penalty for d in repeating])[owners]
+            seen = logits[cells]
+            logits[cells] = torch.where(seen > 0, seen / factor, seen * factor)
+
+        owners, cells = self._history(draws, [d.request.prompt_length for d in draws], tokens)
+        frequency = self._floats([d.request.params.frequency_penalty for d in draws])
+        presence = self._floats([d.request.params.presence_penalty for d in draws])
+        logits.index_put_(cells, -frequency[owners], accumulate=True)
+        logits[cells] = logits[cells] - presence[owners]
+
+    def _history(
+        self, draws: Sequence[Draw], starts: Sequence[int], tokens: torch.Tensor
+    ) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
+        """For each token from `starts` on: which of `draws` it precedes, and its cell of logits."""
+        spans = [np.arange(s, draw.position) for draw, s in zip(draws, starts, strict=True)]
+        owners = self._integers(np.repeat(np.arange(len(draws)), [len(span) for span in spans]))
+        indexes, rows = self._integers([(d.index, d.request.row) for d in draws])[owners].unbind(1)
+        return owners, (indexes, tokens[rows, self._integers(np.concatenate(spans))].long())
+
+
+class BadWords(_Filter):
+    order = 500
+
+    def wanted_by(self, params: SamplingParams) -> bool:
+        return bool(params.bad_words_token_ids)
+
+    def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
+        """Mask the last token of each word whose other tokens end the output so far."""
+        words = [
+            (draw, word)
+            for draw in draws
+            for word in draw.request.params.bad_words_token_ids or ()
+            if 0 <= len(word) - 1 <= draw.generated
+        ]
+        if not words:
+            return
+        width = max(len(word) for _, word in words) - 1
+        # Beginnings are aligned at their ends; -1 matches any token.
+        beginnings = self._integers([[-1] * (width + 1 - len(w)) + w[:-1] for _, w in words])
+        indexes, rows, ends, last = self._integers(
+            [(draw.index, draw.request.row, draw.position, word[-1]) for draw, word in words]
+        ).unbind(1)
+        positions = (ends[:, None] + self._integers(np.arange(-width, 0))).clamp(min=0)
+        begun = ((tokens[rows[:, None], positions] == beginnings) | (beginnings < 0)).all(dim=1)
+        logits.index_put_((indexes, last), torch.where(begun, -torch.inf, 0.0), accumulate=True)
+
+
+def apply_grammars(logits: torch.Tensor, rows: torch.Tensor, words: torch.Tensor) -> None:
+    """In `rows` of `logits`, mask each token whose bit in the int32 `words` is clear."""
+    bits = torch.arange(32, dtype=torch.int32, device=logits.device)
+    forbidden = ((words[:, :, None] >> bits) & 1).flatten(1) == 0
+    covered = min(forbidden.shape[1], logits.shape[1])
+    logits[rows, :covered] = logits[rows, :covered].masked_fill(forbidden[:, :covered], -torch.inf)
+    logits[rows, covered:] = -torch.inf

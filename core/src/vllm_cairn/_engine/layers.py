@@ -1,0 +1,135 @@
+"""The vLLM layers that core owns, sent to Cairn's operations through vLLM's registries."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm import ir
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+from vllm_cairn import ops
+
+PROVIDER = "cairn"
+
+
+@functools.cache
+def register_norms() -> None:
+    def rms_norm(
+        x: torch.Tensor,
+        weight: torch.Tensor | None,
+        epsilon: float,
+        variance_size: int | None = None,
+    ) -> torch.Tensor:
+        return ops.rms_norm(x, weight, epsilon)
+
+    def add_rms_norm(
+        x: torch.Tensor,
+        x_residual: torch.Tensor,
+        weight: torch.Tensor | None,
+        epsilon: float,
+        variance_size: int | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return ops.add_rms_norm(x, x_residual, weight, epsilon)
+
+    ir.ops.rms_norm.register_impl(
+        PROVIDER, supports_args=lambda x, weight, epsilon, variance_size=None: not variance_size
+    )(rms_norm)
+    ir.ops.fused_add_rms_norm.register_impl(
+        PROVIDER,
+        supports_args=lambda x, x_residual, weight, epsilon, variance_size=None: not variance_size,
+    )(add_rms_norm)
+
+
+@functools.cache
+def register_layers() -> None:
+    forwards: dict[type, Any] = {SiluAndMul: _silu_gate, GeluAndMul: _gelu_gate}
+    for rotary in _family(RotaryEmbedding):
+        # The scaled variants differ only in their table of angles.
+        if rotary.forward_native is RotaryEmbedding.forward_native:
+            forwards[rotary] = _rotate
+    for layer, forward in forwards.items():
+        replacement: Any = type(layer.__name__, (layer,), {"forward_oot": forward})
+        CustomOp.register_oot(replacement, name=layer.__name__)
+        del replacement.name  # Inherit the name by which `custom_ops` switches the layer.
+
+
+def _family(layer: Any) -> Iterator[Any]:
+    yield layer
+    for child in layer.__subclasses__():
+        yield from _family(child)
+
+
+def _silu_gate(layer: SiluAndMul, x: torch.Tensor) -> torch.Tensor:
+    return ops.gate(x, "silu")
+
+
+def _gelu_gate(layer: GeluAndMul, x: torch.Tensor) -> torch.Tensor:
+    gated: torch.Tensor
+    gated = ops.gate(x, "gelu_tanh") if layer.approximate == "tanh" else layer.forward_native(x)
+    return gated
+
+
+def _rotate(
+    layer: RotaryEmbedding,
+    positions: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    positions = positions.flatten()
+
+    def turn(x: torch.Tensor) -> torch.Tensor:
+        heads = x.reshape(len(positions), -1, layer.head_size)
+        turned = ops.rotate(heads, positions, layer.cos_sin_cache, not layer.is_neox_style)
+        return turned.view(x.shape)
+
+    return turn(query), None if key is None else turn(key)
+
+
+class _FloatLinear(UnquantizedLinearMethod):
+    """The weight format of a linear layer that is not quantized."""
+
+    def __init__(self, weight: ops.Weight) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def apply(
+        self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return ops.linear(x, self.weight, bias, x.dtype)
+
+
+class _FloatVocabulary(UnquantizedEmbeddingMethod):
+    """The same for an embedding or an output head. Logits keep the fp32 of their sums."""
+
+    def __init__(self, weight: ops.Weight) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def apply(
+        self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return ops.linear(x, self.weight, bias, torch.float32)
+
+    def embedding(self, layer: torch.nn.Module, input_: torch.Tensor) -> torch.Tensor:
+        return ops.embed(input_, self.weight)
+
+
+def pack_float_weights(model: torch.nn.Module, vocabulary_too: bool) -> None:
+    """Hand each float matrix to the device, once even if two layers share it."""
+    formats: dict[type, type] = {UnquantizedLinearMethod: _FloatLinear}
+    if vocabulary_too:
+        formats[UnquantizedEmbeddingMethod] = _FloatVocabulary
+    packed: dict[torch.Tensor, ops.Weight] = {}
+    layer: Any
+    for layer in model.modules():
+        if weight_format := formats.get(type(getattr(layer, "quant_method", None))):
+            if layer.weight not in packed:
+                weight = packed[layer.weight] = ops.pack_weight(layer.weight.data)
+                if weight.format != "plain":
+                    layer.weight.data = layer.weight.new_empty(0)
+            layer.quant_method = weight_format(packed[layer.weight])

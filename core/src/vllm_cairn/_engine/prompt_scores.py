@@ -1,0 +1,84 @@
+"""Log-probabilities of prompts, gathered chunk by chunk."""
+
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+import attrs
+import numpy as np
+import torch
+
+from vllm_cairn._engine import logprobs
+from vllm_cairn.device import Device
+from vllm_cairn.ledger import Request
+from vllm_cairn.runner import HostLogprobs, Model
+from vllm_cairn.step import Batch, Kind
+
+# A whole chunk's logits could take gigabytes.
+_ROWS_AT_ONCE = 64
+
+
+@attrs.define
+class PromptScores:
+    """The pieces of one prompt's scores, on their way to the host."""
+
+    best: list[Callable[[], HostLogprobs]] = attrs.Factory(list)
+    named: list[Callable[[], np.ndarray]] = attrs.Factory(list)
+
+    def join_best(self) -> HostLogprobs:
+        tokens, values, ranks = zip(*(piece() for piece in self.best), strict=True)
+        return np.concatenate(tokens), np.concatenate(values), np.concatenate(ranks)
+
+    def join_named(self) -> np.ndarray:
+        return np.concatenate([piece() for piece in self.named])
+
+
+class PromptScorer:
+    def __init__(self, device: Device, model: Model, tokens: torch.Tensor) -> None:
+        self._device = device
+        self._model = model
+        self._tokens = tokens
+        self._mode: str = device.settings.vllm_config.model_config.logprobs_mode
+        self._unfinished: WeakKeyDictionary[Request, PromptScores] = WeakKeyDictionary()
+
+    def score(self, batch: Batch, hidden: torch.Tensor) -> dict[str, PromptScores]:
+        """Score the batch's prompt tokens, and return the prompts that it completes."""
+        finished = {}
+        for number, row in enumerate(batch.rows):
+            request = row.request
+            if row.kind is not Kind.PREFILL or request is None or not _wants_scores(request):
+                continue
+            scores = self._unfinished.setdefault(request, PromptScores())
+            offset = int(batch.query_starts[number]) - row.start
+            # The state at one position predicts the next, so the prompt's last is not scored.
+            stop = min(row.stop, request.prompt_length - 1)
+            for start in range(max(row.start, _first_scored(request)), stop, _ROWS_AT_ONCE):
+                states = hidden[offset + start : offset + min(start + _ROWS_AT_ONCE, stop)]
+                self._score_piece(request, start, states, scores)
+            if row.stop >= request.prompt_length:
+                finished[request.id] = self._unfinished.pop(request)
+        return finished
+
+    def _score_piece(
+        self, request: Request, start: int, hidden: torch.Tensor, scores: PromptScores
+    ) -> None:
+        values = logprobs.scores(self._model.logits(hidden), self._mode)
+        if (count := request.params.prompt_logprobs) is not None:
+            following = self._tokens[request.row, start + 1 : start + 1 + len(hidden)].long()
+            report = logprobs.report(values, following, logprobs.best_tokens(values, count))
+            scores.best.append(logprobs.download(self._device, report))
+        if (named := request.params.prompt_logprob_token_ids) is not None:
+            first = start - _first_scored(request)
+            ids = self._device.upload(np.array(named[first : first + len(hidden)], np.int64))
+            picked = values.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, -torch.inf)
+            scores.named.append(self._device.download(picked))
+
+
+def _wants_scores(request: Request) -> bool:
+    params = request.params
+    asked = params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+    # One that comes back with output had its prompt reported before it was preempted.
+    return asked and request.arrival_length == request.prompt_length
+
+
+def _first_scored(request: Request) -> int:
+    return int(request.params.prompt_logprob_start or 0)

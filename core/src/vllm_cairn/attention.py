@@ -1,0 +1,68 @@
+"""What an attention plugin supplies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import attrs
+import torch
+
+from vllm_cairn.caches import CacheShape, PagedCache
+from vllm_cairn.capture import outside_graph
+
+_breaks_graphs = ContextVar("attention_breaks_graphs", default=False)
+
+
+@attrs.frozen
+class AttentionShape:
+    """One attention layer, as the model declared it.
+
+    A query sees the latest `window` tokens, its own among them. With a `soft_cap`, each scaled
+    score s becomes `soft_cap * tanh(s / soft_cap)`.
+    """
+
+    heads: int
+    kv_heads: int
+    key_width: int
+    value_width: int
+    scale: float
+    dtype: torch.dtype
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+class Attention(ABC):
+    """The computation of one attention layer."""
+
+    cache_shape: CacheShape
+    """The cache that this layer needs. Set it in the constructor."""
+
+    cache: PagedCache
+    """That cache, which core sets before the first step."""
+
+    @abstractmethod
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        """Cache the step's keys and values, and fill `out`. All are [tokens, heads, width]."""
+
+    def __call__(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        if _breaks_graphs.get():
+            outside_graph(self.attend, query, key, value, out)
+        else:
+            self.attend(query, key, value, out)
+
+
+@contextmanager
+def attention_outside_graphs() -> Iterator[None]:
+    """Leave every attention out of the graphs captured in this block: piecewise capture."""
+    token = _breaks_graphs.set(True)
+    try:
+        yield
+    finally:
+        _breaks_graphs.reset(token)

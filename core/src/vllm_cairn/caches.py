@@ -1,0 +1,118 @@
+"""Paged caches: what a layer declares, how a device stores it, and where a step's tokens are."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+import torch
+
+if TYPE_CHECKING:
+    from vllm_cairn.device import Device
+    from vllm_cairn.step import Batch
+
+
+@attrs.frozen
+class CacheShape:
+    """What a layer keeps per token: for each of `heads`, a key and a value.
+
+    With a `window`, the layer reads only that many of the latest tokens, and the scheduler may
+    free the blocks before them.
+    """
+
+    heads: int
+    key_width: int
+    value_width: int
+    dtype: torch.dtype
+    window: int | None = None
+
+
+@attrs.frozen
+class CacheLayout:
+    """How a device wants a cache in memory.
+
+    `block_size` is the tokens per kernel block, and divides the scheduler's block size. The two
+    orders name a block's dimensions, outermost first: t(oken), h(ead) and w(idth). With `apart`,
+    all keys are contiguous and so are all values; otherwise each block's values follow its keys.
+    """
+
+    block_size: int
+    key_order: str = "thw"
+    value_order: str = "thw"
+    apart: bool = False
+
+
+@attrs.frozen
+class PagedCache:
+    """One layer's keys and values, seen as [blocks, tokens, heads, width] whatever the layout."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    index: PageIndex
+
+
+class PageIndex:
+    """Where the current step's rows lie in the caches of one group of layers.
+
+    Its tensors are int32 and never move, so a graph can read them. They have room for the largest
+    step: the live rows are those before `query_starts` reaches the step's token count.
+
+    A padding row has length 0, and its tokens are written to slot 0, which no request owns.
+    """
+
+    blocks: torch.Tensor
+    """[rows, blocks]: each row's kernel blocks, in token order."""
+
+    slots: torch.Tensor
+    """[tokens]: where each of the step's tokens goes, as block * block_size + offset."""
+
+    query_starts: torch.Tensor
+    """[rows + 1]: where each row's tokens start among the step's."""
+
+    lengths: torch.Tensor
+    """[rows]: each row's tokens in the cache, this step's included."""
+
+    host_query_starts: list[int]
+    host_lengths: list[int]
+
+    def __init__(self, device: Device, group: int, scheduler_block: int, block_size: int) -> None:
+        self.block_size = block_size
+        self._device = device
+        self._group = group
+        self._scheduler_block = scheduler_block
+        self._parts = np.arange(scheduler_block // block_size, dtype=np.int32)
+
+        def zeros(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device.torch_device)
+
+        settings = device.settings
+        rows = settings.max_requests + 1  # One more, for padding.
+        self.blocks = zeros(rows, -(-settings.max_length // scheduler_block) * len(self._parts))
+        self.slots = zeros(settings.max_tokens)
+        self.query_starts = zeros(rows + 1)
+        self.lengths = zeros(rows)
+        self.host_query_starts = [0]
+        self.host_lengths = []
+
+    def update(self, view: Batch) -> None:
+        """Describe the rows of `view`. The runner does this before each forward pass."""
+        lengths = [0 if row.request is None else row.stop for row in view.rows]
+        widest = max(1, -(-max(lengths) // self._scheduler_block))
+        owned = np.zeros((len(lengths), widest), np.int32)
+        for number, row in enumerate(view.rows):
+            if row.request is not None:
+                blocks = row.request.blocks[self._group][:widest]
+                owned[number, : len(blocks)] = blocks
+        column, offset = np.divmod(view.positions, self._scheduler_block)
+        slots = owned[view.token_rows, column] * self._scheduler_block + offset
+        # Scheduler block b is made of the kernel blocks b * n to b * n + n - 1.
+        table = (owned[:, :, None] * len(self._parts) + self._parts).reshape(len(lengths), -1)
+
+        upload = self._device.upload
+        upload(table, self.blocks[: table.shape[0], : table.shape[1]])
+        upload(slots, self.slots[: len(slots)])
+        upload(view.query_starts, self.query_starts[: len(lengths) + 1])
+        upload(np.array(lengths, np.int32), self.lengths[: len(lengths)])
+        self.host_query_starts = view.query_starts.tolist()
+        self.host_lengths = lengths

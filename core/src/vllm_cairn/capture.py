@@ -1,0 +1,63 @@
+"""The contract between a device that captures graphs and the code that it captures."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+_pool: ContextVar[GraphPool | None] = ContextVar("capturing_pool", default=None)
+
+
+class Graph(ABC):
+    """Recorded work, which reads and writes the same memory each time."""
+
+    callbacks: int
+    """How many times one replay calls back into Python."""
+
+    @abstractmethod
+    def replay(self) -> torch.Tensor:
+        """Do the work again. The result is valid until any graph of the pool is replayed."""
+
+
+class GraphPool(ABC):
+    """Captures graphs that share their scratch memory, so only one of them runs at a time."""
+
+    def capture(self, work: Callable[[], torch.Tensor]) -> Graph:
+        """Record `work`, whose inputs must be buffers that outlive the graph."""
+        with _capturing(self):
+            return self.record(work)
+
+    @abstractmethod
+    def record(self, work: Callable[[], torch.Tensor]) -> Graph:
+        """The device's part of `capture`."""
+
+    @abstractmethod
+    def record_callback(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:
+        """Have each replay of the graph being recorded call `function(*arguments)` here."""
+
+
+def outside_graph(function: Callable[..., None], *arguments: object) -> None:
+    """Call `function(*arguments)`, and have a graph being captured call it anew at each replay.
+
+    This is for work whose control flow depends on host values. The function writes its results
+    into tensors among `arguments`, and reads what changes from objects that persist.
+    """
+    pool = _pool.get()
+    if pool is None:
+        function(*arguments)
+        return
+    with _capturing(None):
+        pool.record_callback(function, arguments)
+
+
+@contextmanager
+def _capturing(pool: GraphPool | None) -> Iterator[None]:
+    token = _pool.set(pool)
+    try:
+        yield
+    finally:
+        _pool.reset(token)

@@ -1,0 +1,84 @@
+"""What a device plugin supplies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from vllm_cairn.caches import CacheLayout, CacheShape
+from vllm_cairn.capture import GraphPool
+from vllm_cairn.settings import Settings
+
+
+class Device(ABC):
+    """One worker's processor. The class describes it; an instance exists only in a worker."""
+
+    torch_type: ClassVar[str]
+    """The `torch.device` type of its tensors."""
+
+    dispatch_key: ClassVar[str]
+    """torch's dispatch key for those tensors."""
+
+    collectives: ClassVar[str]
+    """The `torch.distributed` backend."""
+
+    block_size: ClassVar[int]
+    """Tokens per scheduler block, unless the user gives `--block-size`."""
+
+    graph_sizes: ClassVar[tuple[int, ...]] = ()
+    """The token counts that are worth capturing. Empty if the device cannot capture."""
+
+    torch_device: torch.device
+
+    def __init__(self, settings: Settings, local_rank: int) -> None:
+        self.settings = settings
+        self.local_rank = local_rank
+
+    @classmethod
+    @abstractmethod
+    def total_memory(cls) -> int:
+        """The bytes of memory of which `--gpu-memory-utilization` is a share."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A few words for the start-up log."""
+
+    @abstractmethod
+    def cache_budget(
+        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+    ) -> int:
+        """Bytes for the caches, when the user gave no `--kv-cache-memory-bytes`.
+
+        `utilization` is `--gpu-memory-utilization`, if given. `one_context` is what a single
+        request of full length needs. `rehearse` runs the largest step, to measure its memory.
+        """
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """`size` zeroed bytes that will live as long as the engine."""
+        return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
+
+    def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
+        """How to store a cache whose scheduler blocks hold `block_size` tokens."""
+        return CacheLayout(block_size)
+
+    def upload(self, values: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        """Put `values` on the device, without waiting. The caller does not change them later."""
+        source = torch.from_numpy(values)
+        return source.to(self.torch_device) if into is None else into.copy_(source)
+
+    def download(self, values: torch.Tensor) -> Callable[[], np.ndarray]:
+        """Start copying `values` to the host. The function returned waits for the copy."""
+        copy = values.cpu()
+        return copy.numpy
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all work given to the device."""
+
+    def graph_pool(self) -> GraphPool:
+        """A new pool. A device that lists `graph_sizes` implements this."""
+        raise NotImplementedError(f"{type(self).__name__} cannot capture graphs")

@@ -1,0 +1,130 @@
+"""Every hook that a plugin can implement.
+
+A plugin is a module named by an entry point in the group `vllm_cairn`. It marks functions with
+`hookimpl`, and each takes only those of the hook's arguments that it needs. The module imports
+neither torch nor vLLM at its top: the hooks import what they hand over.
+
+Hooks run at start-up, never per token, and the order of plugins has no effect. Where a hook fills
+one role, a plugin's answer replaces core's, and two plugins that answer are an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import attrs
+import pluggy
+
+if TYPE_CHECKING:
+    from vllm_cairn.attention import Attention, AttentionShape
+    from vllm_cairn.device import Device
+    from vllm_cairn.kernels import Kernel
+    from vllm_cairn.loading import WeightLoader
+    from vllm_cairn.runner import Runner, RunnerParts
+    from vllm_cairn.sampling import LogitsFilter, Sampler
+    from vllm_cairn.settings import Settings
+    from vllm_cairn.step import Stage
+
+__all__ = ["DeviceOffer", "hookimpl"]
+
+hookimpl = pluggy.HookimplMarker("cairn")
+_hookspec = pluggy.HookspecMarker("cairn")
+
+
+@attrs.frozen
+class DeviceOffer:
+    """A device that can be chosen without importing it.
+
+    `CAIRN_DEVICE` picks by `name`. Otherwise the highest `priority` that is `present` wins.
+    """
+
+    name: str
+    load: Callable[[], type[Device]]
+    priority: int = 0
+    present: Callable[[], bool] = lambda: True
+
+
+# Called in every process.
+
+
+@_hookspec
+def cairn_devices() -> Iterable[DeviceOffer]:
+    """The devices that this plugin drives. One role per name."""
+
+
+@_hookspec
+def cairn_features() -> Iterable[str]:
+    """Names of the vLLM features that this plugin provides, such as "graphs" or "lora".
+
+    A configuration that asks for a feature which no plugin names is refused. One role per name.
+    """
+
+
+@_hookspec
+def cairn_options() -> Iterable[type]:
+    """attrs classes whose fields are keys of `--additional-config`. One role per key.
+
+    Every field has a default. Values are checked against the annotations and the validators;
+    a field that is itself an attrs class takes a JSON object. Read them with `Settings.options`.
+    """
+
+
+@_hookspec
+def cairn_models() -> Mapping[str, str]:
+    """Model classes as {architecture: "module:Class"}, for vLLM's registry. One role per name."""
+
+
+# Called once, while vLLM builds its configuration.
+
+
+@_hookspec
+def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
+    """Fill in defaults in `settings.vllm_config`, or refuse it with a `StartupError`.
+
+    It runs before vLLM's own defaults, so what the user left out is still None. Change only
+    what belongs to a feature of this plugin.
+    """
+
+
+# Called in each worker.
+
+
+@_hookspec
+def cairn_kernels(settings: Settings, device: Device) -> Iterable[Kernel]:
+    """Faster implementations of operations. Return none for a device that is not yours.
+
+    One role per operation. A plugin's kernels for one operation are tried in the order given.
+    """
+
+
+@_hookspec
+def cairn_attention() -> Mapping[str, Callable[[AttentionShape], Attention]]:
+    """Makers of attention by kind, such as "decoder" for causal attention. One role per kind."""
+
+
+@_hookspec
+def cairn_weight_loader(settings: Settings, device: Device) -> WeightLoader | None:
+    """What fills the model with weights, or None to leave that to others. One role."""
+
+
+@_hookspec
+def cairn_logits_filters(settings: Settings, device: Device) -> Iterable[LogitsFilter]:
+    """Changes to the logits before a token is drawn. They run by `LogitsFilter.order`."""
+
+
+@_hookspec
+def cairn_sampler(
+    settings: Settings, device: Device, filters: tuple[LogitsFilter, ...]
+) -> Sampler | None:
+    """What turns logits into tokens, or None to leave that to others. One role."""
+
+
+@_hookspec
+def cairn_stages(settings: Settings, device: Device) -> Iterable[Stage]:
+    """Wrappers around each step's layout and forward pass. They nest by `Stage.order`."""
+
+
+@_hookspec
+def cairn_runner(parts: RunnerParts) -> Runner | None:
+    """What runs the steps, or None to leave that to others. One role."""

@@ -1,0 +1,72 @@
+"""Operations, and the kernels with which devices speed them up."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import attrs
+
+__all__ = ["Kernel", "Operation", "install_kernels", "kernel_calls"]
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_log = logging.getLogger("vllm.cairn")
+
+# One table per process, as vLLM's layer registries are.
+_installed: dict[str, list[Kernel]] = {}
+_calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+
+@attrs.frozen
+class Kernel:
+    """A device's implementation of the operation named `operation`.
+
+    `run` and `accepts` take the operation's arguments. What a kernel does not accept goes to the
+    next kernel, and at last to the portable definition.
+    """
+
+    operation: str
+    name: str
+    run: Callable[..., Any]
+    accepts: Callable[..., bool] = lambda *arguments: True
+
+
+class Operation(Generic[_Arguments, _Result]):
+    """Makes an operation of a plain PyTorch function, which is its portable definition.
+
+    The function's name is the operation's name. Callers pass every argument, by position.
+    """
+
+    def __init__(self, portable: Callable[_Arguments, _Result]) -> None:
+        self.portable = portable
+        self.name = portable.__name__
+        self.__doc__ = portable.__doc__
+
+    def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        calls = _calls[self.name]
+        for kernel in _installed.get(self.name, ()):
+            if kernel.accepts(*args, **kwargs):
+                calls[kernel.name] += 1
+                result: _Result = kernel.run(*args, **kwargs)
+                return result
+        if not calls["portable"]:
+            _log.info("No kernel takes this %s, so it runs as portable PyTorch.", self.name)
+        calls["portable"] += 1
+        return self.portable(*args, **kwargs)
+
+
+def install_kernels(kernels: Iterable[Kernel]) -> None:
+    """Replace this process's kernels. The worker does it at start-up; a test may too."""
+    _installed.clear()
+    _calls.clear()
+    for kernel in kernels:
+        _installed.setdefault(kernel.operation, []).append(kernel)
+
+
+def kernel_calls() -> dict[str, dict[str, int]]:
+    """Calls by operation, then by kernel or "portable". Replayed calls are not counted."""
+    return {operation: dict(calls) for operation, calls in _calls.items()}

@@ -1,0 +1,147 @@
+"""The ledger: every request that a worker knows, each in a row of its own."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+import torch
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
+
+    from vllm_cairn.device import Device
+
+BlockIds = Sequence[Sequence[int]]
+"""Scheduler blocks, for each cache group."""
+
+
+@attrs.frozen
+class Arrival:
+    """A request that is new to the worker, or that is back after preemption."""
+
+    id: str
+    params: SamplingParams
+    tokens: Sequence[int]
+    prompt_length: int
+    computed: int
+    blocks: BlockIds
+
+
+@attrs.frozen
+class Progress:
+    """Where a known request goes on from, and the blocks that it has gained."""
+
+    id: str
+    computed: int
+    new_blocks: BlockIds | None
+
+
+@attrs.frozen
+class Schedule:
+    """The scheduler's decisions for one step. `counts` has the tokens to compute, by request."""
+
+    counts: Mapping[str, int]
+    arrivals: Sequence[Arrival] = ()
+    progress: Sequence[Progress] = ()
+    departures: Sequence[str] = ()
+
+
+@attrs.define(eq=False)
+class Request:
+    """One stay of a request in the worker. Only the ledger changes it.
+
+    Preemption ends the stay, and the request comes back as a new object, so state that is kept
+    in a `WeakKeyDictionary` by request needs no cleaning up.
+    """
+
+    id: str
+    row: int
+    params: SamplingParams
+    seed: int
+    prompt_length: int
+    arrival_length: int
+    """Tokens that it arrived with: the prompt, and any output from before a preemption."""
+    length: int
+    """Tokens in its row of `Ledger.tokens`."""
+    computed: int
+    """Tokens in the cache when the current step starts."""
+    blocks: list[np.ndarray]
+
+
+class Ledger:
+    """Lengths change only in `admit` and through `commit`. Tokens stay on the device."""
+
+    tokens: torch.Tensor
+    """int32 [rows + 1, max_length + 1]: each request's prompt and output."""
+
+    spare_row: int
+    """A row that no request owns, for padding to read."""
+
+    def __init__(self, device: Device) -> None:
+        settings = device.settings
+        self._device = device
+        self.spare_row = settings.max_requests
+        shape = (self.spare_row + 1, settings.max_length + 1)
+        self.tokens = device.allocate(4 * shape[0] * shape[1]).view(torch.int32).view(shape)
+        self._free_rows = list(reversed(range(settings.max_requests)))
+        self._requests: dict[str, Request] = {}
+        self._uncommitted: list[tuple[Sequence[Request], torch.Tensor]] = []
+        # Seeded alike on every rank, so that all agree on the requests without a seed.
+        self._seeds = random.Random(settings.vllm_config.model_config.seed)
+
+    def __getitem__(self, request_id: str) -> Request:
+        return self._requests[request_id]
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def admit(self, schedule: Schedule) -> None:
+        """Bring the ledger up to the start of the step that `schedule` describes."""
+        for request_id in (*schedule.departures, *(each.id for each in schedule.arrivals)):
+            # A request that was aborted while it waited never had a row.
+            if request := self._requests.pop(request_id, None):
+                self._free_rows.append(request.row)
+        self._settle()
+        for arrival in schedule.arrivals:
+            self._requests[arrival.id] = self._seat(arrival)
+        for progress in schedule.progress:
+            request = self._requests[progress.id]
+            request.computed = progress.computed
+            for group, gained in enumerate(progress.new_blocks or ()):
+                request.blocks[group] = np.append(request.blocks[group], np.array(gained, np.int32))
+
+    def commit(self, requests: Sequence[Request], tokens: torch.Tensor) -> None:
+        """Append a token to each request, at the next `admit`, unless it has left by then."""
+        self._uncommitted.append((requests, tokens))
+
+    def _settle(self) -> None:
+        for requests, tokens in self._uncommitted:
+            places = np.zeros((2, len(requests)), np.int64)
+            for number, request in enumerate(requests):
+                if self._requests.get(request.id) is request:
+                    places[:, number] = request.row, request.length
+                    request.length += 1
+                else:
+                    places[0, number] = self.spare_row
+            rows, positions = self._device.upload(places)
+            self.tokens[rows, positions] = tokens.to(torch.int32)
+        self._uncommitted.clear()
+
+    def _seat(self, arrival: Arrival) -> Request:
+        row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed
+        self._device.upload(np.array(arrival.tokens, np.int32), self.tokens[row, :length])
+        return Request(
+            id=arrival.id,
+            row=row,
+            params=arrival.params,
+            seed=self._seeds.getrandbits(64) if seed is None else seed,
+            prompt_length=arrival.prompt_length,
+            arrival_length=length,
+            length=length,
+            computed=arrival.computed,
+            blocks=[np.array(blocks, np.int32) for blocks in arrival.blocks],
+        )

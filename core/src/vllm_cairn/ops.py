@@ -1,0 +1,151 @@
+"""The operations behind the layers and the sampler that core owns."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+import torch
+from torch.nn import functional
+
+from vllm_cairn.kernels import Operation
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+@attrs.frozen
+class Weight:
+    """A float matrix of `rows` outputs by `columns` inputs, in the format that a device likes.
+
+    A device whose `pack_weight` gives a format other than "plain" has kernels for every `linear`
+    and `embed` on that format.
+    """
+
+    data: torch.Tensor
+    rows: int
+    columns: int
+    dtype: torch.dtype
+    format: str = "plain"
+
+
+@Operation
+def pack_weight(matrix: torch.Tensor) -> Weight:
+    """Store a loaded [rows, columns] matrix for `linear` and `embed`."""
+    rows, columns = matrix.shape
+    return Weight(matrix, rows, columns, matrix.dtype)
+
+
+@Operation
+def linear(
+    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """`x @ weight.T + bias`, as `dtype`."""
+    return functional.linear(x, weight.data, bias).to(dtype)
+
+
+@Operation
+def embed(tokens: torch.Tensor, weight: Weight) -> torch.Tensor:
+    """The rows of `weight` that the int64 `tokens` name."""
+    return functional.embedding(tokens, weight.data)
+
+
+@Operation
+def rms_norm(x: torch.Tensor, scale: torch.Tensor | None, epsilon: float) -> torch.Tensor:
+    """Divide by the root mean square of the last dimension, and multiply by `scale`."""
+    return _normalize(x.float(), scale, epsilon).to(x.dtype)
+
+
+@Operation
+def add_rms_norm(
+    x: torch.Tensor, residual: torch.Tensor, scale: torch.Tensor | None, epsilon: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `rms_norm` of `x + residual`, and that sum. A kernel may overwrite neither input."""
+    total = x.float() + residual.float()
+    return _normalize(total, scale, epsilon).to(x.dtype), total.to(x.dtype)
+
+
+def _normalize(x: torch.Tensor, scale: torch.Tensor | None, epsilon: float) -> torch.Tensor:
+    unit = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+    return unit if scale is None else unit * scale.float()
+
+
+@Operation
+def rotate(
+    x: torch.Tensor, positions: torch.Tensor, angles: torch.Tensor, adjacent: bool
+) -> torch.Tensor:
+    """Rotary position embedding of `x`, which is [tokens, heads, width].
+
+    Row p of `angles` holds the cosines for position p and then the sines. Channels beyond its
+    width are copied. Channel i pairs with its neighbour if `adjacent`, else with i + half.
+    """
+    cos, sin = angles[positions].float().unsqueeze(1).chunk(2, dim=-1)
+    span = angles.shape[-1]
+    if adjacent:
+        left, right = slice(0, span, 2), slice(1, span, 2)
+    else:
+        left, right = slice(0, span // 2), slice(span // 2, span)
+    real, imaginary = x[..., left].float(), x[..., right].float()
+    turned = x.clone(memory_format=torch.contiguous_format)
+    turned[..., left] = real * cos - imaginary * sin
+    turned[..., right] = real * sin + imaginary * cos
+    return turned
+
+
+@Operation
+def gate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    """The activation of the first half of the last dimension, times the second half."""
+    control, value = x.float().chunk(2, dim=-1)
+    if activation == "silu":
+        return (functional.silu(control) * value).to(x.dtype)
+    return (functional.gelu(control, approximate="tanh") * value).to(x.dtype)
+
+
+@Operation
+def truncate(
+    logits: torch.Tensor,
+    temperature: torch.Tensor,
+    min_p: torch.Tensor,
+    top_k: torch.Tensor,
+    top_p: torch.Tensor,
+) -> None:
+    """Divide fp32 `logits` by the temperature, then apply min-p, top-k and top-p, in place.
+
+    The other arguments have a value per row: `top_k` is int64 and the rest are fp32. 0 turns
+    min-p and top-k off, and 1 turns top-p off. Tokens that tie with one that is kept are kept.
+    """
+    logits /= temperature[:, None]
+    ranked = logits.sort(dim=-1, descending=True).values
+    count = torch.where(top_k > 0, top_k, logits.shape[1]).clamp(max=logits.shape[1])
+    floor = torch.maximum(
+        ranked[:, :1] + min_p[:, None].log(), ranked.gather(1, count[:, None] - 1)
+    )
+    shares = ranked.masked_fill(ranked < floor, -torch.inf).softmax(dim=-1)
+    needed = (shares.cumsum(dim=-1) < top_p[:, None]).sum(dim=-1, keepdim=True)
+    nucleus = ranked.gather(1, needed.clamp(max=logits.shape[1] - 1))
+    floor = torch.where(top_p[:, None] < 1, torch.maximum(floor, nucleus), floor)
+    logits.masked_fill_(logits < floor, -torch.inf)
+
+
+@Operation
+def draw(logits: torch.Tensor, keys: torch.Tensor, random: torch.Tensor) -> torch.Tensor:
+    """An int64 token for each row of fp32 `logits`: the best, or a sample where `random` is set.
+
+    A sample is the best token after Gumbel noise is added. The noise is a function of the token
+    and of the row's two `keys` (int64, below 2**32), and of nothing else.
+    """
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    bits = _scramble(_scramble((tokens + keys[:, :1]) & _LOW_32) ^ keys[:, 1:])
+    # Small uniforms make the large noise, and fp32 is finest near zero: hence log1p.
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    noise = -torch.log(-torch.log1p(-uniform))
+    return torch.where(random[:, None], logits + noise, logits).argmax(dim=-1)
+
+
+_LOW_32 = 0xFFFFFFFF
+
+
+def _scramble(bits: torch.Tensor) -> torch.Tensor:
+    """A bijection of 32-bit values. Its multipliers are below 2**31, so int64 cannot overflow."""
+    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & _LOW_32
+    bits = ((bits ^ (bits >> 15)) * 0x735A2D97) & _LOW_32
+    return bits ^ (bits >> 15)

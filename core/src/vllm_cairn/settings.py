@@ -1,0 +1,45 @@
+"""What the engine was started with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import attrs
+
+if TYPE_CHECKING:
+    import torch
+    from vllm.config import VllmConfig
+
+_Options = TypeVar("_Options")
+
+
+@attrs.frozen
+class Settings:
+    """vLLM's configuration and Cairn's options."""
+
+    vllm_config: VllmConfig
+    _options: Mapping[type, Any]
+
+    def options(self, declared: type[_Options]) -> _Options:
+        """The user's values for a class that a plugin declared in `cairn_options`."""
+        return cast(_Options, self._options[declared])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return cast("torch.dtype", self.vllm_config.model_config.dtype)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in one request, prompt and output together."""
+        return int(self.vllm_config.model_config.max_model_len)
+
+    @property
+    def max_requests(self) -> int:
+        """The most requests in one step."""
+        return int(self.vllm_config.scheduler_config.max_num_seqs)
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens in one step."""
+        return int(self.vllm_config.scheduler_config.max_num_batched_tokens)

@@ -1,0 +1,101 @@
+"""A step's batch, and the stages that wrap its forward pass."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+
+import attrs
+import numpy as np
+import torch
+
+from vllm_cairn.ledger import Request
+
+
+class Kind(enum.Enum):
+    """What a row is doing. It is decided when the step is planned, and never again."""
+
+    PREFILL = enum.auto()
+    DECODE = enum.auto()
+    PADDING = enum.auto()
+
+
+@attrs.frozen
+class Row:
+    """`count` consecutive tokens of a request, from position `start`. Padding has no request."""
+
+    kind: Kind
+    request: Request | None
+    start: int
+    count: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count
+
+
+@attrs.frozen(slots=False)
+class Batch:
+    """The rows of one step. Its tokens are theirs, one row after another."""
+
+    rows: tuple[Row, ...] = ()
+
+    def padded(self, counts: Iterable[int]) -> Batch:
+        """This batch with a padding row for each of `counts`.
+
+        A batch has room for `Settings.max_tokens` tokens, in `Settings.max_requests` + 1 rows.
+        """
+        return Batch((*self.rows, *(Row(Kind.PADDING, None, 0, count) for count in counts)))
+
+    @cached_property
+    def size(self) -> int:
+        """The number of tokens."""
+        return sum(row.count for row in self.rows)
+
+    @cached_property
+    def query_starts(self) -> np.ndarray:
+        """The index of each row's first token, and then `size`."""
+        return np.cumsum([0, *(row.count for row in self.rows)])
+
+    @cached_property
+    def token_rows(self) -> np.ndarray:
+        """For each token, the index of its row."""
+        return np.repeat(np.arange(len(self.rows)), [row.count for row in self.rows])
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """For each token, its position in its request. Padding is at position 0."""
+        rows = self.token_rows
+        starts = np.array([row.start for row in self.rows])
+        real = np.array([row.request is not None for row in self.rows])
+        positions: np.ndarray = np.arange(self.size) + (starts - self.query_starts[:-1])[rows]
+        positions[~real[rows]] = 0
+        return positions
+
+
+class Stage:
+    """Wraps each step. A stage with a lower `order` is further out. Override what you need."""
+
+    order: int = 0
+
+    def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
+        """Pass a view of `batch` (padded, say) to `proceed`, and undo that on what it returns.
+
+        The result is the hidden state of each token of `batch`.
+        """
+        return proceed(batch)
+
+    def forward(self, view: Batch, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Return the hidden states of `view`, which `proceed` computes.
+
+        By now the step's inputs are in buffers that never move, and `proceed` reads only those.
+        """
+        return proceed()
+
+    def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
+        """Prepare for serving, once the caches exist. `rehearse` runs a step of padding rows."""
+
+    def statistics(self) -> Mapping[str, int]:
+        """Counters for the worker's `cairn_statistics` call, under names of the stage's own."""
+        return {}

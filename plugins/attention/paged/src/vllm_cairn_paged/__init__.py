@@ -1,0 +1,18 @@
+"""Causal attention over a paged cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm_cairn import hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.attention import Attention, AttentionShape
+
+
+@hookimpl
+def cairn_attention() -> dict[str, Callable[[AttentionShape], Attention]]:
+    from vllm_cairn_paged._layer import PagedAttention
+
+    return {"decoder": PagedAttention}

@@ -1,0 +1,196 @@
+// Matrix products with packed weights, and embedding from the same weights.
+//
+// A weight is stored as panels of 2 * kLanes output columns, [panel][k][column], with k padded to
+// kLanes and the columns to kGroup. In bf16, columns j and j + kLanes share a 32-bit word, so a
+// shift and a mask widen them.
+//
+// Every output is summed in fp32 in order of k, whatever the number of rows or threads. A row's
+// result therefore does not depend on the batch that it is in.
+#include "runtime.h"
+
+namespace cairn {
+namespace {
+
+constexpr int kPanel = 2 * kLanes;
+// Columns per task. It is GROUP in linear.py.
+constexpr int kGroup = 32;
+constexpr int kPanelsPerGroup = kGroup / kPanel;
+// The rows that pass over a panel while it is in cache should themselves stay in L2.
+constexpr i64 kRowBlockBytes = 256 << 10;
+
+template <class W>
+CAIRN_INLINE void load_panel_row(const W* from, Floats& low, Floats& high) {
+  if constexpr (std::is_same_v<W, Bf16>) {
+    const Words pairs = read<Words>(from);
+    low = (Floats)(pairs << 16);
+    high = (Floats)(pairs & 0xffff0000);
+  } else {
+    low = load(from);
+    high = load(from + kLanes);
+  }
+}
+
+// Weights that will be needed soon: `lines` cache lines are asked for at each step of kLanes in k.
+struct Ahead {
+  const char* next;
+  i64 lines;
+};
+
+// sums[Rows][kGroup] gets `Panels` panels' worth of x * w. x is [k / kLanes][Rows][kLanes].
+template <int Rows, int Panels, class W>
+__attribute__((noinline)) void multiply(const float* x, const W* w, i64 depth, Ahead ahead,
+                                        float* sums) {
+  Floats sum[Rows][Panels][2] = {};
+  const i64 panel_size = depth * kPanel;
+  for (const W* end = w + panel_size; w < end; w += kLanes * kPanel, x += Rows * kLanes) {
+    for (i64 line = 0; line < ahead.lines; ++line, ahead.next += 64)
+      __builtin_prefetch(ahead.next, 0, 2);
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k) {
+#pragma GCC unroll 4
+      for (int panel = 0; panel < Panels; ++panel) {
+        Floats low, high;
+        load_panel_row(w + panel * panel_size + k * kPanel, low, high);
+#pragma GCC unroll 12
+        for (int row = 0; row < Rows; ++row) {
+          const Floats input = splat(x[row * kLanes + k]);
+          sum[row][panel][0] = fused(input, low, sum[row][panel][0]);
+          sum[row][panel][1] = fused(input, high, sum[row][panel][1]);
+        }
+      }
+    }
+  }
+#pragma GCC unroll 12
+  for (int row = 0; row < Rows; ++row)
+#pragma GCC unroll 8
+    for (int part = 0; part < 2 * Panels; ++part)
+      store(sums + row * kGroup + part * kLanes, sum[row][part / 2][part % 2]);
+}
+
+struct Linear {
+  const void* x;
+  Type x_type;
+  i64 x_stride;
+  const void* weight;
+  Type weight_type;
+  const void* bias;  // Null, or of x's type.
+  void* out;
+  Type out_type;
+  i64 rows, columns, depth;
+};
+
+// Rows are cut into tiles of nearly equal height, so that no tile is left with one or two.
+struct Tiles {
+  i64 rows, count;
+  explicit Tiles(i64 rows) : rows(rows), count(divide_up(rows, kTileRows)) {}
+  i64 start(i64 tile) const { return rows * tile / count; }
+  i64 height(i64 tile) const { return start(tile + 1) - start(tile); }
+};
+
+void pack_tile(const Linear& a, i64 first, i64 height, float* packed) {
+  with_type(a.x_type, [&](auto element) {
+    for (i64 row = 0; row < height; ++row) {
+      const auto* x = (const decltype(element)*)a.x + (first + row) * a.x_stride;
+      for (i64 k = 0; k < a.depth; k += kLanes)
+        store(packed + k * height + row * kLanes, load(x + k, a.depth - k));
+    }
+  });
+}
+
+void store_tile(const Linear& a, const float* sums, i64 first, i64 height, i64 column) {
+  for (i64 at = column; at < std::min(a.columns, column + kGroup); at += kLanes) {
+    const i64 left = a.columns - at;
+    Floats bias = {};
+    if (a.bias)
+      with_type(a.x_type, [&](auto e) { bias = load((const decltype(e)*)a.bias + at, left); });
+    with_type(a.out_type, [&](auto element) {
+      auto* out = (decltype(element)*)a.out + first * a.columns + at;
+      for (i64 row = 0; row < height; ++row)
+        store(out + row * a.columns, load(sums + row * kGroup + at - column) + bias, left);
+    });
+  }
+}
+
+template <class W>
+void multiply_group(const Linear& a, const float* packed, const Tiles& tiles, i64 first_tile,
+                    i64 last_tile, i64 group) {
+  const i64 depth = round_up(a.depth, kLanes), steps = depth / kLanes;
+  const W* weights = (const W*)a.weight + group * kGroup * depth;
+  // The next group is fetched evenly over the work on this one, which hides the wait for memory.
+  const char* next = (const char*)(weights + kGroup * depth);
+  const char* const end = next + kGroup * depth * sizeof(W);
+  for (i64 tile = first_tile; tile < last_tile; ++tile) {
+    const i64 first = tiles.start(tile), height = tiles.height(tile);
+    alignas(64) float sums[kTileRows * kGroup];
+    with_count<kTileRows>(height, [&](auto rows) {
+      // One or two rows give too few independent sums to keep the multipliers busy.
+      constexpr int panels = rows <= 2 ? std::min(2, kPanelsPerGroup) : 1;
+      for (int panel = 0; panel < kPanelsPerGroup; panel += panels) {
+        const i64 passes = ((last_tile - tile) * kPanelsPerGroup - panel) / panels;
+        const Ahead ahead{next, divide_up(std::max<i64>(0, end - next) / 64, passes * steps)};
+        multiply<rows, panels>(packed + first * depth, weights + panel * kPanel * depth, depth,
+                               ahead, sums + panel * kPanel);
+        next += ahead.lines * steps * 64;
+      }
+    });
+    store_tile(a, sums, first, height, group * kGroup);
+  }
+}
+
+void linear(const Linear& a) {
+  if (a.rows == 0) return;
+  static thread_local Scratch scratch;
+  const i64 depth = round_up(a.depth, kLanes);
+  float* const packed = scratch.reserve(a.rows * depth);
+  const Tiles tiles(a.rows);
+  parallel_rows(tiles.count, kTileRows * depth, [&](i64 tile) {
+    pack_tile(a, tiles.start(tile), tiles.height(tile), packed + tiles.start(tile) * depth);
+  });
+
+  const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kTileRows * depth));
+  const i64 blocks = divide_up(tiles.count, tiles_per_block);
+  const i64 groups = divide_up(a.columns, kGroup);
+  parallel_for(blocks * groups, [&](i64 task) {
+    const i64 block = task / groups;
+    with_type(a.weight_type, [&](auto element) {
+      multiply_group<decltype(element)>(a, packed, tiles, tiles.count * block / blocks,
+                                        tiles.count * (block + 1) / blocks, task % groups);
+    });
+  });
+}
+
+struct Embed {
+  const i64* tokens;
+  const void* weight;
+  Type weight_type;
+  void* out;
+  Type out_type;
+  i64 count, vocabulary, width;
+};
+
+void embed(const Embed& a) {
+  const i64 depth = round_up(a.width, kLanes);
+  with_type(a.weight_type, [&](auto stored) {
+    using W = decltype(stored);
+    parallel_rows(a.count, 16 * a.width, [&](i64 row) {
+      // Never read outside the table. vLLM has refused such a token before it gets here.
+      const i64 token = std::clamp<i64>(a.tokens[row], 0, a.vocabulary - 1), j = token % kPanel;
+      const i64 column = std::is_same_v<W, Bf16> ? j % kLanes * 2 + j / kLanes : j;
+      const W* values = (const W*)a.weight + token / kPanel * kPanel * depth + column;
+      for (i64 k = 0; k < a.width; k += kLanes) {
+        W gathered[kLanes];
+        for (int lane = 0; lane < kLanes; ++lane) gathered[lane] = values[(k + lane) * kPanel];
+        with_type(a.out_type, [&](auto element) {
+          store((decltype(element)*)a.out + row * a.width + k, load(gathered), a.width - k);
+        });
+      }
+    });
+  });
+}
+
+}  // namespace
+
+CAIRN_KERNEL(linear, Linear)
+CAIRN_KERNEL(embed, Embed)
+
+}  // namespace cairn

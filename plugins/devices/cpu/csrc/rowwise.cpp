@@ -1,0 +1,129 @@
+// Norms, rotary embedding and gated activations. Outputs are contiguous.
+#include <cmath>
+
+#include "runtime.h"
+
+namespace cairn {
+namespace {
+
+struct Norm {
+  const void* x;  // [tokens][heads][width], by the two strides.
+  i64 token_stride, head_stride;
+  const void* residual;  // Null, or contiguous. Then `total` gets x + residual.
+  void* total;
+  void* out;
+  Type type;
+  const void* scale;  // May be null.
+  Type scale_type;
+  i64 tokens, heads, width;
+  double epsilon;
+};
+
+template <class T, class S>
+void norm_row(const Norm& a, i64 row) {
+  const T* x = (const T*)a.x + row / a.heads * a.token_stride + row % a.heads * a.head_stride;
+  const i64 start = row * a.width;
+  const auto input = [&](i64 at) {
+    const Floats value = load(x + at, a.width - at);
+    return a.residual ? value + load((const T*)a.residual + start + at, a.width - at) : value;
+  };
+  Floats squares = {};
+  for (i64 at = 0; at < a.width; at += kLanes) {
+    const Floats value = input(at);
+    squares = fused(value, value, squares);
+    if (a.residual) store((T*)a.total + start + at, value, a.width - at);
+  }
+  const float inverse = 1 / std::sqrt(sum_of(squares) / a.width + (float)a.epsilon);
+  for (i64 at = 0; at < a.width; at += kLanes) {
+    const Floats scale = a.scale ? load((const S*)a.scale + at, a.width - at) : splat(1);
+    store((T*)a.out + start + at, input(at) * inverse * scale, a.width - at);
+  }
+}
+
+void norm(const Norm& a) {
+  with_type(a.type, [&](auto element) {
+    with_type(a.scale_type, [&](auto scale) {
+      parallel_rows(a.tokens * a.heads, a.width,
+                    [&](i64 row) { norm_row<decltype(element), decltype(scale)>(a, row); });
+    });
+  });
+}
+
+struct Rotate {
+  const void* x;
+  i64 token_stride, head_stride;
+  const i64* positions;
+  const void* angles;  // [table_rows][span]: cosines, then sines.
+  void* out;
+  Type type;
+  i64 tokens, heads, width, table_rows, span, adjacent;
+};
+
+template <class T>
+void rotate_head(const T* x, const T* angles, T* out, i64 half, bool adjacent) {
+  for (i64 at = 0; at < half; at += kLanes) {
+    const i64 left = std::min<i64>(kLanes, half - at);
+    const Floats cos = load(angles + at, left), sin = load(angles + half + at, left);
+    if (adjacent) {
+      T real[kLanes] = {}, imaginary[kLanes] = {};
+      for (i64 i = 0; i < left; ++i) real[i] = x[2 * (at + i)], imaginary[i] = x[2 * (at + i) + 1];
+      const Floats re = load(real), im = load(imaginary);
+      store(real, re * cos - im * sin);
+      store(imaginary, re * sin + im * cos);
+      for (i64 i = 0; i < left; ++i)
+        out[2 * (at + i)] = real[i], out[2 * (at + i) + 1] = imaginary[i];
+    } else {
+      const Floats re = load(x + at, left), im = load(x + half + at, left);
+      store(out + at, re * cos - im * sin, left);
+      store(out + half + at, re * sin + im * cos, left);
+    }
+  }
+}
+
+void rotate(const Rotate& a) {
+  with_type(a.type, [&](auto element) {
+    using T = decltype(element);
+    parallel_rows(a.tokens, a.heads * a.width, [&](i64 token) {
+      const i64 position = std::clamp<i64>(a.positions[token], 0, a.table_rows - 1);
+      for (i64 head = 0; head < a.heads; ++head) {
+        const T* x = (const T*)a.x + token * a.token_stride + head * a.head_stride;
+        T* out = (T*)a.out + (token * a.heads + head) * a.width;
+        rotate_head(x, (const T*)a.angles + position * a.span, out, a.span / 2, a.adjacent);
+        std::copy(x + a.span, x + a.width, out + a.span);
+      }
+    });
+  });
+}
+
+struct Gate {
+  const void* x;  // [rows][2 * width]
+  void* out;
+  Type type;
+  i64 rows, width, gelu;
+};
+
+void gate(const Gate& a) {
+  with_type(a.type, [&](auto element) {
+    using T = decltype(element);
+    parallel_rows(a.rows, 2 * a.width, [&](i64 row) {
+      const T* x = (const T*)a.x + 2 * row * a.width;
+      for (i64 at = 0; at < a.width; at += kLanes) {
+        const i64 left = a.width - at;
+        const Floats control = load(x + at, left);
+        // GELU's (1 + tanh(y)) / 2 is sigmoid(2y).
+        const Floats argument =
+            a.gelu ? 1.59576912f * control * (1.0f + 0.044715f * control * control) : control;
+        store((T*)a.out + row * a.width + at,
+              control * sigmoid(argument) * load(x + a.width + at, left), left);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+CAIRN_KERNEL(norm, Norm)
+CAIRN_KERNEL(rotate, Rotate)
+CAIRN_KERNEL(gate, Gate)
+
+}  // namespace cairn

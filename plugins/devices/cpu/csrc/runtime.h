@@ -1,0 +1,48 @@
+// What every kernel needs: threads, scratch memory and a way to be called.
+#pragma once
+
+#include <vector>
+
+#include "simd.h"
+
+#define CAIRN_EXPORT extern "C" __attribute__((visibility("default")))
+
+// A kernel takes one struct of 8-byte fields, so that Python can fill it and a graph can keep it.
+// Its size is exported for Python to check.
+#define CAIRN_KERNEL(name, Arguments)                              \
+  CAIRN_EXPORT const i64 cairn_##name##_bytes = sizeof(Arguments); \
+  CAIRN_EXPORT void cairn_##name(const Arguments* arguments) { name(*arguments); }
+
+namespace cairn {
+
+void run_tasks(i64 count, void (*task)(const void* context, i64 index), const void* context);
+
+// Runs body(0) to body(count - 1). A thread mostly gets consecutive indexes.
+template <class Body>
+void parallel_for(i64 count, const Body& body) {
+  run_tasks(count, [](const void* context, i64 index) { (*(const Body*)context)(index); }, &body);
+}
+
+// The same for cheap rows of `width` elements, which are shared out only when there are enough.
+template <class Body>
+void parallel_rows(i64 rows, i64 width, const Body& body) {
+  const i64 per_task = std::max<i64>(1, 8192 / std::max<i64>(1, width));
+  parallel_for(divide_up(rows, per_task), [&](i64 task) {
+    for (i64 row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
+  });
+}
+
+// Floats that start on a cache line. Declare it thread_local, and it is allocated only to grow.
+class Scratch {
+ public:
+  float* reserve(i64 count) {
+    if ((i64)lines_.size() * 16 < count) lines_.resize(divide_up(count, 16));
+    return (float*)lines_.data();
+  }
+
+ private:
+  struct alignas(64) Line { float values[16]; };
+  std::vector<Line> lines_;
+};
+
+}  // namespace cairn

@@ -1,0 +1,187 @@
+// Vectors of floats, and the element types that they are loaded from and stored to.
+//
+// The kernels are written once, in the compiler's vector extensions, and built for each
+// instruction set. Only this file knows the differences.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define CAIRN_INLINE inline __attribute__((always_inline))
+
+namespace cairn {
+
+using i64 = std::int64_t;
+
+// CAIRN_LANES may be forced, to test the 16-lane code on a processor without AVX-512.
+#ifndef CAIRN_LANES
+#if defined(__AVX512F__)
+#define CAIRN_LANES 16
+#elif defined(__AVX2__)
+#define CAIRN_LANES 8
+#else
+#define CAIRN_LANES 4
+#endif
+#endif
+
+constexpr int kLanes = CAIRN_LANES;
+// Rows of a register tile that is two vectors wide: 24 of AVX-512's 32 registers, or 12 of 16.
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+
+struct Bf16 { std::uint16_t bits; };
+struct Half { std::uint16_t bits; };
+
+// The numbers are those of DTYPES in _native.py.
+enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2 };
+
+// Calls `body` with a value of the C++ type that `type` names.
+template <class Body>
+CAIRN_INLINE void with_type(Type type, Body body) {
+  if (type == Type::kFloat) body(float{});
+  else if (type == Type::kBf16) body(Bf16{});
+  else body(Half{});
+}
+
+// Calls `body` with `count`, which is from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+CAIRN_INLINE void with_count(i64 count, Body body) {
+  if (count == Most) body(std::integral_constant<int, Most>{});
+  else if constexpr (Most > 1) with_count<Most - 1>(count, body);
+}
+
+constexpr i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
+constexpr i64 round_up(i64 value, i64 step) { return divide_up(value, step) * step; }
+
+template <class Vector>
+CAIRN_INLINE Vector read(const void* from) {
+  Vector value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+CAIRN_INLINE Floats splat(float value) { return value - Floats{}; }
+
+CAIRN_INLINE Ints lane_numbers() {
+  static constexpr std::int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(numbers);
+}
+
+CAIRN_INLINE Floats load(const float* from) { return read<Floats>(from); }
+CAIRN_INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
+
+#if defined(__AVX512F__) && CAIRN_LANES == 16
+
+CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+CAIRN_INLINE Words widen(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
+CAIRN_INLINE Floats from_half(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
+CAIRN_INLINE Shorts to_half(Floats x) { return (Shorts)_mm512_cvtps_ph(x, 0); }
+
+#elif defined(__AVX2__) && CAIRN_LANES == 8
+
+CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+CAIRN_INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
+CAIRN_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
+CAIRN_INLINE Shorts to_half(Floats x) { return (Shorts)_mm256_cvtps_ph(x, 0); }
+
+#else
+
+CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
+CAIRN_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+
+CAIRN_INLINE Floats from_half(Shorts x) {
+  const Words magnitude = widen(x) & 0x7fff, sign = (widen(x) & 0x8000) << 16;
+  const Words moved = (magnitude << 13) + (112u << 23);
+  const Words tiny = (Words)(__builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f);
+  const Words large = magnitude >= 0x7c00 ? moved | 0x7f800000 : moved;
+  return (Floats)(sign | (magnitude < 0x400 ? tiny : large));
+}
+
+CAIRN_INLINE Shorts to_half(Floats x) {
+  const Words magnitude = (Words)x & 0x7fffffff, sign = ((Words)x >> 16) & 0x8000;
+  // Adding one half leaves a subnormal's bits, rounded, at the bottom of the mantissa.
+  const Words tiny = (Words)((Floats)magnitude + 0.5f) - (126u << 23);
+  const Words normal = (magnitude - (112u << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const Words special = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words large = magnitude >= (143u << 23) ? special : normal;
+  return __builtin_convertvector(sign | (magnitude < (113u << 23) ? tiny : large), Shorts);
+}
+
+#endif
+
+CAIRN_INLINE Floats load(const Bf16* from) { return (Floats)(widen(read<Shorts>(from)) << 16); }
+CAIRN_INLINE Floats load(const Half* from) { return from_half(read<Shorts>(from)); }
+
+CAIRN_INLINE void store(Bf16* to, Floats value) {
+  const Words bits = (Words)value;
+  const Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  const Shorts narrow =
+      __builtin_convertvector(value == value ? nearest_even : Words{} + 0x7fc0, Shorts);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+CAIRN_INLINE void store(Half* to, Floats value) {
+  const Shorts narrow = to_half(value);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+// For the end of a row: these touch at most `left` elements. Missing lanes load as zero.
+template <class T>
+CAIRN_INLINE Floats load(const T* from, i64 left) {
+  if (__builtin_expect(left >= kLanes, 1)) return load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, left * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+CAIRN_INLINE void store(T* to, Floats value, i64 left) {
+  if (__builtin_expect(left >= kLanes, 1)) return store(to, value);
+  T padded[kLanes];
+  store(padded, value);
+  std::memcpy(to, padded, left * sizeof(T));
+}
+
+CAIRN_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+CAIRN_INLINE float sum_of(Floats x) {
+  for (int half = kLanes / 2; half > 0; half /= 2)
+    for (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
+  return x[0];
+}
+
+CAIRN_INLINE float max_of(Floats x) {
+  float top = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) top = std::max(top, x[lane]);
+  return top;
+}
+
+// Good to about one part in ten million. It is exactly 0 below -87, and stops growing at 88.
+CAIRN_INLINE Floats exp(Floats x) {
+  const Floats bounded = x > 88.0f ? splat(88.0f) : x;
+  // After this sum, the nearest integer to x / ln 2 sits in the low bits of the mantissa.
+  const Floats shifted = fused(bounded, splat(1.44269504f), splat(0x1.8p23f));
+  const Floats twos = shifted - 0x1.8p23f;
+  const Floats rest = fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), bounded));
+  Floats series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = fused(series, rest, splat(term));
+  const Floats power = (Floats)(((Words)shifted + 127) << 23);
+  return x < -87.0f ? Floats{} : series * power;
+}
+
+CAIRN_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
+}  // namespace cairn

@@ -1,0 +1,45 @@
+"""Cairn's CPU device."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from vllm_cairn import DeviceOffer, hookimpl
+from vllm_cairn_cpu._options import CpuOptions
+
+if TYPE_CHECKING:
+    from vllm_cairn.device import Device
+    from vllm_cairn.kernels import Kernel
+
+
+def _device_class() -> type[Device]:
+    from vllm_cairn_cpu._device import CpuDevice
+
+    return CpuDevice
+
+
+@hookimpl
+def cairn_devices() -> list[DeviceOffer]:
+    return [DeviceOffer("cpu", _device_class)]
+
+
+@hookimpl
+def cairn_options() -> list[type]:
+    return [CpuOptions]
+
+
+@hookimpl
+def cairn_configure(device_class: type[Device]) -> None:
+    if device_class is _device_class():
+        # For the workers yet to start: after each operation, torch's threads would otherwise
+        # spin for milliseconds on the cores that the kernels' threads need.
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+
+@hookimpl
+def cairn_kernels(device: Device) -> list[Kernel]:
+    from vllm_cairn_cpu._device import CpuDevice
+    from vllm_cairn_cpu._kernels import kernels_of
+
+    return kernels_of(device.library) if isinstance(device, CpuDevice) else []

@@ -1,0 +1,179 @@
+"""Graphs on the CPU.
+
+Capture runs the work once and watches it. A run of native kernels becomes one C call. Any other
+torch operation is seen at the dispatcher, and becomes a callback on the same memory.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from vllm_cairn import StartupError
+from vllm_cairn.capture import Graph, GraphPool
+from vllm_cairn_cpu._native import Field, Library
+from vllm_cairn_cpu._scratch import Scratch
+
+_aten = torch.ops.aten
+_ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
+_HOST_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__"}
+
+
+class CpuGraph(Graph):
+    def __init__(self) -> None:
+        self.callbacks = 0
+        self.steps: list[Callable[[], object]] = []
+        # What the kernels point at outside the scratch memory must live as long as they do.
+        self.kept: list[torch.Tensor] = []
+        self.result = torch.empty(0)
+
+    def replay(self) -> torch.Tensor:
+        for step in self.steps:
+            step()
+        return self.result
+
+
+class CpuGraphPool(GraphPool):
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._scratch = Scratch()
+
+    def record(self, work: Callable[[], torch.Tensor]) -> Graph:
+        recorder = self._recorder = _Recorder(self._library, self._scratch)
+        self._library.observer = recorder.add_kernel
+        try:
+            with _RefuseHostReads(recorder), recorder:
+                result = work()
+        finally:
+            self._library.observer = None
+        return recorder.finish(result)
+
+    def record_callback(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:
+        recorder = self._recorder
+        with recorder.looking_away() as was_watching:
+            function(*arguments)
+            if was_watching:
+                recorder.add_callback(partial(function, *recorder.pinned(arguments)))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, library: Library, scratch: Scratch) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.watching = True
+        self._library = library
+        self._scratch = scratch
+        self._graph = CpuGraph()
+        self._kernels: list[tuple[int, bytes]] = []
+
+    @contextmanager
+    def looking_away(self) -> Iterator[bool]:
+        """What happens inside a callback is the callback's to repeat."""
+        was_watching, self.watching = self.watching, False
+        try:
+            yield was_watching
+        finally:
+            self.watching = was_watching
+
+    def add_kernel(self, kernel: int, arguments: bytes, fields: Sequence[Field]) -> None:
+        if self.watching:
+            self._kernels.append((kernel, arguments))
+            self._graph.kept += [t for t in _tensors(fields) if not self._scratch.owns(t)]
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        self._end_run_of_kernels()
+        self._graph.steps.append(callback)
+        self._graph.callbacks += 1
+
+    def pinned(self, values: Any) -> Any:
+        return tree_map_only(torch.Tensor, self._scratch.pin, values)
+
+    def finish(self, result: torch.Tensor) -> CpuGraph:
+        self._end_run_of_kernels()
+        self._graph.result = self._scratch.pin(result)
+        return self._graph
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        with self.looking_away() as was_watching:
+            result = func(*args, **(kwargs or {}))
+            return self._record(func, args, kwargs or {}, result) if was_watching else result
+
+    def _record(self, operation: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> Any:
+        if operation.overloadpacket in _ALLOCATIONS:
+            return self._scratch.lend_like(result)
+        inputs = _tensors((args, kwargs))
+        if _depends_on_values(operation, inputs):
+            raise _cannot_capture(str(operation))
+
+        existing = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        outputs: list[torch.Tensor | None] = []
+
+        def move_to_scratch(output: torch.Tensor) -> torch.Tensor:
+            if output.untyped_storage().data_ptr() in existing:
+                outputs.append(None)
+                return output
+            moved = self._scratch.lend_like(output).copy_(output)
+            outputs.append(self._scratch.pin(moved))
+            return moved
+
+        result = tree_map_only(torch.Tensor, move_to_scratch, result)
+        writes = operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags
+        # What is left is a view, which needs no replaying.
+        if writes or any(output is not None for output in outputs):
+            self.add_callback(partial(_redo, operation, *self.pinned((args, kwargs)), outputs))
+        return result
+
+    def _end_run_of_kernels(self) -> None:
+        if self._kernels:
+            self._graph.steps.append(self._library.program(self._kernels))
+            self._kernels = []
+
+
+class _RefuseHostReads(TorchFunctionMode):
+    """A value that reaches Python would be frozen into the graph. Not all such reads dispatch."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if self._recorder.watching and getattr(func, "__name__", "") in _HOST_READS:
+            raise _cannot_capture(f"Tensor.{func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+def _redo(
+    operation: Any, args: Any, kwargs: Mapping[str, Any], outputs: Sequence[torch.Tensor | None]
+) -> None:
+    result = operation(*args, **kwargs)
+    values = [result] if isinstance(result, torch.Tensor) else _tensors(result)
+    for output, value in zip(outputs, values, strict=True):
+        if output is not None:
+            output.copy_(value)
+
+
+def _depends_on_values(operation: Any, inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether the values of the inputs decide a shape or a Python number."""
+    if operation is _aten.index.Tensor:
+        return any(index.dtype is torch.bool for index in inputs[1:])
+    revealing = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+    return operation.overloadpacket is _aten.item or not revealing.isdisjoint(operation.tags)
+
+
+def _tensors(values: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _cannot_capture(what: str) -> StartupError:
+    return StartupError(
+        f"The model calls {what}, whose result depends on a tensor's values in a way that a graph "
+        "cannot replay.",
+        "Start with --enforce-eager, or have the model make that call through outside_graph().",
+    )

@@ -1,0 +1,86 @@
+"""The device."""
+
+import resource
+from collections.abc import Callable
+
+import torch
+
+from vllm_cairn import StartupError
+from vllm_cairn.caches import CacheLayout, CacheShape
+from vllm_cairn.capture import GraphPool
+from vllm_cairn.device import Device
+from vllm_cairn.settings import Settings
+from vllm_cairn_cpu import _host, _memory
+from vllm_cairn_cpu._kernels import attention
+from vllm_cairn_cpu._native import Library, library_path
+from vllm_cairn_cpu._options import CpuOptions
+
+_DEFAULT_CACHE_LIMIT = 4 << 30
+
+
+class CpuDevice(Device):
+    torch_type = "cpu"
+    dispatch_key = "CPU"
+    collectives = "gloo"
+    block_size = 32
+    # Padding costs arithmetic here, so the sizes are close. Beyond them Python's share is small.
+    graph_sizes = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64)
+    torch_device = torch.device("cpu")
+
+    def __init__(self, settings: Settings, local_rank: int) -> None:
+        super().__init__(settings, local_rank)
+        options, runnable = settings.options(CpuOptions), _host.instruction_sets()
+        self._instruction_set = options.cpu_isa or runnable[0]
+        if self._instruction_set not in runnable:
+            raise StartupError(
+                f"cpu_isa is '{options.cpu_isa}', which this processor cannot run.",
+                f"Remove it from --additional-config, or choose from: {', '.join(runnable)}.",
+            )
+        self._threads = options.cpu_threads or _host.cores()
+        torch.set_num_threads(self._threads)
+        try:
+            self.library = Library(library_path(self._instruction_set), self._threads)
+        except OSError as error:
+            raise StartupError(
+                f"The CPU kernels failed to load: {error}.", "Reinstall vllm-cairn-cpu."
+            ) from error
+
+    @classmethod
+    def total_memory(cls) -> int:
+        return _host.total_memory()
+
+    def describe(self) -> str:
+        return f"{self._instruction_set}, {self._threads} thread{'s' * (self._threads > 1)}"
+
+    def cache_budget(
+        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+    ) -> int:
+        if utilization is None:
+            # The machine has other work, and a processor serves few requests at once anyway.
+            available = _host.available_memory()
+            modest = min(_DEFAULT_CACHE_LIMIT, available // 4)
+            return max(modest, min(one_context, available * 3 // 4))
+        rehearse()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return int(utilization * self.total_memory()) - peak
+
+    def allocate(self, size: int) -> torch.Tensor:
+        # The pages are taken later, when running out would kill the engine in mid-service.
+        if size > (available := _host.available_memory()):
+            raise StartupError(
+                f"The engine needs {size / 2**30:.1f} GiB more, "
+                f"but only {available / 2**30:.1f} GiB of memory is available.",
+                "Lower --gpu-memory-utilization or --kv-cache-memory-bytes, or free some memory.",
+            )
+        return _memory.allocate(size)
+
+    def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
+        return attention.cache_layout(shape, block_size)
+
+    def synchronize(self) -> None:
+        """Every operation has finished when it returns."""
+
+    def graph_pool(self) -> GraphPool:
+        from vllm_cairn_cpu._capture import CpuGraphPool
+
+        return CpuGraphPool(self.library)

@@ -1,0 +1,64 @@
+"""Paged attention, over the cache layout that attention.cpp describes."""
+
+import torch
+
+from vllm_cairn.attention import AttentionShape
+from vllm_cairn.caches import CacheLayout, CacheShape, PagedCache
+from vllm_cairn.kernels import Kernel
+from vllm_cairn_cpu._native import DTYPES, Field, Library
+
+BLOCK = 16
+
+
+def cache_layout(shape: CacheShape, block_size: int) -> CacheLayout:
+    if any(size % BLOCK for size in (block_size, shape.key_width, shape.value_width)):
+        return CacheLayout(block_size)
+    return CacheLayout(BLOCK, key_order="hwt", value_order="htw")
+
+
+def kernels(library: Library) -> list[Kernel]:
+    def cache_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> None:
+        library.launch(
+            "cache_write",
+            *(*_pages(cache), *_heads(key), *_heads(value)),
+            *(cache.index.slots, key.shape[0]),
+        )
+
+    def paged_attention(
+        query: torch.Tensor, cache: PagedCache, shape: AttentionShape, out: torch.Tensor
+    ) -> None:
+        index = cache.index
+        library.launch(
+            "attention",
+            *(*_pages(cache), *_heads(query), *_heads(out)),
+            *(index.blocks, index.blocks.stride(0), index.query_starts, index.lengths),
+            *(query.shape[0], shape.heads // shape.kv_heads, shape.window or 0),
+            *(float(shape.scale), float(shape.soft_cap or 0)),
+        )
+
+    return [
+        Kernel("cache_write", "cpu", cache_write, lambda k, v, cache: _takes(cache, k, v)),
+        Kernel("paged_attention", "cpu", paged_attention, lambda q, c, _, out: _takes(c, q, out)),
+    ]
+
+
+def _takes(cache: PagedCache, like_key: torch.Tensor, like_value: torch.Tensor) -> bool:
+    keys, values = cache.keys, cache.values
+    return (
+        keys.dtype in DTYPES
+        and like_key.dtype is like_value.dtype is keys.dtype
+        and like_key.stride(2) == like_value.stride(2) == 1
+        # Tokens are innermost only in the layout that cache_layout() gives these kernels.
+        and (keys.shape[1], keys.stride(1), keys.stride(3)) == (BLOCK, 1, BLOCK)
+        and (like_key.shape[2], like_value.shape[2]) == (keys.shape[3], values.shape[3])
+    )
+
+
+def _pages(cache: PagedCache) -> tuple[Field, ...]:
+    keys, values = cache.keys, cache.values
+    sizes = *keys.shape[2:], values.shape[3]
+    return keys, values, keys.stride(0), values.stride(0), DTYPES[keys.dtype], *sizes
+
+
+def _heads(x: torch.Tensor) -> tuple[Field, ...]:
+    return x, x.stride(0), x.stride(1)

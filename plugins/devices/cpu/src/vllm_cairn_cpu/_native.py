@@ -1,0 +1,67 @@
+"""Calling the compiled kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# The numbers are those of Type in simd.h.
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+Field = torch.Tensor | int | float | None
+Observer = Callable[[int, bytes, Sequence[Field]], None]
+
+
+def library_path(instruction_set: str) -> Path:
+    return Path(__file__).parent / "_lib" / f"{instruction_set}.so"
+
+
+class Library:
+    """One build of the kernels."""
+
+    observer: Observer | None = None
+    """While a graph is captured, gets each kernel's address, packed arguments and fields."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self._library = ctypes.CDLL(str(path))
+        self._library.cairn_set_threads(threads)
+        self._library.cairn_replay.argtypes = ctypes.c_void_p, ctypes.c_int64
+        self._kernels: dict[str, tuple[Any, struct.Struct]] = {}
+        self.lanes = self._constant("cairn_lanes")
+
+    def launch(self, name: str, *fields: Field) -> None:
+        """Run a kernel. `fields` are those of its C++ struct, with a tensor for each pointer."""
+        kernel, layout = self._kernels.get(name) or self._look_up(name, fields)
+        arguments = layout.pack(
+            *[f.data_ptr() if isinstance(f, torch.Tensor) else f or 0 for f in fields]
+        )
+        kernel(arguments)
+        if self.observer:
+            self.observer(ctypes.cast(kernel, ctypes.c_void_p).value or 0, arguments, fields)
+
+    def program(self, calls: Sequence[tuple[int, bytes]]) -> Callable[[], None]:
+        """A function that makes all the observed `calls` without returning to Python."""
+        arguments = [ctypes.create_string_buffer(packed) for _, packed in calls]
+        table = (ctypes.c_void_p * (2 * len(calls)))()
+        table[0::2] = [kernel for kernel, _ in calls]
+        table[1::2] = [ctypes.addressof(buffer) for buffer in arguments]
+        return lambda: self._library.cairn_replay(table, len(arguments))
+
+    def _look_up(self, name: str, fields: Sequence[Field]) -> tuple[Any, struct.Struct]:
+        layout = struct.Struct("".join("d" if isinstance(f, float) else "q" for f in fields))
+        if layout.size != self._constant(f"cairn_{name}_bytes"):
+            raise RuntimeError(
+                f"The compiled kernel '{name}' does not match its caller. Reinstall vllm-cairn-cpu."
+            )
+        kernel = self._library[f"cairn_{name}"]
+        kernel.argtypes, kernel.restype = [ctypes.c_char_p], None
+        self._kernels[name] = kernel, layout
+        return kernel, layout
+
+    def _constant(self, name: str) -> int:
+        return ctypes.c_int64.in_dll(self._library, name).value

@@ -1,0 +1,100 @@
+"""Which graphs exist, and which of them serves a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+from vllm.config import CUDAGraphMode
+
+from vllm_cairn import StartupError
+from vllm_cairn.settings import Settings
+from vllm_cairn.step import Batch, Kind
+
+_SIZE_SETTINGS = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "prefill_cudagraph_capture_token_sizes",
+    "decode_cudagraph_capture_request_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+    "max_decode_cudagraph_capture_requests",
+)
+
+
+def choose_defaults(settings: Settings, device_sizes: Sequence[int]) -> None:
+    compilation = settings.vllm_config.compilation_config
+    if settings.vllm_config.model_config.enforce_eager:
+        return
+    if compilation.cudagraph_mode is None:
+        wanted = device_sizes and settings.vllm_config.optimization_level > 0
+        compilation.cudagraph_mode = CUDAGraphMode.FULL if wanted else CUDAGraphMode.NONE
+    if compilation.cudagraph_mode is CUDAGraphMode.NONE:
+        return
+    if not device_sizes:
+        raise StartupError(
+            f"cudagraph_mode is {compilation.cudagraph_mode.name}, but the device cannot capture.",
+            "Start with --enforce-eager.",
+        )
+    if all(getattr(compilation, name) is None for name in _SIZE_SETTINGS):
+
+        def up_to(limit: int) -> list[int]:
+            return sorted({min(size, limit) for size in device_sizes})
+
+        compilation.prefill_cudagraph_capture_token_sizes = up_to(settings.max_tokens)
+        compilation.decode_cudagraph_capture_request_sizes = up_to(settings.max_requests)
+
+
+@attrs.frozen
+class Bucket:
+    """One graph. With `decode_only`, each of its `size` tokens is a row of its own."""
+
+    size: int
+    decode_only: bool
+    piecewise: bool
+
+    def fill(self, batch: Batch) -> Batch:
+        missing = self.size - batch.size
+        if not missing:
+            return batch
+        return batch.padded([1] * missing if self.decode_only else [missing])
+
+
+@attrs.frozen
+class Buckets:
+    """Both lists are sorted by size."""
+
+    decode: tuple[Bucket, ...]
+    mixed: tuple[Bucket, ...]
+
+    @classmethod
+    def configured(cls, settings: Settings) -> Buckets:
+        compilation = settings.vllm_config.compilation_config
+        mode = compilation.cudagraph_mode
+        decode = compilation.decode_cudagraph_capture_request_sizes or []
+        mixed = compilation.prefill_cudagraph_capture_token_sizes or []
+
+        def make(
+            sizes: Iterable[int], kind: CUDAGraphMode, decode_only: bool
+        ) -> tuple[Bucket, ...]:
+            if kind is CUDAGraphMode.NONE:
+                return ()
+            limit = settings.max_requests if decode_only else settings.max_tokens
+            piecewise = kind is CUDAGraphMode.PIECEWISE
+            fitted = sorted({min(size, limit) for size in sizes})
+            return tuple(Bucket(size, decode_only, piecewise) for size in fitted)
+
+        if mode.separate_routine():
+            return cls(
+                make(decode, mode.decode_mode(), True), make(mixed, mode.mixed_mode(), False)
+            )
+        return cls((), make([*decode, *mixed], mode, False))
+
+    def all(self) -> list[Bucket]:
+        """Largest first, so that each graph fits into the scratch memory of those before it."""
+        return sorted((*self.decode, *self.mixed), key=lambda bucket: -bucket.size)
+
+    def choose(self, batch: Batch) -> Bucket | None:
+        """The smallest graph that can take `batch`. It also is the choice for the batch filled."""
+        decoding = all(row.count == 1 and row.kind is not Kind.PREFILL for row in batch.rows)
+        candidates = (*self.decode, *self.mixed) if decoding else self.mixed
+        return next((bucket for bucket in candidates if bucket.size >= batch.size), None)

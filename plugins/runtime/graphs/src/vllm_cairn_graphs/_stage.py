@@ -1,0 +1,64 @@
+"""The stage that pads a batch to a bucket and replays its graph."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from vllm_cairn.attention import attention_outside_graphs
+from vllm_cairn.capture import Graph, GraphPool
+from vllm_cairn.step import Batch, Stage
+from vllm_cairn_graphs._buckets import Bucket, Buckets
+
+_log = logging.getLogger("vllm.cairn.graphs")
+
+
+class GraphStage(Stage):
+    # Innermost: the other stages' padding comes first, and their work is not captured.
+    order = 1000
+
+    def __init__(self, buckets: Buckets, pool: GraphPool) -> None:
+        self._buckets = buckets
+        self._pool = pool
+        self._graphs: dict[Bucket, Graph] = {}
+        self._capturing: Bucket | None = None
+        self._counts: Counter[str] = Counter(graph_replays=0, graph_callbacks=0, graph_misses=0)
+
+    def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
+        started = time.perf_counter()
+        for bucket in self._buckets.all():
+            self._capturing = bucket
+            rehearse(bucket.fill(Batch()))
+        self._capturing = None
+        _log.info(
+            "Captured %d graphs in %.1f s. A replay calls back into Python at most %d times.",
+            len(self._graphs),
+            time.perf_counter() - started,
+            max(graph.callbacks for graph in self._graphs.values()),
+        )
+
+    def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
+        bucket = self._captured_for(batch)
+        return proceed(bucket.fill(batch))[: batch.size] if bucket else proceed(batch)
+
+    def forward(self, view: Batch, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
+        if bucket := self._capturing:
+            with attention_outside_graphs() if bucket.piecewise else nullcontext():
+                graph = self._graphs[bucket] = self._pool.capture(proceed)
+            return graph.replay()
+        if bucket := self._captured_for(view):
+            graph = self._graphs[bucket]
+            self._counts.update(graph_replays=1, graph_callbacks=graph.callbacks)
+            return graph.replay()
+        self._counts.update(graph_misses=1)
+        return proceed()
+
+    def statistics(self) -> dict[str, int]:
+        return {"graphs": len(self._graphs), **self._counts}
+
+    def _captured_for(self, batch: Batch) -> Bucket | None:
+        bucket = None if self._capturing else self._buckets.choose(batch)
+        return bucket if bucket in self._graphs else None

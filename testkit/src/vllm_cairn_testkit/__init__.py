@@ -1,0 +1,8 @@
+"""Helpers for testing Cairn and its plugins."""
+
+PRIVATE_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+"""Keeps vLLM from reporting usage and from listening on other interfaces."""

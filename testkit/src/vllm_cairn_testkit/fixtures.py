@@ -1,0 +1,93 @@
+"""The pytest plugin. It imports torch and vLLM only for the tests that need them."""
+
+import importlib
+import os
+import sys
+import textwrap
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
+
+
+def pytest_configure() -> None:
+    os.environ.update(PRIVATE_ENVIRONMENT)
+    os.environ.setdefault("CAIRN_DEVICE", "cpu")  # Or Cairn would stay out on a host with a GPU.
+    # Engines run in this process, so it is now that torch's threads must be told not to spin.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+
+
+def _tiny(folders: pytest.TempPathFactory, model_type: str, **config: Any) -> str:
+    from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+
+    return tiny_checkpoint(folders.mktemp(model_type), model_type, **config)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory: pytest.TempPathFactory) -> str:
+    """Multi-query attention, with a tied head."""
+    return _tiny(tmp_path_factory, "llama", num_key_value_heads=1, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen3(tmp_path_factory: pytest.TempPathFactory) -> str:
+    """Grouped-query attention, with norms on queries and keys."""
+    return _tiny(tmp_path_factory, "qwen3", head_dim=32)
+
+
+@pytest.fixture(scope="session")
+def tiny_windowed(tmp_path_factory: pytest.TempPathFactory) -> str:
+    """Gemma 2: sliding-window and full layers in turn, with soft caps low enough to matter."""
+    return _tiny(
+        tmp_path_factory,
+        "gemma2",
+        num_hidden_layers=4,
+        sliding_window=21,
+        query_pre_attn_scalar=16,
+        attn_logit_softcapping=3.0,
+        final_logit_softcapping=6.0,
+    )
+
+
+@pytest.fixture
+def install_plugin(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Callable[..., None]]:
+    """install_plugin(name, source, requires=(), version="1.0", package=None), for one test.
+
+    The package is `vllm-cairn-{name}` unless given. Child processes see it too.
+    """
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    modules = []
+
+    def install(
+        name: str,
+        source: str,
+        requires: Sequence[str] = (),
+        version: str = "1.0",
+        package: str | None = None,
+    ) -> None:
+        package = package or f"vllm-cairn-{name}"
+        module = f"plugin_{uuid.uuid4().hex}"
+        modules.append(module)
+        header = "from vllm_cairn import hookimpl\n"
+        (site / f"{module}.py").write_text(header + textwrap.dedent(source))
+        metadata = site / f"{package.replace('-', '_')}-{version}.dist-info"
+        metadata.mkdir()
+        fields = ["Metadata-Version: 2.1", f"Name: {package}", f"Version: {version}"]
+        fields += [f"Requires-Dist: {requirement}" for requirement in requires]
+        (metadata / "METADATA").write_text("\n".join(fields) + "\n")
+        (metadata / "entry_points.txt").write_text(f"[vllm_cairn]\n{name} = {module}\n")
+        os.utime(site, ns=(len(modules), len(modules)))  # Listings are cached by this time.
+        importlib.invalidate_caches()
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)

@@ -1,0 +1,42 @@
+"""transformers as the oracle."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from transformers import AutoModelForCausalLM
+from vllm import RequestOutput
+
+TOLERANCE = 2e-3
+
+
+class Reference:
+    """A checkpoint in fp32, with plain attention and no cache."""
+
+    def __init__(self, model: str) -> None:
+        self._model = AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager"
+        )
+        self.vocabulary: int = self._model.config.vocab_size
+
+    @torch.inference_mode()
+    def logits(self, tokens: Sequence[int]) -> torch.Tensor:
+        """Row i predicts the token after `tokens[i]`."""
+        logits: torch.Tensor = self._model(torch.tensor([tokens]), use_cache=False).logits[0]
+        return logits
+
+    def logprobs(self, tokens: Sequence[int]) -> torch.Tensor:
+        return self.logits(tokens).log_softmax(dim=-1)
+
+    def worst_error(self, outputs: Iterable[RequestOutput]) -> float:
+        """The largest difference over every log-probability reported for a generated position."""
+        errors = []
+        for output in outputs:
+            prompt = output.prompt_token_ids or []
+            for completion in output.outputs:
+                assert completion.logprobs, "ask for logprobs"
+                expected = self.logprobs([*prompt, *completion.token_ids])[len(prompt) - 1 : -1]
+                for row, reported in zip(expected, completion.logprobs, strict=True):
+                    values = torch.tensor([entry.logprob for entry in reported.values()])
+                    errors.append((values - row[list(reported)]).abs().max())
+        # Not Python's max(), which can skip a NaN.
+        return float(torch.stack(errors).max())
