@@ -1,0 +1,67 @@
+"""The least time in which this machine could run a dense model in 16-bit weights and fp32 sums."""
+
+import os
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+@dataclass(frozen=True)
+class ModelCost:
+    body_weights: int
+    head_weights: int
+    attention_width: int
+    """Layers times query heads times head width."""
+
+    @classmethod
+    def of(cls, name: str) -> "ModelCost":
+        config = AutoConfig.from_pretrained(name)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+        heads = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return cls(
+            model.base_model.num_parameters(exclude_embeddings=True),
+            model.get_output_embeddings().weight.numel(),
+            config.num_hidden_layers * heads * width,
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        return 2 * (self.body_weights + self.head_weights)
+
+    def operations(self, tokens: int, context: int) -> float:
+        """For `tokens` after `context` earlier ones, with logits for the last."""
+        attention = 4 * self.attention_width * (context + (tokens + 1) / 2)
+        return tokens * (2 * self.body_weights + attention) + 2 * self.head_weights
+
+
+@dataclass(frozen=True)
+class Machine:
+    bytes_per_second: float
+    operations_per_second: float
+
+    @classmethod
+    def measure(cls, threads: int, working_set: int) -> "Machine":
+        """Reads are timed over the model's own size, so a large cache counts as it will in use."""
+        with tempfile.TemporaryDirectory() as folder:
+            probe, source = Path(folder, "machine"), Path(__file__).with_name("machine.cpp")
+            flags = "-O3", "-march=native", "-ffp-contract=fast", "-pthread"
+            subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", probe], check=True)
+            rates = subprocess.check_output([str(probe), str(threads), str(working_set)], text=True)
+        return cls(*map(float, rates.split()))
+
+    def least_seconds(self, model: ModelCost, requests: int, prompt: int, output: int) -> float:
+        """Each step reads the weights once, and takes the longer of its reads and its sums."""
+        steps = [(prompt, 0), *((1, prompt + done) for done in range(output - 1))]
+        return sum(
+            max(
+                model.weight_bytes / self.bytes_per_second,
+                requests * model.operations(*step) / self.operations_per_second,
+            )
+            for step in steps
+        )
