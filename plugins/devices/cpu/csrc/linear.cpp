@@ -12,9 +12,8 @@ namespace cairn {
 namespace {
 
 constexpr int kPanel = 2 * kLanes;
-// Columns per task. It is GROUP in linear.py.
-constexpr int kGroup = 32;
-constexpr int kPanelsPerGroup = kGroup / kPanel;
+// Columns are padded to this many. It is GROUP in linear.py.
+constexpr int kGroup = 64;
 // The rows that pass over a panel while it is in cache should themselves stay in L2.
 constexpr i64 kRowBlockBytes = 256 << 10;
 
@@ -36,13 +35,13 @@ struct Ahead {
   i64 lines;
 };
 
-// sums[Rows][kGroup] gets `Panels` panels' worth of x * w. x is [k / kLanes][Rows][kLanes].
+// sums[Panels][Rows][kPanel] = x * w, for panels that are `stride` apart.
+// x is [k / kLanes][Rows][kLanes].
 template <int Rows, int Panels, class W>
-__attribute__((noinline)) void multiply(const float* x, const W* w, i64 depth, Ahead ahead,
-                                        float* sums) {
-  Floats sum[Rows][Panels][2] = {};
-  const i64 panel_size = depth * kPanel;
-  for (const W* end = w + panel_size; w < end; w += kLanes * kPanel, x += Rows * kLanes) {
+__attribute__((noinline)) void multiply(const float* x, const W* w, i64 stride, i64 depth,
+                                        Ahead ahead, float* sums) {
+  Floats sum[Panels][Rows][2] = {};
+  for (const W* end = w + depth * kPanel; w < end; w += kLanes * kPanel, x += Rows * kLanes) {
     for (i64 line = 0; line < ahead.lines; ++line, ahead.next += 64)
       __builtin_prefetch(ahead.next, 0, 2);
 #pragma GCC unroll 16
@@ -50,21 +49,19 @@ __attribute__((noinline)) void multiply(const float* x, const W* w, i64 depth, A
 #pragma GCC unroll 4
       for (int panel = 0; panel < Panels; ++panel) {
         Floats low, high;
-        load_panel_row(w + panel * panel_size + k * kPanel, low, high);
+        load_panel_row(w + panel * stride + k * kPanel, low, high);
 #pragma GCC unroll 12
         for (int row = 0; row < Rows; ++row) {
           const Floats input = splat(x[row * kLanes + k]);
-          sum[row][panel][0] = fused(input, low, sum[row][panel][0]);
-          sum[row][panel][1] = fused(input, high, sum[row][panel][1]);
+          sum[panel][row][0] = fused(input, low, sum[panel][row][0]);
+          sum[panel][row][1] = fused(input, high, sum[panel][row][1]);
         }
       }
     }
   }
-#pragma GCC unroll 12
-  for (int row = 0; row < Rows; ++row)
-#pragma GCC unroll 8
-    for (int part = 0; part < 2 * Panels; ++part)
-      store(sums + row * kGroup + part * kLanes, sum[row][part / 2][part % 2]);
+#pragma GCC unroll 24
+  for (int part = 0; part < Panels * Rows * 2; ++part)
+    store(sums + part * kLanes, sum[part / 2 / Rows][part / 2 % Rows][part % 2]);
 }
 
 struct Linear {
@@ -98,7 +95,7 @@ void pack_tile(const Linear& a, i64 first, i64 height, float* packed) {
 }
 
 void store_tile(const Linear& a, const float* sums, i64 first, i64 height, i64 column) {
-  for (i64 at = column; at < std::min(a.columns, column + kGroup); at += kLanes) {
+  for (i64 at = column; at < std::min(a.columns, column + kPanel); at += kLanes) {
     const i64 left = a.columns - at;
     Floats bias = {};
     if (a.bias)
@@ -106,35 +103,51 @@ void store_tile(const Linear& a, const float* sums, i64 first, i64 height, i64 c
     with_type(a.out_type, [&](auto element) {
       auto* out = (decltype(element)*)a.out + first * a.columns + at;
       for (i64 row = 0; row < height; ++row)
-        store(out + row * a.columns, load(sums + row * kGroup + at - column) + bias, left);
+        store(out + row * a.columns, load(sums + row * kPanel + at - column) + bias, left);
     });
   }
 }
 
+// For one or two rows, which only wait for memory. A task reads several distant panels at once,
+// and the next task goes on where each ended: the hardware prefetches such streams best.
+template <int Rows, class W>
+void multiply_few(const Linear& a, const float* packed) {
+  constexpr int kStreams = std::min(kGroup / kPanel, kTileRows / Rows > 3 ? 4 : 2);
+  const i64 depth = round_up(a.depth, kLanes), panel_size = depth * kPanel;
+  const i64 tasks = round_up(a.columns, kGroup) / kPanel / kStreams;
+  parallel_for(tasks, [&](i64 task) {
+    alignas(64) float sums[kStreams][Rows * kPanel];
+    multiply<Rows, kStreams>(packed, (const W*)a.weight + task * panel_size, tasks * panel_size,
+                             depth, Ahead{}, sums[0]);
+    for (int stream = 0; stream < kStreams; ++stream)
+      store_tile(a, sums[stream], 0, Rows, (task + stream * tasks) * kPanel);
+  });
+}
+
+// For more rows. A task passes a block of them over one panel, and meanwhile fetches the next.
 template <class W>
-void multiply_group(const Linear& a, const float* packed, const Tiles& tiles, i64 first_tile,
-                    i64 last_tile, i64 group) {
+void multiply_many(const Linear& a, const float* packed, const Tiles& tiles) {
   const i64 depth = round_up(a.depth, kLanes), steps = depth / kLanes;
-  const W* weights = (const W*)a.weight + group * kGroup * depth;
-  // The next group is fetched evenly over the work on this one, which hides the wait for memory.
-  const char* next = (const char*)(weights + kGroup * depth);
-  const char* const end = next + kGroup * depth * sizeof(W);
-  for (i64 tile = first_tile; tile < last_tile; ++tile) {
-    const i64 first = tiles.start(tile), height = tiles.height(tile);
-    alignas(64) float sums[kTileRows * kGroup];
-    with_count<kTileRows>(height, [&](auto rows) {
-      // One or two rows give too few independent sums to keep the multipliers busy.
-      constexpr int panels = rows <= 2 ? std::min(2, kPanelsPerGroup) : 1;
-      for (int panel = 0; panel < kPanelsPerGroup; panel += panels) {
-        const i64 passes = ((last_tile - tile) * kPanelsPerGroup - panel) / panels;
-        const Ahead ahead{next, divide_up(std::max<i64>(0, end - next) / 64, passes * steps)};
-        multiply<rows, panels>(packed + first * depth, weights + panel * kPanel * depth, depth,
-                               ahead, sums + panel * kPanel);
-        next += ahead.lines * steps * 64;
-      }
-    });
-    store_tile(a, sums, first, height, group * kGroup);
-  }
+  const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kTileRows * depth));
+  const i64 blocks = divide_up(tiles.count, tiles_per_block), panels = divide_up(a.columns, kPanel);
+  parallel_for(blocks * panels, [&](i64 task) {
+    const i64 block = task / panels, panel = task % panels;
+    const i64 last_tile = tiles.count * (block + 1) / blocks;
+    const W* weights = (const W*)a.weight + panel * depth * kPanel;
+    const char* next = (const char*)(weights + depth * kPanel);
+    i64 lines_left = depth * kPanel * sizeof(W) / 64;
+    for (i64 tile = tiles.count * block / blocks; tile < last_tile; ++tile) {
+      const i64 first = tiles.start(tile), height = tiles.height(tile);
+      const Ahead ahead{next, divide_up(std::max<i64>(0, lines_left), (last_tile - tile) * steps)};
+      next += ahead.lines * steps * 64;
+      lines_left -= ahead.lines * steps;
+      alignas(64) float sums[kTileRows * kPanel];
+      with_count<kTileRows>(height, [&](auto rows) {
+        multiply<rows, 1>(packed + first * depth, weights, 0, depth, ahead, sums);
+      });
+      store_tile(a, sums, first, height, panel * kPanel);
+    }
+  });
 }
 
 void linear(const Linear& a) {
@@ -146,16 +159,11 @@ void linear(const Linear& a) {
   parallel_rows(tiles.count, kTileRows * depth, [&](i64 tile) {
     pack_tile(a, tiles.start(tile), tiles.height(tile), packed + tiles.start(tile) * depth);
   });
-
-  const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kTileRows * depth));
-  const i64 blocks = divide_up(tiles.count, tiles_per_block);
-  const i64 groups = divide_up(a.columns, kGroup);
-  parallel_for(blocks * groups, [&](i64 task) {
-    const i64 block = task / groups;
-    with_type(a.weight_type, [&](auto element) {
-      multiply_group<decltype(element)>(a, packed, tiles, tiles.count * block / blocks,
-                                        tiles.count * (block + 1) / blocks, task % groups);
-    });
+  with_type(a.weight_type, [&](auto element) {
+    using W = decltype(element);
+    if (a.rows == 1) multiply_few<1, W>(a, packed);
+    else if (a.rows == 2) multiply_few<2, W>(a, packed);
+    else multiply_many<W>(a, packed, tiles);
   });
 }
 

@@ -6,6 +6,7 @@
 #include "runtime.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <atomic>
 #include <chrono>
@@ -52,6 +53,7 @@ class Pool {
 
   void run(i64 count, void (*task)(const void*, i64), const void* context) {
     const std::lock_guard<std::mutex> one_caller(caller_);
+    keep_helpers_off_this_core();
     task_ = task;
     context_ = context;
     const i64 threads = shares_.size();
@@ -74,6 +76,19 @@ class Pool {
 
   // The door holds this bit, and the number of helpers inside.
   static constexpr int kOpen = 1 << 30;
+
+  // Linux may wake a helper on its waker's core, above all in a virtual machine, and leave the two
+  // to take turns there for seconds while another core idles.
+  void keep_helpers_off_this_core() {
+    const int core = sched_getcpu();
+    if (core == callers_core_ || core < 0) return;
+    callers_core_ = core;
+    cpu_set_t others;
+    if (sched_getaffinity(0, sizeof others, &others) != 0 || CPU_COUNT(&others) < 2) return;
+    CPU_CLR(core, &others);
+    for (std::thread& helper : helpers_)
+      pthread_setaffinity_np(helper.native_handle(), sizeof others, &others);
+  }
 
   void announce() {
     ++section_;
@@ -126,6 +141,7 @@ class Pool {
   const void* context_ = nullptr;
   alignas(64) std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
+  int callers_core_ = -1;
   std::mutex caller_, bed_;
   std::condition_variable alarm_;
 };

@@ -25,11 +25,11 @@ _HOST_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "_
 
 
 class CpuGraph(Graph):
-    def __init__(self) -> None:
+    def __init__(self, scratch: Scratch) -> None:
         self.callbacks = 0
         self.steps: list[Callable[[], object]] = []
-        # What the kernels point at outside the scratch memory must live as long as they do.
-        self.kept: list[torch.Tensor] = []
+        # The kernels hold raw pointers, into the scratch memory and into other tensors.
+        self.kept: list[object] = [scratch]
         self.result = torch.empty(0)
 
     def replay(self) -> torch.Tensor:
@@ -67,7 +67,7 @@ class _Recorder(TorchDispatchMode):
         self.watching = True
         self._library = library
         self._scratch = scratch
-        self._graph = CpuGraph()
+        self._graph = CpuGraph(scratch)
         self._kernels: list[tuple[int, bytes]] = []
 
     @contextmanager

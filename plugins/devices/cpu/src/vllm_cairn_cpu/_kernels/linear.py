@@ -8,10 +8,10 @@ from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._memory import allocate
 from vllm_cairn_cpu._native import DTYPES, Library
 
-GROUP = 32
+GROUP = 64
 _FORMAT = "cpu-panels"
 # A vocabulary's matrix is packed in slices, so that no third copy of it ever exists.
-_ROWS_AT_ONCE = 128 * GROUP
+_ROWS_AT_ONCE = 64 * GROUP
 
 
 def kernels(library: Library) -> list[Kernel]:
