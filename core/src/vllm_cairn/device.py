@@ -38,6 +38,10 @@ class Device(ABC):
         self.settings = settings
         self.local_rank = local_rank
 
+    @classmethod  # noqa: B027
+    def prepare_process(cls) -> None:
+        """Runs in each of vLLM's processes as vLLM is imported: the place for variables' defaults."""
+
     @classmethod
     @abstractmethod
     def total_memory(cls) -> int:

@@ -17,8 +17,6 @@ from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 def pytest_configure() -> None:
     os.environ.update(PRIVATE_ENVIRONMENT)
     os.environ.setdefault("CAIRN_DEVICE", "cpu")  # Or Cairn would stay out on a host with a GPU.
-    # Engines run in this process, so it is now that torch's threads must be told not to spin.
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 def _tiny(folders: pytest.TempPathFactory, model_type: str, **config: Any) -> str:

@@ -30,6 +30,7 @@ class CairnPlatform(Platform):
             device = config.device_class()
         except StartupError:
             return  # pre_register_and_update raises it again.
+        device.prepare_process()
         cls = type(self)  # vLLM reads these from class methods too.
         cls.device_name = cls.device_type = device.torch_type
         cls.dispatch_key = device.dispatch_key

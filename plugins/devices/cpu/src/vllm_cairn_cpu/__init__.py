@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
 from vllm_cairn import DeviceOffer, hookimpl
@@ -27,14 +26,6 @@ def cairn_devices() -> list[DeviceOffer]:
 @hookimpl
 def cairn_options() -> list[type]:
     return [CpuOptions]
-
-
-@hookimpl
-def cairn_configure(device_class: type[Device]) -> None:
-    if device_class is _device_class():
-        # For the workers yet to start: after each operation, torch's threads would otherwise
-        # spin for milliseconds on the cores that the kernels' threads need.
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 @hookimpl

@@ -1,5 +1,6 @@
 """The device."""
 
+import os
 import resource
 from collections.abc import Callable
 
@@ -10,7 +11,7 @@ from vllm_cairn.caches import CacheLayout, CacheShape
 from vllm_cairn.capture import GraphPool
 from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
-from vllm_cairn_cpu import _host, _memory
+from vllm_cairn_cpu import _host, _memory, _openmp
 from vllm_cairn_cpu._kernels import attention
 from vllm_cairn_cpu._native import Library, library_path
 from vllm_cairn_cpu._options import CpuOptions
@@ -38,12 +39,19 @@ class CpuDevice(Device):
             )
         self._threads = options.cpu_threads or _host.cores()
         torch.set_num_threads(self._threads)
+        _openmp.stop_spinning(os.getpid())
         try:
             self.library = Library(library_path(self._instruction_set), self._threads)
         except OSError as error:
             raise StartupError(
                 f"The CPU kernels failed to load: {error}.", "Reinstall vllm-cairn-cpu."
             ) from error
+
+    @classmethod
+    def prepare_process(cls) -> None:
+        # `vllm serve` would spawn its engine, for an accelerator's sake, and import all over again.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+        _openmp.survive_forks()
 
     @classmethod
     def total_memory(cls) -> int:
