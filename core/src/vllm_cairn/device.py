@@ -40,7 +40,7 @@ class Device(ABC):
 
     @classmethod  # noqa: B027
     def prepare_process(cls) -> None:
-        """Runs in each of vLLM's processes as vLLM is imported: the place for variables' defaults."""
+        """Runs in each process as vLLM is imported: the place for environment defaults."""
 
     @classmethod
     @abstractmethod

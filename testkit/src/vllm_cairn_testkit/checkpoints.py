@@ -31,7 +31,7 @@ def tiny_checkpoint(folder: Path, model_type: str, **config: Any) -> str:
     Its weights are far larger than a fresh model's, so that attention is sharp and a wrong cache
     entry changes the output.
     """
-    model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+    model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **(_SIZES | config)), dtype=torch.float32
     )
     generator = torch.Generator().manual_seed(0)
@@ -52,6 +52,4 @@ def _byte_tokenizer() -> Any:
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
-        tokenizer_object=tokenizer, eos_token="<|end|>"
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")

@@ -32,8 +32,8 @@ def engine(model: str, **arguments: Any) -> Iterator[LLM]:
                 llm.llm_engine.engine_core.shutdown()
                 vars(llm).clear()  # The caller's variable would keep the weights alive.
         finally:
-            destroy_model_parallel()  # type: ignore[no-untyped-call]
-            destroy_distributed_environment()  # type: ignore[no-untyped-call]
+            destroy_model_parallel()
+            destroy_distributed_environment()
             gc.unfreeze()
             gc.collect()
 

@@ -1,6 +1,5 @@
 """The pytest plugin. It imports torch and vLLM only for the tests that need them."""
 
-import importlib
 import os
 import sys
 import textwrap
@@ -59,10 +58,6 @@ def install_plugin(
 
     The package is `vllm-cairn-{name}` unless given. Child processes see it too.
     """
-    site = tmp_path / "site"
-    site.mkdir()
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
     modules = []
 
     def install(
@@ -75,6 +70,8 @@ def install_plugin(
         package = package or f"vllm-cairn-{name}"
         module = f"plugin_{uuid.uuid4().hex}"
         modules.append(module)
+        site = tmp_path / module
+        site.mkdir()
         header = "from vllm_cairn import hookimpl\n"
         (site / f"{module}.py").write_text(header + textwrap.dedent(source))
         metadata = site / f"{package.replace('-', '_')}-{version}.dist-info"
@@ -83,8 +80,8 @@ def install_plugin(
         fields += [f"Requires-Dist: {requirement}" for requirement in requires]
         (metadata / "METADATA").write_text("\n".join(fields) + "\n")
         (metadata / "entry_points.txt").write_text(f"[vllm_cairn]\n{name} = {module}\n")
-        os.utime(site, ns=(len(modules), len(modules)))  # Listings are cached by this time.
-        importlib.invalidate_caches()
+        monkeypatch.syspath_prepend(site)
+        monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
 
     yield install
     for module in modules:

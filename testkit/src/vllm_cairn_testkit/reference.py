@@ -36,7 +36,22 @@ class Reference:
                 assert completion.logprobs, "ask for logprobs"
                 expected = self.logprobs([*prompt, *completion.token_ids])[len(prompt) - 1 : -1]
                 for row, reported in zip(expected, completion.logprobs, strict=True):
+                    assert reported is not None
                     values = torch.tensor([entry.logprob for entry in reported.values()])
                     errors.append((values - row[list(reported)]).abs().max())
         # Not Python's max(), which can skip a NaN.
         return float(torch.stack(errors).max())
+
+
+def fit_of(samples: torch.Tensor, probabilities: torch.Tensor) -> float:
+    """The p-value of Pearson's chi-squared test. It is 0 if an impossible value was drawn."""
+    counts = samples.bincount(minlength=len(probabilities)).double()
+    expected = probabilities.double() * len(samples)
+    if counts[expected == 0].any():
+        return 0.0
+    # The test holds only where enough are expected, so the rare values are pooled.
+    rare = expected < 5
+    counts = torch.cat([counts[~rare], counts[rare].sum()[None]])
+    expected = torch.cat([expected[~rare], expected[rare].sum()[None]])
+    terms = ((counts - expected).square() / expected)[expected > 0]
+    return float(torch.special.gammaincc(torch.tensor((len(terms) - 1) / 2), terms.sum() / 2))

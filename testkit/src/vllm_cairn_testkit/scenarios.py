@@ -49,7 +49,7 @@ def errors_by_scenario(llm: LLM, reference: Reference) -> dict[str, float]:
     assert runs["prefix hit"][0].num_cached_tokens, "the prefix cache was not hit"
 
     before = preemptions(llm)
-    runs["preempted"] = generate(llm, [prompt(29, 200 + i) for i in range(8)], params(12))
+    runs["preempted"] = generate(llm, [prompt(29, 200 + i) for i in range(8)], params(22))
     assert preemptions(llm) > before, "no request was preempted"
 
     return {name: reference.worst_error(outputs) for name, outputs in runs.items()}

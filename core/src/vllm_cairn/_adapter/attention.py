@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 
 from vllm_cairn._compose import composition
 from vllm_cairn.attention import Attention, AttentionShape
 from vllm_cairn.errors import StartupError
+from vllm_cairn.settings import Settings
 
 
 class CairnBackend(AttentionBackend):
@@ -70,15 +70,14 @@ class CairnImpl(AttentionImpl[Any]):
         return output
 
 
-def attach_attention() -> dict[str, Attention]:
+def attach_attention(settings: Settings) -> dict[str, Attention]:
     """Give each attention layer of the model just built its plugin. Returns them by layer name."""
     from vllm.model_executor.layers.attention import Attention as VllmAttention
     from vllm.model_executor.layers.attention import EncoderOnlyAttention
 
-    config = get_current_vllm_config()
     makers = composition.current().roles("cairn_attention", "'{}' attention")
     attentions = {}
-    for name, layer in config.compilation_config.static_forward_context.items():
+    for name, layer in settings.vllm_config.compilation_config.static_forward_context.items():
         # A subclass masks or caches in a way of its own, which the shape below cannot express.
         if type(layer) not in (VllmAttention, EncoderOnlyAttention):
             raise _unsupported(type(layer).__name__)
@@ -97,7 +96,7 @@ def attach_attention() -> dict[str, Attention]:
             key_width=impl.head_size,
             value_width=layer.head_size_v,
             scale=impl.scale,
-            dtype=config.model_config.dtype,
+            dtype=settings.dtype,
             window=layer.sliding_window,
             soft_cap=impl.soft_cap,
         )

@@ -1,6 +1,5 @@
 """Sizing and allocating the caches that the layers declared."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -102,8 +101,7 @@ def lay_out_pages(
     def arrange(part: torch.Tensor, order: str, width: int) -> torch.Tensor:
         extent = {"t": layout.block_size, "h": shape.heads, "w": width}
         stored = [extent[name] for name in order]
-        by_block = part.view(blocks, math.prod(stored)).unflatten(1, stored)
-        return by_block.permute(0, *(1 + order.index(name) for name in "thw"))
+        return part.view(blocks, *stored).permute(0, *(1 + order.index(name) for name in "thw"))
 
     return (
         arrange(keys, layout.key_order, shape.key_width),

@@ -17,63 +17,52 @@ if TYPE_CHECKING:
 
 @attrs.frozen
 class Feature:
-    """`name` is what a plugin returns from `cairn_features`, and `package` one that does."""
+    """`name` is what a plugin returns from `cairn_features`, and `package` one that does.
+
+    It is asked for when the value at the dotted path `setting` of vLLM's configuration `is_on`.
+    """
 
     name: str
     what: str
-    asked: Callable[[Any], object]
+    setting: str
     otherwise: str
+    is_on: Callable[[Any], object] = bool
     package: str | None = None
 
-
-def _setting(path: str) -> Callable[[Any], Any]:
-    """A reader of a dotted path. A setting that this vLLM lacks cannot be asked for."""
-
-    def read(config: Any) -> Any:
-        for name in path.split("."):
-            config = getattr(config, name, None)
-        return config
-
-    return read
+    def asked_by(self, config: VllmConfig) -> bool:
+        value: Any = config
+        for name in self.setting.split("."):
+            value = getattr(value, name, None)  # An older vLLM may lack it.
+        return value is not None and bool(self.is_on(value))
 
 
-def _flag(name: str, flag: str, path: str, default: object = None) -> Feature:
-    """A feature that a flag turns on, by making a setting true or other than `default`."""
-    read = _setting(path)
-
-    def asked(config: Any) -> bool:
-        return bool(read(config)) and read(config) != default
-
-    return Feature(name, flag, asked, f"Start without {flag}.")
+def _flag(name: str, flag: str, setting: str, off: object = None) -> Feature:
+    """A feature that a flag turns on, by making a setting true and other than `off`."""
+    return Feature(name, flag, setting, f"Start without {flag}.", lambda v: v and v != off)
 
 
-def _model(name: str, what: str, path: str) -> Feature:
-    return Feature(name, what, _setting(f"model_config.{path}"), "Serve another model.")
+def _model(name: str, what: str, setting: str) -> Feature:
+    return Feature(name, what, f"model_config.{setting}", "Serve another model.")
 
 
-def _asks_for_graphs(config: Any) -> bool:
-    compilation = config.compilation_config
-    sized = any(
-        getattr(compilation, name)
-        for name in (
-            "cudagraph_capture_sizes",
-            "max_cudagraph_capture_size",
-            "prefill_cudagraph_capture_token_sizes",
-            "decode_cudagraph_capture_request_sizes",
-        )
+def _asks_for_graphs(compilation: Any) -> object:
+    if compilation.cudagraph_mode is not None:
+        return compilation.cudagraph_mode.name != "NONE"
+    return (
+        compilation.cudagraph_capture_sizes
+        or compilation.max_cudagraph_capture_size
+        or compilation.prefill_cudagraph_capture_token_sizes
+        or compilation.decode_cudagraph_capture_request_sizes
     )
-    wanted = (
-        sized if compilation.cudagraph_mode is None else compilation.cudagraph_mode.name != "NONE"
-    )
-    return wanted and not config.model_config.enforce_eager
 
 
-_FEATURES = (
+FEATURES = (
     Feature(
         "graphs",
         "Graph capture (cudagraph_mode or capture sizes)",
-        _asks_for_graphs,
+        "compilation_config",
         "Or start with --enforce-eager.",
+        _asks_for_graphs,
         "vllm-cairn-graphs",
     ),
     _flag("tp", "--tensor-parallel-size", "parallel_config.tensor_parallel_size", 1),
@@ -112,22 +101,21 @@ _FEATURES = (
     Feature(
         "quantization",
         "A quantized model",
-        _setting("model_config.quantization"),
+        "model_config.quantization",
         "Serve a float checkpoint, without --quantization.",
     ),
     Feature(
         "pooling",
         "A pooling model",
-        lambda config: config.model_config.runner_type == "pooling",
+        "model_config.pooler_config",
         "Serve a generative model.",
     ),
     Feature(
         "multimodal",
         "Multimodal input",
-        lambda config: (
-            (media := config.model_config.multimodal_config) and not media.language_model_only
-        ),
+        "model_config.multimodal_config",
         "Start with --language-model-only.",
+        lambda media: not media.language_model_only,
     ),
     _model("moe", "A mixture-of-experts model", "is_moe"),
     _model("mla", "A model with latent attention", "use_mla"),
@@ -145,8 +133,8 @@ _PARAMETERS = {
 
 
 def refuse_absent(config: VllmConfig, provided: Collection[str]) -> None:
-    for feature in _FEATURES:
-        if feature.name not in provided and feature.asked(config):
+    for feature in FEATURES:
+        if feature.name not in provided and feature.asked_by(config):
             remedy = feature.otherwise
             if feature.package:
                 remedy = f"{how_to_get(feature.package)} {remedy}"

@@ -20,7 +20,9 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
     known = message.scheduled_cached_reqs
     arrivals = []
     for new in message.scheduled_new_reqs:
-        assert new.sampling_params and new.prompt_token_ids and new.prefill_token_ids
+        assert new.sampling_params is not None
+        assert new.prompt_token_ids is not None
+        assert new.prefill_token_ids is not None
         arrivals.append(
             Arrival(
                 id=new.req_id,
@@ -53,18 +55,17 @@ class PendingOutput(AsyncModelRunnerOutput):
         self._wait = wait
 
     def get_output(self) -> ModelRunnerOutput:
-        step = self._wait()
+        step, tensor = self._wait(), torch.from_numpy
         return ModelRunnerOutput(
             req_ids=list(step.tokens),
             sampled_token_ids=list(step.tokens.values()),
             logprobs=LogprobsLists(*step.logprobs) if step.logprobs else None,
             prompt_logprobs_dict={
-                request: LogprobsTensors(*map(torch.from_numpy, (tokens, values, ranks)))
+                request: LogprobsTensors(tensor(tokens), tensor(values), tensor(ranks))
                 for request, (tokens, values, ranks) in step.prompt_logprobs.items()
             },
             prompt_token_id_logprobs_dict={
-                request: torch.from_numpy(values)
-                for request, values in step.prompt_token_logprobs.items()
+                request: tensor(values) for request, values in step.prompt_token_logprobs.items()
             },
         )
 

@@ -37,10 +37,10 @@ class VllmModel(Model):
         self._config = device.settings.vllm_config
         model_config = self._config.model_config
         layers.register_layers()
-        with set_default_torch_dtype(model_config.dtype):
+        with set_default_torch_dtype(device.settings.dtype):
             with device.torch_device:
                 self.module = initialize_model(self._config)
-            self.attentions = attach_attention()
+            self.attentions = attach_attention(device.settings)
             loader.load(self.module, self._read_checkpoint)
             process_weights_after_loading(self.module, model_config, device.torch_device)
         self.module.eval()

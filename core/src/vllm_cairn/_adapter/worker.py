@@ -79,10 +79,12 @@ class CairnWorker(WorkerBase):
         # vLLM fits a length of -1 to the budget, and a block count overrides the budget.
         fixed = self.model_config.original_max_model_len != -1 and not cache.num_gpu_blocks_override
         if fixed and budget < needed:
+            shared = cache.gpu_memory_utilization and not cache.kv_cache_memory_bytes
             raise StartupError(
                 f"The KV cache has {max(budget, 0) / 2**20:,.1f} MiB, but one request of "
                 f"{self.model_config.max_model_len:,} tokens needs {needed / 2**20:,.1f} MiB.",
-                f"Lower --max-model-len, or give --kv-cache-memory-bytes {needed} or more.",
+                f"Lower --max-model-len, {'raise --gpu-memory-utilization, ' if shared else ''}"
+                f"or give --kv-cache-memory-bytes {needed} or more.",
             )
         return budget
 

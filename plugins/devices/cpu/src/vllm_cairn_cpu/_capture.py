@@ -63,7 +63,7 @@ class CpuGraphPool(GraphPool):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, library: Library, scratch: Scratch) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.watching = True
         self._library = library
         self._scratch = scratch
@@ -126,7 +126,8 @@ class _Recorder(TorchDispatchMode):
         writes = operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags
         # What is left is a view, which needs no replaying.
         if writes or any(output is not None for output in outputs):
-            self.add_callback(partial(_redo, operation, *self.pinned((args, kwargs)), outputs))
+            args, kwargs = self.pinned((args, kwargs))
+            self.add_callback(partial(_redo, operation, args, kwargs, outputs))
         return result
 
     def _end_run_of_kernels(self) -> None:

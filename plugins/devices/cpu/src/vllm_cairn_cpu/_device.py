@@ -1,7 +1,6 @@
 """The device."""
 
 import os
-import resource
 from collections.abc import Callable
 
 import torch
@@ -69,8 +68,7 @@ class CpuDevice(Device):
             modest = min(_DEFAULT_CACHE_LIMIT, available // 4)
             return max(modest, min(one_context, available * 3 // 4))
         rehearse()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return int(utilization * self.total_memory()) - peak
+        return int(utilization * self.total_memory()) - _host.peak_memory()
 
     def allocate(self, size: int) -> torch.Tensor:
         # The pages are taken later, when running out would kill the engine in mid-service.

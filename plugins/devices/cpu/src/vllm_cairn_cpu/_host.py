@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,6 +48,10 @@ def total_memory(root: Path = Path("/")) -> int:
 def available_memory() -> int:
     unused = total_memory() - psutil.Process().memory_info().rss
     return int(min(psutil.virtual_memory().available, unused))
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

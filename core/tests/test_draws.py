@@ -1,0 +1,58 @@
+"""The portable sampling operations, against transformers and against the exact distribution."""
+
+import pytest
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from vllm_cairn import ops
+from vllm_cairn._engine.sampler import noise_keys
+from vllm_cairn_testkit.reference import fit_of
+
+
+@pytest.mark.parametrize(
+    ("temperature", "min_p", "top_k", "top_p"),
+    [(0.5, 0, 0, 1), (1, 0.1, 0, 1), (1, 0, 7, 1), (1, 0, 0, 0.6), (1.5, 0.02, 30, 0.9)],
+)
+def test_truncation_matches_transformers(temperature, min_p, top_k, top_p):
+    logits = 2 * torch.randn(16, 200, generator=torch.Generator().manual_seed(0))
+    expected = logits.clone()
+    for warper in (
+        TemperatureLogitsWarper(float(temperature)),
+        MinPLogitsWarper(min_p),
+        TopKLogitsWarper(top_k or 200),
+        TopPLogitsWarper(top_p),
+    ):
+        expected = warper(None, expected)
+    rows = torch.ones(16)
+    ops.truncate.portable(
+        logits, temperature * rows, min_p * rows, top_k * rows.long(), top_p * rows
+    )
+    torch.testing.assert_close(logits, expected)
+
+
+def draws(logits, keys):
+    rows = len(keys)
+    return ops.draw.portable(logits.expand(rows, -1), torch.tensor(keys), torch.ones(rows).bool())
+
+
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_draws_follow_the_distribution(varying):
+    logits = torch.linspace(0, 6, 40)
+    keys = [noise_keys(*((n, 3) if varying == "seed" else (3, n))) for n in range(100_000)]
+    tokens = draws(logits, keys)
+    assert fit_of(tokens, logits.softmax(0)) > 1e-3
+    assert fit_of(tokens, (1.05 * logits).softmax(0)) < 1e-6  # The test can tell.
+
+
+def test_draws_are_independent_across_positions_and_neighbouring_seeds():
+    logits = torch.linspace(0, 1, 6)
+    joint = torch.outer(logits.softmax(0), logits.softmax(0)).flatten()
+    first = draws(logits, [noise_keys(n, 5) for n in range(30_000)])
+    for seed_step, position in (0, 6), (1, 5), (1, 4):
+        second = draws(logits, [noise_keys(n + seed_step, position) for n in range(30_000)])
+        assert fit_of(6 * first + second, joint) > 1e-3

@@ -1,0 +1,24 @@
+"""The table of vLLM's features, against the installed vLLM."""
+
+import dataclasses
+import typing
+
+import pytest
+from vllm.config import VllmConfig
+
+from vllm_cairn._adapter import features
+
+
+def has_path(config_class, path):
+    name, _, rest = path.partition(".")
+    fields = {field.name: field.type for field in dataclasses.fields(config_class)}
+    if not rest:
+        return name in fields or hasattr(config_class, name)
+    choices = typing.get_args(fields[name]) or [fields[name]]
+    return has_path(next(filter(dataclasses.is_dataclass, choices)), rest)
+
+
+@pytest.mark.parametrize("feature", features.FEATURES, ids=lambda feature: feature.name)
+def test_each_feature_watches_a_setting_that_exists(feature):
+    """A setting that vLLM renamed would read as off, and its flag would be ignored."""
+    assert has_path(VllmConfig, feature.setting)

@@ -1,0 +1,94 @@
+"""The ledger, the batch and the cache index."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from vllm_cairn._adapter.caches import lay_out_pages
+from vllm_cairn.caches import CacheLayout, CacheShape, PageIndex
+from vllm_cairn.ledger import Arrival, Ledger, Progress, Schedule
+from vllm_cairn.step import Batch
+from vllm_cairn_testkit.devices import PlainDevice, row_over
+
+
+def arrival(name, tokens, **params):
+    return Arrival(name, SamplingParams(**params), tokens, len(tokens), 0, [[1]])
+
+
+@pytest.fixture
+def device():
+    return PlainDevice.with_limits(max_requests=2, max_tokens=16, max_length=24)
+
+
+def test_a_commit_takes_effect_at_the_next_admit(device):
+    ledger = Ledger(device)
+    ledger.admit(Schedule({}, [arrival("a", [5, 6])]))
+    request = ledger["a"]
+    ledger.commit([request], torch.tensor([7]))
+    assert request.length == 2
+
+    ledger.admit(Schedule({}, progress=[Progress("a", 2, [[9]])]))
+    assert (request.length, request.computed, request.blocks[0].tolist()) == (3, 2, [1, 9])
+    assert ledger.tokens[request.row, :3].tolist() == [5, 6, 7]
+
+
+@pytest.mark.parametrize("successor", ["a", "b"], ids=["same request", "another request"])
+def test_a_result_for_a_row_that_was_reused_is_dropped(device, successor):
+    ledger = Ledger(device)
+    ledger.admit(Schedule({}, [arrival("a", [5])]))
+    old = ledger["a"]
+    ledger.admit(Schedule({}, [arrival(successor, [1, 2, 3])], departures=["a"]))
+    ledger.commit([old], torch.tensor([99]))
+    ledger.admit(Schedule({}))
+
+    new = ledger[successor]
+    assert new.row == old.row
+    assert (new.length, ledger.tokens[new.row, :4].tolist()) == (3, [1, 2, 3, 0])
+
+
+def test_rows_are_returned_and_unknown_departures_ignored(device):
+    ledger = Ledger(device)
+    for turn in range(5):
+        leaving = [f"{turn - 1}a", f"{turn - 1}b"]
+        ledger.admit(Schedule({}, [arrival(f"{turn}{x}", [1]) for x in "ab"], departures=leaving))
+        assert {ledger[f"{turn}a"].row, ledger[f"{turn}b"].row} == {0, 1}
+
+
+def test_requests_without_a_seed_differ_but_ranks_agree(device):
+    def seeds():
+        ledger = Ledger(device)
+        ledger.admit(Schedule({}, [arrival("a", [1]), arrival("b", [1])]))
+        return ledger["a"].seed, ledger["b"].seed
+
+    assert len(set(seeds())) == 2
+    assert seeds() == seeds()
+
+
+def test_the_index_splits_scheduler_blocks_into_kernel_blocks(device):
+    index = PageIndex(device, group=0, scheduler_block=8, block_size=4)
+    view = Batch((row_over([3, 1], 6, 4), row_over([2], 0, 1))).padded([2])
+    index.update(view)
+
+    assert view.positions.tolist() == [6, 7, 8, 9, 0, 0, 0]
+    assert index.slots[:7].tolist() == [30, 31, 8, 9, 16, 0, 0]
+    assert index.blocks[0, :4].tolist() == [6, 7, 2, 3]
+    assert index.lengths.tolist() == index.host_lengths == [10, 1, 0]
+    assert index.query_starts.tolist() == index.host_query_starts == [0, 4, 5, 7]
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_keys_and_values_cover_their_pages_without_overlap(apart):
+    shape = CacheShape(heads=2, key_width=3, value_width=5, dtype=torch.float32)
+    pages = torch.zeros(3, 8 * 2 * 8 * 4, dtype=torch.uint8)
+    layout = CacheLayout(4, key_order="thw" if apart else "hwt", apart=apart)
+    keys, values = lay_out_pages(pages, shape, layout, block_size=8)
+    assert (keys.shape, values.shape) == ((6, 4, 2, 3), (6, 4, 2, 5))
+
+    keys += 1
+    values += 2
+    assert pages.view(torch.float32).unique(return_counts=True)[1].tolist() == [144, 240]
+    assert keys.is_contiguous() == values.is_contiguous() == apart
+    if not apart:
+        assert keys.stride(1) == 1
+        keys[2:4], values[2:4] = 0, 0
+        assert not pages[1].any()

@@ -1,0 +1,119 @@
+"""The portable definition against torch's own attention, and the CPU's kernels against both."""
+
+import random
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from vllm_cairn.attention import AttentionShape
+from vllm_cairn.caches import PagedCache, PageIndex
+from vllm_cairn.kernels import install_kernels, kernel_calls
+from vllm_cairn.step import Batch
+from vllm_cairn_cpu import _host
+from vllm_cairn_cpu._kernels import kernels_of
+from vllm_cairn_cpu._native import Library, library_path
+from vllm_cairn_paged._layer import PagedAttention
+from vllm_cairn_testkit.devices import PlainDevice, row_over
+
+SCHEDULER_BLOCK = 32
+
+
+@pytest.fixture(params=["definition", *_host.instruction_sets()])
+def implementation(request):
+    native = request.param != "definition"
+    install_kernels(kernels_of(Library(library_path(request.param), threads=3)) if native else [])
+    yield
+    assert list(kernel_calls()["paged_attention"]) == ["cpu" if native else "portable"]
+    install_kernels([])
+
+
+def layer_with_poisoned_cache(shape):
+    """Anything read that was not written shows as NaN."""
+    index = PageIndex(PlainDevice.with_limits(4, 1024, 512), 0, SCHEDULER_BLOCK, 16)
+    keys = torch.full((130, shape.kv_heads, shape.key_width, 16), torch.nan, dtype=shape.dtype)
+    values = torch.full((130, shape.kv_heads, 16, shape.value_width), torch.nan, dtype=shape.dtype)
+    layer = PagedAttention(shape)
+    layer.cache = PagedCache(keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3), index)
+    return layer
+
+
+def make_text(shape, length):
+    sizes = (
+        (shape.heads, shape.key_width),
+        (shape.kv_heads, shape.key_width),
+        (shape.kv_heads, shape.value_width),
+    )
+    return [torch.randn(length, *size).to(shape.dtype) for size in sizes]
+
+
+def run(shape, texts, steps):
+    """Each step has a token count for each text. Returns the output for each whole text."""
+    layer = layer_with_poisoned_cache(shape)
+    free = random.Random(0).sample(range(1, 65), 64)
+    tables = [free[16 * number : 16 * number + 16] for number in range(len(texts))]
+    done, outputs = [0] * len(texts), [[] for _ in texts]
+    for counts in steps:
+        live = [number for number, count in enumerate(counts) if count]
+        if shape.window:  # The scheduler takes back the blocks that have left the window.
+            for number in live:
+                gone = max(0, done[number] + 1 - shape.window) // SCHEDULER_BLOCK
+                tables[number][:gone] = [0] * gone
+        view = Batch(tuple(row_over(tables[n], done[n], counts[n]) for n in live)).padded([2])
+        layer.cache.index.update(view)
+        pieces = [[part[done[n] : done[n] + counts[n]] for part in texts[n]] for n in live]
+        inputs = [torch.cat(parts) for parts in zip(*pieces, make_text(shape, 2), strict=True)]
+        out = torch.full((view.size, shape.heads, shape.value_width), torch.nan, dtype=shape.dtype)
+        layer(*inputs, out)
+        *results, padding = out.split([row.count for row in view.rows])
+        assert not padding.any()
+        for number, result in zip(live, results, strict=True):
+            outputs[number].append(result)
+            done[number] += counts[number]
+    return [torch.cat(parts) for parts in outputs]
+
+
+def expected(shape, query, key, value):
+    query, key, value = (x.double().transpose(0, 1) for x in (query, key, value))
+    distance = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
+    visible = (distance >= 0) & (distance < (shape.window or 10**6))
+    bias = torch.where(visible, 0.0, -torch.inf).double()
+    if cap := shape.soft_cap:
+        scores = query @ key.repeat_interleave(shape.heads // shape.kv_heads, 0).mT * shape.scale
+        bias = bias + cap * torch.tanh(scores / cap) - scores
+    out = scaled_dot_product_attention(query, key, value, bias, scale=shape.scale, enable_gqa=True)
+    return out.transpose(0, 1).to(shape.dtype)
+
+
+@pytest.mark.usefixtures("implementation")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "widths", "window", "soft_cap"),
+    [
+        pytest.param(4, 4, (64, 64), None, None, id="mha"),
+        pytest.param(9, 3, (32, 32), None, None, id="gqa"),
+        pytest.param(50, 1, (16, 16), None, None, id="mqa"),
+        pytest.param(2, 1, (48, 16), None, None, id="narrow values"),
+        pytest.param(4, 2, (16, 16), 37, None, id="window"),
+        pytest.param(2, 2, (16, 16), 1, None, id="window of one"),
+        pytest.param(4, 2, (16, 16), 150, 2.0, id="window and soft cap"),
+    ],
+)
+def test_attention(dtype, heads, kv_heads, widths, window, soft_cap):
+    torch.manual_seed(0)
+    shape = AttentionShape(heads, kv_heads, *widths, 0.3, dtype, window, soft_cap)
+    steps = [(300, 1, 0), (1, 15, 17), (1, 1, 112), (27, 1, 1), (1, 1, 1)]
+    texts = [make_text(shape, sum(counts)) for counts in zip(*steps, strict=True)]
+    for text, out in zip(texts, run(shape, texts, steps), strict=True):
+        torch.testing.assert_close(out, expected(shape, *text))
+
+
+@pytest.mark.usefixtures("implementation")
+@pytest.mark.parametrize("implementation", _host.instruction_sets(), indirect=True)
+@pytest.mark.parametrize("window", [None, 70])
+def test_the_kernel_gives_the_same_bits_however_a_text_is_chunked(window):
+    shape = AttentionShape(6, 2, 32, 32, 0.3, torch.float32, window)
+    texts = [make_text(shape, 200)]
+    (whole,) = run(shape, texts, [(200,)])
+    assert torch.equal(run(shape, texts, [(1,)] * 200)[0], whole)
+    assert torch.equal(run(shape, texts, [(125,), (7,), (68,)])[0], whole)

@@ -1,0 +1,111 @@
+"""Recording and replaying."""
+
+import gc
+
+import pytest
+import torch
+
+from vllm_cairn import StartupError, ops
+from vllm_cairn.capture import outside_graph
+from vllm_cairn.kernels import kernel_calls
+from vllm_cairn_cpu._capture import CpuGraphPool
+
+
+@pytest.fixture
+def pool(library):
+    with torch.inference_mode():
+        yield CpuGraphPool(library)
+
+
+def native_layers(x, depth=6):
+    weight = ops.pack_weight(torch.randn(64, 32))
+
+    def work():
+        hidden = x
+        for _ in range(depth):
+            wide = ops.linear(ops.rms_norm(hidden, None, 1e-6), weight, None, torch.float32)
+            hidden = ops.gate(wide, "silu").view(-1, 32)
+        return hidden
+
+    return work
+
+
+def assert_replays(graph, work, x):
+    for _ in range(3):
+        x.normal_()
+        assert torch.equal(graph.replay(), work())
+
+
+def test_native_kernels_replay_without_python(pool):
+    x = torch.randn(5, 32)
+    work = native_layers(x)
+    graph = pool.capture(work)
+    calls = kernel_calls()
+    graph.replay()
+    assert (graph.callbacks, len(graph.steps), kernel_calls()) == (0, 1, calls)
+    assert_replays(graph, work, x)
+
+
+def test_other_operations_become_callbacks(pool):
+    x, order = torch.randn(4, 32), torch.tensor([2, 0, 3, 1])
+
+    def work():
+        normed = ops.rms_norm(x, None, 1e-6)
+        normed[:, :5] *= 3
+        values, places = normed.T.contiguous().sort(dim=0)
+        total = torch.zeros(32, 4).add_(values).unsqueeze_(0) + places + torch.tensor(2.0)
+        return ops.gate(total[0].T[order].reshape(8, 16), "silu")
+
+    graph = pool.capture(work)
+    assert graph.callbacks > 5
+    assert_replays(graph, work, x)
+
+
+def test_outside_graph_sees_the_host_anew_and_counts_once(pool):
+    x, host = torch.randn(4, 32), {"rows": 1}
+
+    def clear(hidden):
+        hidden.copy_(ops.rms_norm(hidden + 1, None, 1e-6))
+        outside_graph(lambda: hidden[: host["rows"]].zero_())
+
+    def work():
+        hidden = ops.rms_norm(x, None, 1e-6)
+        outside_graph(clear, hidden)
+        return ops.gate(hidden, "silu")
+
+    graph = pool.capture(work)
+    host["rows"] = 3
+    assert graph.callbacks == 1
+    assert_replays(graph, work, x)
+
+
+def test_graphs_share_a_few_buffers_and_outlive_their_pool(library):
+    pool = CpuGraphPool(library)
+    inputs = [torch.randn(rows, 32) for rows in (9, 4, 2)]
+    works = [native_layers(x, depth=20) for x in inputs]
+    graphs = [pool.capture(work) for work in works]
+    assert len(pool._scratch._chunks) <= 5
+    del pool
+    gc.collect()
+    litter = [torch.full((9, 64), 7.0) for _ in range(100)]
+    for graph, work, x in zip(graphs, works, inputs, strict=True):
+        assert_replays(graph, work, x)
+    assert all((tensor == 7).all() for tensor in litter)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x * x.tolist()[0],
+        lambda x: x if x[0] > 0 else -x,
+        lambda x: x[x > 0],
+        lambda x: x.nonzero(),
+        lambda x: x[: x.argmax()],
+    ],
+)
+def test_work_that_depends_on_values_is_refused(pool, library, read):
+    x = torch.randn(4)
+    with pytest.raises(StartupError, match="--enforce-eager"):
+        pool.capture(lambda: read(x))
+    assert library.observer is None

@@ -1,0 +1,42 @@
+"""A start that fails ends in one message, with the cause and the remedy."""
+
+from vllm_cairn_testkit.servers import server
+
+
+def last_words(*arguments, **environment):
+    with server(*arguments, environment=environment) as failing:
+        assert failing.wait_for_exit() != 0
+        output = failing.output()
+    assert "Traceback" not in output, output
+    (message,) = [line for line in output.splitlines() if "Cairn cannot start" in line]
+    return message
+
+
+def test_a_feature_whose_plugin_is_absent(tiny_llama):
+    message = last_words(tiny_llama, CAIRN_PLUGINS="cpu")
+    assert "needs 'decoder' attention" in message
+    assert "vllm-cairn-paged" in message
+
+
+def test_a_flag_whose_plugin_is_absent(tiny_llama):
+    message = last_words(tiny_llama, "--enable-lora")
+    assert "'lora', which no plugin in use provides. Start without --enable-lora" in message
+
+
+def test_a_misspelt_option(tiny_llama):
+    message = last_words(tiny_llama, "--additional-config", '{"cpu_treads": 1}')
+    assert "'cpu_treads', which no plugin in use reads. Did you mean 'cpu_threads'?" in message
+
+
+def test_a_cache_too_small_for_the_context(tiny_llama):
+    message = last_words(tiny_llama, "--kv-cache-memory-bytes", "20000")
+    assert "one request of 512 tokens needs" in message
+    assert "Lower --max-model-len" in message
+
+
+def test_a_plugin_that_fails_to_import(tiny_llama, install_plugin):
+    install_plugin("broken", "import a_missing_library")
+    message = last_words(tiny_llama)
+    assert "(vllm-cairn-broken 1.0) failed to import" in message
+    assert "a_missing_library" in message
+    assert "CAIRN_PLUGINS=-broken" in message

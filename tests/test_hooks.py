@@ -1,0 +1,180 @@
+"""Plugins of a third party, on a real engine."""
+
+import pytest
+from vllm import SamplingParams
+
+from vllm_cairn import StartupError
+from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.reference import TOLERANCE, Reference
+from vllm_cairn_testkit.scenarios import CRAMPED, errors_by_scenario
+
+PLAIN_DEVICE = """
+    from vllm_cairn import DeviceOffer
+    from vllm_cairn.caches import CacheLayout
+    from vllm_cairn_testkit.devices import PlainDevice
+
+    class Apart(PlainDevice):
+        def cache_layout(self, shape, block_size):
+            return CacheLayout(block_size // 4, apart=True)
+
+    @hookimpl
+    def cairn_devices():
+        return [DeviceOffer("plain", lambda: Apart)]
+"""
+
+
+def sample(llm, count=12):
+    params = SamplingParams(max_tokens=count, seed=3, top_p=0.9, top_k=30, ignore_eos=True)
+    return list(generate(llm, [[5, 6, 7]], params)[0].outputs[0].token_ids)
+
+
+@pytest.mark.parametrize("model", ["tiny_qwen3", "tiny_windowed"])
+def test_a_device_without_kernels_gives_the_same_answers(
+    model, install_plugin, monkeypatch, request
+):
+    path = request.getfixturevalue(model)
+    with engine(path) as llm:
+        native = sample(llm)
+    install_plugin("plain", PLAIN_DEVICE)
+    monkeypatch.setenv("CAIRN_DEVICE", "plain")
+    with engine(path, **CRAMPED) as llm:
+        errors = errors_by_scenario(llm, Reference(path))
+        assert sample(llm) == native
+        assert all(list(calls) == ["portable"] for calls in statistics(llm)["kernels"].values())
+    assert all(error < TOLERANCE for error in errors.values()), errors
+
+
+def test_a_stage_that_pads_composes_with_graphs(tiny_llama, install_plugin):
+    install_plugin(
+        "even",
+        """
+        from vllm_cairn.step import Stage
+
+        class Even(Stage):
+            padded = 0
+
+            def lay_out(self, batch, proceed):
+                self.padded += batch.size % 2
+                return proceed(batch.padded([1] * (batch.size % 2)))[: batch.size]
+
+            def statistics(self):
+                return {"evened": self.padded}
+
+        @hookimpl
+        def cairn_stages():
+            return [Even()]
+        """,
+    )
+    with engine(tiny_llama, **CRAMPED) as llm:
+        errors = errors_by_scenario(llm, Reference(tiny_llama))
+        counters = statistics(llm)
+    assert all(error < TOLERANCE for error in errors.values()), errors
+    assert min(counters["evened"], counters["graph_replays"]) > 30
+
+
+def test_a_filter_with_an_option(tiny_llama, install_plugin):
+    install_plugin(
+        "favour",
+        """
+        import attrs
+        from vllm_cairn.sampling import LogitsFilter
+
+        @attrs.frozen
+        class Options:
+            favourite: int = 0
+
+        @attrs.frozen
+        class Favour(LogitsFilter):
+            token: int
+            order = 250
+
+            def wanted_by(self, params):
+                return True
+
+            def apply(self, logits, draws, tokens):
+                for draw in draws:
+                    logits[draw.index, self.token + draw.generated] += 100
+
+        @hookimpl
+        def cairn_options():
+            return [Options]
+
+        @hookimpl
+        def cairn_logits_filters(settings):
+            return [Favour(settings.options(Options).favourite)]
+        """,
+    )
+    with engine(tiny_llama, additional_config={"favourite": 40}) as llm:
+        assert sample(llm, 3) == [40, 41, 42]
+
+
+def test_replacing_the_sampler(tiny_llama, install_plugin):
+    install_plugin(
+        "worst",
+        """
+        from vllm_cairn.sampling import Sampler
+
+        class Worst(Sampler):
+            def sample(self, logits, draws, tokens):
+                return logits.argmin(-1), None
+
+        @hookimpl
+        def cairn_sampler():
+            return Worst()
+        """,
+    )
+    with engine(tiny_llama) as llm:
+        assert sample(llm, 1) == [Reference(tiny_llama).logits([5, 6, 7])[-1].argmin()]
+
+
+def test_replacing_the_weight_loader(tiny_llama, install_plugin):
+    install_plugin(
+        "negate",
+        """
+        from vllm_cairn.loading import WeightLoader
+
+        class Negate(WeightLoader):
+            def load(self, model, read_checkpoint):
+                model.load_weights(
+                    (name, -weight if name == "model.norm.weight" else weight)
+                    for name, weight in read_checkpoint()
+                )
+
+        @hookimpl
+        def cairn_weight_loader():
+            return Negate()
+        """,
+    )
+    with engine(tiny_llama) as llm:
+        (output,) = generate(llm, [[5, 6, 7]], SamplingParams(max_tokens=1, temperature=0))
+    assert output.outputs[0].token_ids == [Reference(tiny_llama).logits([5, 6, 7])[-1].argmin()]
+
+
+def test_a_failed_step_reports_its_own_error(tiny_llama, install_plugin):
+    install_plugin(
+        "failing",
+        """
+        from vllm_cairn.sampling import Sampler
+
+        class Failing(Sampler):
+            def sample(self, logits, draws, tokens):
+                raise ZeroDivisionError("the first cause")
+
+        @hookimpl
+        def cairn_sampler():
+            return Failing()
+        """,
+    )
+    with engine(tiny_llama) as llm, pytest.raises(ZeroDivisionError, match="the first cause"):
+        sample(llm)
+
+
+def test_graphs_on_a_device_that_cannot_capture(tiny_llama, install_plugin, monkeypatch):
+    install_plugin("plain", PLAIN_DEVICE)
+    monkeypatch.setenv("CAIRN_DEVICE", "plain")
+    config = {"cudagraph_mode": "FULL"}
+    with (
+        pytest.raises(StartupError, match="cannot capture"),
+        engine(tiny_llama, compilation_config=config),
+    ):
+        pass

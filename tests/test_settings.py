@@ -1,0 +1,152 @@
+"""Engine arguments: each is honoured, or refused with its remedy."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from vllm_cairn import StartupError
+from vllm_cairn_cpu import _host
+from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.reference import TOLERANCE, Reference
+
+PROMPT = [5, 6, 7, 8]
+TOKEN_BYTES = 2 * 2 * 16 * 4  # tiny_llama: layers, key and value, width, fp32.
+
+
+def cache_bytes(llm):
+    cache = llm.llm_engine.vllm_config.cache_config
+    return cache.num_gpu_blocks * cache.block_size * TOKEN_BYTES
+
+
+def refusal(model, **arguments):
+    with pytest.raises(StartupError) as raised, engine(model, **arguments):
+        pass
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+)
+def test_logprobs_mode(tiny_llama, mode):
+    logits = Reference(tiny_llama).logits(PROMPT)
+    expected = logits[-1].clone()
+    if mode.startswith("processed"):
+        expected[9] += 20
+        expected /= 2
+        expected[expected < expected.topk(4).values[-1]] = -torch.inf
+    if mode.endswith("logprobs"):
+        expected, logits = expected.log_softmax(0), logits.log_softmax(1)
+    params = SamplingParams(
+        max_tokens=1, logprobs=4, prompt_logprobs=0, temperature=2, top_k=4, logit_bias={9: 20}
+    )
+    with engine(tiny_llama, logprobs_mode=mode, enforce_eager=True) as llm:
+        (output,) = generate(llm, [PROMPT], params)
+
+    reported = output.outputs[0].logprobs[0]
+    assert set(expected.topk(4).indices.tolist()) <= set(reported)
+    assert all(abs(entry.logprob - expected[t]) < TOLERANCE for t, entry in reported.items())
+    assert abs(output.prompt_logprobs[1][6].logprob - logits[0, 6]) < TOLERANCE
+
+
+def test_masked_token_ids_are_never_generated(tiny_llama):
+    params = SamplingParams(max_tokens=1, temperature=0, logit_bias={9: 90, 10: 50})
+    with engine(tiny_llama, masked_token_ids=[9], enforce_eager=True) as llm:
+        assert generate(llm, [PROMPT], params)[0].outputs[0].token_ids == [10]
+
+
+def test_kv_cache_memory_bytes(tiny_llama):
+    with engine(tiny_llama, kv_cache_memory_bytes=3 << 20) as llm:
+        assert cache_bytes(llm) == 3 << 20
+
+
+def test_the_default_cache_suits_a_laptop(tiny_llama, monkeypatch):
+    monkeypatch.setattr(_host, "available_memory", lambda: 1 << 30)
+    with engine(tiny_llama, kv_cache_memory_bytes=None, enforce_eager=True) as llm:
+        assert cache_bytes(llm) == 256 << 20
+
+
+def test_gpu_memory_utilization_covers_the_worker_and_its_cache(tiny_llama, monkeypatch):
+    monkeypatch.setattr(_host, "total_memory", lambda: 8 << 30)
+    monkeypatch.setattr(_host, "available_memory", lambda: 8 << 30)
+    monkeypatch.setattr(_host, "peak_memory", lambda: (2 << 30) - (64 << 20))
+    arguments = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.25}
+    params = SamplingParams(max_tokens=4, logprobs=1)
+    with engine(tiny_llama, **arguments) as llm:
+        assert cache_bytes(llm) == 64 << 20
+        assert Reference(tiny_llama).worst_error(generate(llm, [PROMPT], params)) < TOLERANCE
+    arguments["gpu_memory_utilization"] = 0.1
+    assert "--gpu-memory-utilization" in refusal(tiny_llama, **arguments)
+
+
+@pytest.mark.parametrize("model", ["tiny_llama", "tiny_windowed"])
+def test_the_cache_size_that_a_refusal_names_is_enough(model, request):
+    path = request.getfixturevalue(model)
+    message = refusal(path, kv_cache_memory_bytes=1000)
+    enough = int(message.split("--kv-cache-memory-bytes ")[1].split()[0])
+    with engine(path, kv_cache_memory_bytes=enough) as llm:
+        (output,) = generate(llm, [[1] * 250], SamplingParams(max_tokens=None, ignore_eos=True))
+    assert len(output.outputs[0].token_ids) == 6
+
+
+def test_an_automatic_length_fits_the_cache(tiny_llama):
+    with engine(tiny_llama, max_model_len=-1, kv_cache_memory_bytes=160 * TOKEN_BYTES) as llm:
+        length = llm.llm_engine.vllm_config.model_config.max_model_len
+        (output,) = generate(llm, [PROMPT], SamplingParams(max_tokens=None, ignore_eos=True))
+    assert 128 <= length <= 160
+    assert len(output.outputs[0].token_ids) == length - len(PROMPT)
+
+
+def test_a_cache_larger_than_memory(tiny_llama, monkeypatch):
+    monkeypatch.setattr(_host, "available_memory", lambda: 100 << 20)
+    assert "0.1 GiB of memory is available" in refusal(tiny_llama)
+
+
+def test_cpu_options(tiny_llama):
+    options = {"cpu_threads": 1, "cpu_isa": "portable"}
+    with engine(tiny_llama, additional_config=options) as llm:
+        outputs = generate(llm, [PROMPT], SamplingParams(max_tokens=9, logprobs=1))
+        assert llm.collective_rpc(lambda w: w._device.describe()) == ["portable, 1 thread"]
+    assert Reference(tiny_llama).worst_error(outputs) < TOLERANCE
+
+
+def test_dummy_weights(tiny_llama):
+    with engine(tiny_llama, load_format="dummy") as llm:
+        outputs = generate(llm, [PROMPT], SamplingParams(max_tokens=2, logprobs=1))
+    assert Reference(tiny_llama).worst_error(outputs) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
+        ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
+        ({"enable_prompt_embeds": True}, "--enable-prompt-embeds"),
+        ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
+        ({"quantization": "fp8", "dtype": "bfloat16"}, "quantized"),
+        ({"runner": "pooling"}, "pooling"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            "--speculative-config",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_feature_without_a_plugin_is_refused(tiny_llama, arguments, named):
+    assert named in refusal(tiny_llama, **arguments)
+
+
+def test_a_model_that_needs_a_plugin_is_refused(tmp_path):
+    model = tiny_checkpoint(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1)
+    assert "mixture-of-experts" in refusal(model)
+
+
+def test_without_the_graphs_plugin(tiny_llama, monkeypatch):
+    monkeypatch.setenv("CAIRN_PLUGINS", "-graphs")
+    with engine(tiny_llama) as llm:
+        assert "graphs" not in statistics(llm)
+    message = refusal(tiny_llama, compilation_config={"cudagraph_mode": "FULL"})
+    assert "vllm-cairn-graphs is installed but switched off" in message

@@ -1,0 +1,32 @@
+"""What must work on every supported vLLM."""
+
+import os
+import subprocess
+import sys
+
+import vllm
+
+from vllm_cairn_testkit.engines import engine, statistics
+from vllm_cairn_testkit.reference import TOLERANCE, Reference
+from vllm_cairn_testkit.scenarios import CRAMPED, errors_by_scenario
+
+
+def test_both_kinds_of_cache_match_transformers(tiny_windowed):
+    assert vllm.__version__ == os.environ.get("EXPECTED_VLLM", vllm.__version__)
+    with engine(tiny_windowed, **CRAMPED) as llm:
+        errors = errors_by_scenario(llm, Reference(tiny_windowed))
+        assert statistics(llm)["graph_replays"] > 50
+    assert all(error < TOLERANCE for error in errors.values()), errors
+
+
+def test_a_script_with_the_worker_in_a_process_of_its_own(tiny_llama):
+    program = f"""
+import torch, vllm
+torch.ones(512, 512).softmax(-1)  # A script may have used torch's threads before the engine forks.
+llm = vllm.LLM({tiny_llama!r}, distributed_executor_backend="mp", kv_cache_memory_bytes=1 << 20)
+params = vllm.SamplingParams(max_tokens=3, logit_bias={{64: 100}}, prompt_logprobs=1)
+print("said", llm.generate("x" * 300, params)[0].outputs[0].text)
+"""
+    assert "said aaa" in subprocess.check_output(
+        [sys.executable, "-c", program], text=True, timeout=600
+    )
