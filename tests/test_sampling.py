@@ -193,9 +193,9 @@ def test_logprobs_of_different_kinds_in_one_batch(llm, reference):
     assert reference.worst_error(outputs[:1] + outputs[2:]) < TOLERANCE
 
 
-@pytest.mark.parametrize("start", [None, 60])
+@pytest.mark.parametrize("start", [None, 50])
 def test_prompt_logprobs_across_chunks_and_preemptions(llm, reference, start):
-    prompts = [random_prompt(length, 256, length) for length in (96, 95, 94, 93, 63, 120)]
+    prompts = [random_prompt(length, 256, length) for length in (53, 54, 55, 56, 57, 58, 120)]
     given = params(prompt_logprobs=2, prompt_logprob_start=start, max_tokens=30)
     before = preemptions(llm)
     outputs = generate(llm, prompts, given)

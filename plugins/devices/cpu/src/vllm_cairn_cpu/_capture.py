@@ -63,7 +63,7 @@ class CpuGraphPool(GraphPool):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, library: Library, scratch: Scratch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.watching = True
         self._library = library
         self._scratch = scratch
