@@ -5,11 +5,7 @@ from vllm_cairn_testkit.servers import server
 
 def last_words(*arguments, **environment):
     with server(*arguments, environment=environment) as failing:
-        assert failing.wait_for_exit() != 0
-        output = failing.output()
-    assert "Traceback" not in output, output
-    (message,) = [line for line in output.splitlines() if "Cairn cannot start" in line]
-    return message
+        return failing.last_words()
 
 
 def test_a_feature_whose_plugin_is_absent(tiny_llama):

@@ -11,7 +11,7 @@ from vllm_cairn_testkit.scenarios import CRAMPED, errors_by_scenario
 PLAIN_DEVICE = """
     from vllm_cairn import DeviceOffer
     from vllm_cairn.caches import CacheLayout
-    from vllm_cairn_testkit.devices import PlainDevice
+    from vllm_cairn.device import PlainDevice
 
     class Apart(PlainDevice):
         def cache_layout(self, shape, block_size):

@@ -31,7 +31,7 @@ def chat(running):
 def test_a_healthy_start_says_what_was_composed_and_prints_no_traceback(running):
     output = running.output()
     (line,) = re.findall(r"Cairn [\d.]+ on .*", output)
-    assert re.search(r"on cpu \(\w+, \d+ threads?\); plugins: cpu .*graphs .*paged ", line)
+    assert re.search(r"on cpu \(\w+, \d+ threads?\); plugins: .*cpu .*graphs .*paged ", line)
     assert "calls back into Python at most 0 times" in output
     assert "Traceback" not in output
     assert "ERROR" not in output

@@ -1,8 +1,12 @@
 """Engine arguments: each is honoured, or refused with its remedy."""
 
+import gzip
+
 import pytest
 import torch
 from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.platforms import current_platform
 
 from vllm_cairn import StartupError
 from vllm_cairn_cpu import _host
@@ -150,3 +154,46 @@ def test_without_the_graphs_plugin(tiny_llama, monkeypatch):
         assert "graphs" not in statistics(llm)
     message = refusal(tiny_llama, compilation_config={"cudagraph_mode": "FULL"})
     assert "vllm-cairn-graphs is installed but switched off" in message
+
+
+def test_the_variables_of_vllms_cpu_backend(tiny_llama, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "0.125")
+    with engine(tiny_llama, kv_cache_memory_bytes=None, enforce_eager=True) as llm:
+        assert cache_bytes(llm) == 128 << 20
+        assert llm.collective_rpc(lambda w: w._device.describe())[0].endswith("3 threads")
+
+
+def test_counting_nans_is_refused(tiny_llama, monkeypatch):
+    monkeypatch.setenv("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
+    assert "VLLM_COMPUTE_NANS_IN_LOGITS" in refusal(tiny_llama)
+
+
+def test_tokens_that_only_the_tokenizer_has(tmp_path, monkeypatch):
+    model = tiny_checkpoint(tmp_path, "llama", vocab_size=200, eos_token_id=0)
+    monkeypatch.setattr(type(current_platform), "_vocabulary", 0)
+    with engine(model, enforce_eager=True) as llm:
+        params = SamplingParams(max_tokens=3, ignore_eos=True, bad_words=["<|end|>"])
+        assert len(generate(llm, [PROMPT], params)[0].outputs[0].token_ids) == 3
+        with pytest.raises(VLLMValidationError, match="token 200"):
+            current_platform.validate_request({"prompt_token_ids": [1, 200]}, params)
+
+
+def test_a_call_that_nothing_implements_says_how_to_go_on(tiny_llama):
+    with engine(tiny_llama, enforce_eager=True) as llm:
+        with pytest.raises(RuntimeError, match="wake_up"):
+            llm.sleep()
+        llm.wake_up()
+        with pytest.raises(ValueError, match="--profiler-config"):
+            llm.start_profile()
+        assert generate(llm, [PROMPT], SamplingParams(max_tokens=1))[0].finished
+
+
+def test_the_profiler_writes_a_trace(tiny_llama, tmp_path):
+    config = {"profiler": "torch", "torch_profiler_dir": str(tmp_path)}
+    with engine(tiny_llama, profiler_config=config) as llm:
+        llm.start_profile("mine")
+        generate(llm, [PROMPT], SamplingParams(max_tokens=2))
+        llm.stop_profile()
+    (trace,) = tmp_path.glob("mine_rank0.*")
+    assert b"aten::index" in gzip.decompress(trace.read_bytes())

@@ -170,3 +170,19 @@ def test_finding_plugins_imports_neither_torch_nor_vllm():
         "assert not {'torch', 'vllm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_doctor_reports_a_broken_plugin_and_a_plugins_findings(install_plugin, monkeypatch, capsys):
+    findings = """
+        from vllm_cairn import Finding
+
+        @hookimpl
+        def cairn_findings():
+            return [Finding("fan", "stopped", "Start it.")]
+    """
+    install_plugin("a", findings)
+    install_plugin("broken", "import libfoo")
+    for selection, advice in ("a", "- fan: Start it."), ("broken", "CAIRN_PLUGINS=-broken"):
+        monkeypatch.setenv("CAIRN_PLUGINS", selection)
+        assert main(["doctor"]) == 1
+        assert advice in capsys.readouterr().out

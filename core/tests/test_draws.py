@@ -1,5 +1,6 @@
 """The portable sampling operations, against transformers and against the exact distribution."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -28,16 +29,14 @@ def test_truncation_matches_transformers(temperature, min_p, top_k, top_p):
         TopPLogitsWarper(top_p),
     ):
         expected = warper(None, expected)
-    rows = torch.ones(16)
-    ops.truncate.portable(
-        logits, temperature * rows, min_p * rows, top_k * rows.long(), top_p * rows
-    )
+    floats = np.ones(16, np.float32)
+    cutoffs = ops.Cutoffs(temperature * floats, min_p * floats, np.full(16, top_k), top_p * floats)
+    ops.truncate.portable(logits, cutoffs)
     torch.testing.assert_close(logits, expected)
 
 
 def draws(logits, keys):
-    rows = len(keys)
-    return ops.draw.portable(logits.expand(rows, -1), torch.tensor(keys), torch.ones(rows).bool())
+    return ops.draw.portable(logits.expand(len(keys), -1), torch.tensor(keys))
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])

@@ -4,11 +4,11 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from vllm_cairn._adapter.caches import lay_out_pages
-from vllm_cairn.caches import CacheLayout, CacheShape, PageIndex
+from vllm_cairn.caches import CacheLayout, CacheShape, PageIndex, lay_out_pages
+from vllm_cairn.checks import row_over
 from vllm_cairn.ledger import Arrival, Ledger, Progress, Schedule
 from vllm_cairn.step import Batch
-from vllm_cairn_testkit.devices import PlainDevice, row_over
+from vllm_cairn_testkit.devices import plain_device
 
 
 def arrival(name, tokens, **params):
@@ -17,7 +17,7 @@ def arrival(name, tokens, **params):
 
 @pytest.fixture
 def device():
-    return PlainDevice.with_limits(max_requests=2, max_tokens=16, max_length=24)
+    return plain_device(max_requests=2, max_tokens=16, max_length=24)
 
 
 def test_a_commit_takes_effect_at_the_next_admit(device):
@@ -70,7 +70,7 @@ def test_the_index_splits_scheduler_blocks_into_kernel_blocks(device):
     index.update(view)
 
     assert view.positions.tolist() == [6, 7, 8, 9, 0, 0, 0]
-    assert index.slots[:7].tolist() == [30, 31, 8, 9, 16, 0, 0]
+    assert index.slots[:7].tolist() == [30, 31, 8, 9, 16, -1, -1]
     assert index.blocks[0, :4].tolist() == [6, 7, 2, 3]
     assert index.lengths.tolist() == index.host_lengths == [10, 1, 0]
     assert index.query_starts.tolist() == index.host_query_starts == [0, 4, 5, 7]

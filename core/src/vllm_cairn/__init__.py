@@ -4,6 +4,6 @@ What is exported here imports neither torch nor vLLM, so a plugin's entry module
 """
 
 from vllm_cairn.errors import StartupError
-from vllm_cairn.hookspecs import DeviceOffer, hookimpl
+from vllm_cairn.hookspecs import DeviceOffer, Finding, hookimpl
 
-__all__ = ["DeviceOffer", "StartupError", "hookimpl"]
+__all__ = ["DeviceOffer", "Finding", "StartupError", "hookimpl"]

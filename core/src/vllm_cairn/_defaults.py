@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vllm_cairn.hookspecs import hookimpl
 
 if TYPE_CHECKING:
+    from vllm_cairn.checks import Example
     from vllm_cairn.device import Device
     from vllm_cairn.loading import WeightLoader
     from vllm_cairn.runner import Runner, RunnerParts
@@ -47,3 +48,10 @@ def cairn_runner(parts: RunnerParts) -> Runner:
     from vllm_cairn._engine.runner import GenerationRunner
 
     return GenerationRunner(parts)
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn._engine.examples import EXAMPLES
+
+    return EXAMPLES

@@ -27,6 +27,10 @@ class CacheShape:
     dtype: torch.dtype
     window: int | None = None
 
+    @property
+    def token_bytes(self) -> int:
+        return self.heads * (self.key_width + self.value_width) * self.dtype.itemsize
+
 
 @attrs.frozen
 class CacheLayout:
@@ -52,13 +56,37 @@ class PagedCache:
     index: PageIndex
 
 
+def lay_out_pages(
+    pages: torch.Tensor, shape: CacheShape, layout: CacheLayout, block_size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keys and values over `pages`, which is [scheduler blocks, bytes]."""
+    blocks = len(pages) * block_size // layout.block_size
+    sizes = [layout.block_size * shape.heads * w for w in (shape.key_width, shape.value_width)]
+    elements = pages.view(shape.dtype).flatten()
+    assert len(elements) == blocks * sum(sizes), "the pages are of another size"
+    if layout.apart:
+        keys, values = elements.split([blocks * size for size in sizes])
+    else:
+        keys, values = elements.view(blocks, -1).split(sizes, dim=1)
+
+    def arrange(part: torch.Tensor, order: str, width: int) -> torch.Tensor:
+        extent = {"t": layout.block_size, "h": shape.heads, "w": width}
+        stored = [extent[name] for name in order]
+        return part.view(blocks, *stored).permute(0, *(1 + order.index(name) for name in "thw"))
+
+    return (
+        arrange(keys, layout.key_order, shape.key_width),
+        arrange(values, layout.value_order, shape.value_width),
+    )
+
+
 class PageIndex:
     """Where the current step's rows lie in the caches of one group of layers.
 
     Its tensors are int32 and never move, so a graph can read them. They have room for the largest
     step: the live rows are those before `query_starts` reaches the step's token count.
 
-    A padding row has length 0, and its tokens are written to slot 0, which no request owns.
+    A padding row has length 0, and its tokens have slot -1. Block 0 belongs to no request.
     """
 
     blocks: torch.Tensor
@@ -106,6 +134,7 @@ class PageIndex:
                 owned[number, : len(blocks)] = blocks
         column, offset = np.divmod(view.positions, self._scheduler_block)
         slots = owned[view.token_rows, column] * self._scheduler_block + offset
+        slots[np.array(lengths)[view.token_rows] == 0] = -1
         # Scheduler block b is made of the kernel blocks b * n to b * n + n - 1.
         table = (owned[:, :, None] * len(self._parts) + self._parts).reshape(len(lengths), -1)
 

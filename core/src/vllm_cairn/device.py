@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar
@@ -32,6 +33,15 @@ class Device(ABC):
     graph_sizes: ClassVar[tuple[int, ...]] = ()
     """The token counts that are worth capturing. Empty if the device cannot capture."""
 
+    graph_mode: ClassVar[str] = "FULL"
+    """The `cudagraph_mode` that suits it, unless the user gives one."""
+
+    visibility_variable: ClassVar[str | None] = None
+    """The environment variable that lists the cards which a process may use."""
+
+    ray_resource: ClassVar[str | None] = None
+    """Ray's name for one card."""
+
     torch_device: torch.device
 
     def __init__(self, settings: Settings, local_rank: int) -> None:
@@ -58,7 +68,8 @@ class Device(ABC):
         """Bytes for the caches, when the user gave no `--kv-cache-memory-bytes`.
 
         `utilization` is `--gpu-memory-utilization`, if given. `one_context` is what a single
-        request of full length needs. `rehearse` runs the largest step, to measure its memory.
+        request of full length needs. `rehearse` warms the stages up, graphs included, and runs
+        the largest step, so that the device can measure what they take.
         """
 
     def allocate(self, size: int) -> torch.Tensor:
@@ -74,10 +85,10 @@ class Device(ABC):
         source = torch.from_numpy(values)
         return source.to(self.torch_device) if into is None else into.copy_(source)
 
-    def download(self, values: torch.Tensor) -> Callable[[], np.ndarray]:
-        """Start copying `values` to the host. The function returned waits for the copy."""
-        copy = values.cpu()
-        return copy.numpy
+    def download(self, *tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+        """Start copying to the host. The function returned waits, once, for all of `tensors`."""
+        copies = [tensor.cpu().numpy() for tensor in tensors]
+        return lambda: copies
 
     @abstractmethod
     def synchronize(self) -> None:
@@ -86,3 +97,44 @@ class Device(ABC):
     def graph_pool(self) -> GraphPool:
         """A new pool. A device that lists `graph_sizes` implements this."""
         raise NotImplementedError(f"{type(self).__name__} cannot capture graphs")
+
+    def start_profile(self, name: str) -> Callable[[], None]:
+        """Start tracing as `--profiler-config` says. The function returned stops, and writes."""
+        config = self.settings.vllm_config.profiler_config
+        profiler = torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CPU],
+            record_shapes=config.torch_profiler_record_shapes,
+            profile_memory=config.torch_profiler_with_memory,
+            with_stack=config.torch_profiler_with_stack,
+            with_flops=config.torch_profiler_with_flops,
+            on_trace_ready=torch.profiler.tensorboard_trace_handler(
+                config.torch_profiler_dir, name, config.torch_profiler_use_gzip
+            ),
+        )
+        profiler.start()
+        return profiler.stop
+
+
+class PlainDevice(Device):
+    """The least that a device can be: the host, with every operation's portable definition."""
+
+    torch_type = "cpu"
+    dispatch_key = "CPU"
+    collectives = "gloo"
+    block_size = 16
+    torch_device = torch.device("cpu")
+
+    @classmethod
+    def total_memory(cls) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def describe(self) -> str:
+        return "no kernels"
+
+    def cache_budget(
+        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+    ) -> int:
+        return one_context if utilization is None else int(utilization * self.total_memory())
+
+    def synchronize(self) -> None:
+        """Every operation has finished when it returns."""

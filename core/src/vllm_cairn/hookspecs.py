@@ -18,6 +18,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from vllm_cairn.attention import Attention, AttentionShape
+    from vllm_cairn.checks import Example
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
     from vllm_cairn.loading import WeightLoader
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
 
-__all__ = ["DeviceOffer", "hookimpl"]
+__all__ = ["DeviceOffer", "Finding", "hookimpl"]
 
 hookimpl = pluggy.HookimplMarker("cairn")
 _hookspec = pluggy.HookspecMarker("cairn")
@@ -43,6 +44,15 @@ class DeviceOffer:
     load: Callable[[], type[Device]]
     priority: int = 0
     present: Callable[[], bool] = lambda: True
+
+
+@attrs.frozen
+class Finding:
+    """A line of `cairn doctor`. It is a problem if it has a `remedy`."""
+
+    subject: str
+    found: str
+    remedy: str | None = None
 
 
 # Called in every process.
@@ -128,3 +138,16 @@ def cairn_stages(settings: Settings, device: Device) -> Iterable[Stage]:
 @_hookspec
 def cairn_runner(parts: RunnerParts) -> Runner | None:
     """What runs the steps, or None to leave that to others. One role."""
+
+
+# Called by the `cairn` command.
+
+
+@_hookspec
+def cairn_findings() -> Iterable[Finding]:
+    """What `cairn doctor` should say about this host. It must work where torch cannot import."""
+
+
+@_hookspec
+def cairn_examples() -> Iterable[Example]:
+    """Uses of this plugin's operations, which `cairn check` runs with and without kernels."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 import attrs
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -17,8 +19,8 @@ Activation = Literal["silu", "gelu_tanh"]
 class Weight:
     """A float matrix of `rows` outputs by `columns` inputs, in the format that a device likes.
 
-    A device whose `pack_weight` gives a format other than "plain" has kernels for every `linear`
-    and `embed` on that format.
+    A device whose `pack_weight` gives a format other than "plain" has kernels for every use of
+    that format.
     """
 
     data: torch.Tensor
@@ -29,8 +31,8 @@ class Weight:
 
 
 @Operation
-def pack_weight(matrix: torch.Tensor) -> Weight:
-    """Store a loaded [rows, columns] matrix for `linear` and `embed`."""
+def pack_weight(matrix: torch.Tensor, embeds: bool) -> Weight:
+    """Store a loaded [rows, columns] matrix for `linear`, and for `embed` too if it `embeds`."""
     rows, columns = matrix.shape
     return Weight(matrix, rows, columns, matrix.dtype)
 
@@ -100,22 +102,33 @@ def gate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     return (functional.gelu(control, approximate="tanh") * value).to(x.dtype)
 
 
+@attrs.frozen
+class Cutoffs:
+    """Each row's sampling limits. They are on the host, so that a kernel can choose by them.
+
+    `top_k` is int64, at most the vocabulary, and the rest are fp32. 0 turns min-p and top-k off,
+    and 1 turns top-p off. `upload` is the device's.
+    """
+
+    temperature: np.ndarray
+    min_p: np.ndarray
+    top_k: np.ndarray
+    top_p: np.ndarray
+    upload: Callable[[np.ndarray], torch.Tensor] = torch.from_numpy
+
+
 @Operation
-def truncate(
-    logits: torch.Tensor,
-    temperature: torch.Tensor,
-    min_p: torch.Tensor,
-    top_k: torch.Tensor,
-    top_p: torch.Tensor,
-) -> None:
+def truncate(logits: torch.Tensor, cutoffs: Cutoffs) -> None:
     """Divide fp32 `logits` by the temperature, then apply min-p, top-k and top-p, in place.
 
-    The other arguments have a value per row: `top_k` is int64 and the rest are fp32. 0 turns
-    min-p and top-k off, and 1 turns top-p off. Tokens that tie with one that is kept are kept.
+    Tokens that tie with one that is kept are kept.
     """
-    logits /= temperature[:, None]
+    logits /= cutoffs.upload(cutoffs.temperature)[:, None]
+    if not (cutoffs.min_p.any() or cutoffs.top_k.any() or (cutoffs.top_p < 1).any()):
+        return
+    min_p, top_k, top_p = map(cutoffs.upload, (cutoffs.min_p, cutoffs.top_k, cutoffs.top_p))
     ranked = logits.sort(dim=-1, descending=True).values
-    count = torch.where(top_k > 0, top_k, logits.shape[1]).clamp(max=logits.shape[1])
+    count = torch.where(top_k > 0, top_k, logits.shape[1])
     floor = torch.maximum(
         ranked[:, :1] + min_p[:, None].log(), ranked.gather(1, count[:, None] - 1)
     )
@@ -127,18 +140,20 @@ def truncate(
 
 
 @Operation
-def draw(logits: torch.Tensor, keys: torch.Tensor, random: torch.Tensor) -> torch.Tensor:
-    """An int64 token for each row of fp32 `logits`: the best, or a sample where `random` is set.
+def draw(logits: torch.Tensor, keys: torch.Tensor | None) -> torch.Tensor:
+    """An int64 token for each row of fp32 `logits`: the best after Gumbel noise is added.
 
-    A sample is the best token after Gumbel noise is added. The noise is a function of the token
-    and of the row's two `keys` (int64, below 2**32), and of nothing else.
+    The noise is a function of the token and of the row's two `keys` (int64, below 2**32), and of
+    nothing else. There is none for a row whose keys are negative, or if there are no keys.
     """
+    if keys is None:
+        return logits.argmax(dim=-1)
     tokens = torch.arange(logits.shape[1], device=logits.device)
     bits = _scramble(_scramble((tokens + keys[:, :1]) & _LOW_32) ^ keys[:, 1:])
     # Small uniforms make the large noise, and fp32 is finest near zero: hence log1p.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     noise = -torch.log(-torch.log1p(-uniform))
-    return torch.where(random[:, None], logits + noise, logits).argmax(dim=-1)
+    return torch.where(keys[:, :1] < 0, logits, logits + noise).argmax(dim=-1)
 
 
 _LOW_32 = 0xFFFFFFFF

@@ -47,7 +47,7 @@ class RunnerParts:
     stages: tuple[Stage, ...]
 
 
-HostLogprobs = tuple[np.ndarray, np.ndarray, np.ndarray]
+HostLogprobs = Sequence[np.ndarray]
 """The tokens, values and ranks of a `Logprobs`."""
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
 import torch
@@ -29,8 +29,7 @@ class Draw:
         return self.position - self.request.prompt_length
 
 
-@attrs.frozen
-class Logprobs:
+class Logprobs(NamedTuple):
     """For each row, a chosen token in column 0 and then its alternatives.
 
     `ranks` counts the tokens that score at least as high as the chosen one.

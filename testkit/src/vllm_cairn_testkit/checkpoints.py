@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
+
+from vllm_cairn.checks import random_model
 
 END_OF_TEXT = 256
 VOCABULARY = 257
@@ -26,23 +27,8 @@ _SIZES = {
 
 
 def tiny_checkpoint(folder: Path, model_type: str, **config: Any) -> str:
-    """Save an fp32 model of a transformers `model_type`, and return its path.
-
-    Its weights are far larger than a fresh model's, so that attention is sharp and a wrong cache
-    entry changes the output.
-    """
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **(_SIZES | config)), dtype=torch.float32
-    )
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for weight in model.parameters():
-            noise = torch.randn(weight.shape, generator=generator)
-            if weight.dim() == 1:
-                weight += 0.2 * noise
-            else:
-                weight.copy_(1.5 * noise / weight.shape[-1] ** 0.5)
-    model.save_pretrained(folder)
+    """Save a `random_model` of a transformers `model_type`, and return its path."""
+    random_model(model_type, **(_SIZES | config)).save_pretrained(folder)
     _byte_tokenizer().save_pretrained(folder)
     return str(folder)
 

@@ -37,6 +37,13 @@ class Server:
     def wait_for_exit(self) -> int:
         return self.process.wait(_PATIENCE)
 
+    def last_words(self) -> str:
+        """The one message of a start that fails as it should: with no traceback and no abort."""
+        status, output = self.wait_for_exit(), self.output()
+        messages = [line for line in output.splitlines() if "Cairn cannot start" in line]
+        assert (status, len(messages), "Traceback" in output) == (1, 1, False), output
+        return messages[0]
+
 
 @contextmanager
 def server(*arguments: str, environment: Mapping[str, str] | None = None) -> Iterator[Server]:

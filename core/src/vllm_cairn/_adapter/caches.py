@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_cairn._adapter import cache_contract
 from vllm_cairn.attention import Attention
-from vllm_cairn.caches import CacheLayout, CacheShape, PagedCache, PageIndex
+from vllm_cairn.caches import PagedCache, PageIndex, lay_out_pages
 from vllm_cairn.device import Device
 
 
@@ -59,21 +60,21 @@ class Caches:
             self._bind(attention, page[None], 0, self._config.cache_config.block_size)
 
     def zero(self, blocks: Sequence[int]) -> None:
+        chosen = self._device.upload(np.array(blocks, np.int64))
         for part in self._by_scheduler_block:
-            part[list(blocks)] = 0
+            part.index_fill_(0, chosen, 0)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        old, new = self._device.upload(np.array([sources, targets], np.int64))
         for part in self._by_scheduler_block:
-            part[list(targets)] = part[list(sources)]
+            part[new] = part[old]
 
     def _forget(self) -> None:
         self._indexes.clear()
         self._by_scheduler_block.clear()
 
     def _page_bytes(self, attention: Attention) -> int:
-        shape = attention.cache_shape
-        per_token = shape.heads * (shape.key_width + shape.value_width) * shape.dtype.itemsize
-        return per_token * int(self._config.cache_config.block_size)
+        return attention.cache_shape.token_bytes * int(self._config.cache_config.block_size)
 
     def _bind(self, attention: Attention, pages: torch.Tensor, group: int, block_size: int) -> None:
         layout = self._device.cache_layout(attention.cache_shape, block_size)
@@ -83,27 +84,3 @@ class Caches:
         keys, values = lay_out_pages(pages, attention.cache_shape, layout, block_size)
         attention.cache = PagedCache(keys, values, self._indexes[key])
         self._by_scheduler_block += [part.unflatten(0, (len(pages), -1)) for part in (keys, values)]
-
-
-def lay_out_pages(
-    pages: torch.Tensor, shape: CacheShape, layout: CacheLayout, block_size: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Keys and values over `pages`, which is [scheduler blocks, bytes]."""
-    blocks = len(pages) * block_size // layout.block_size
-    sizes = [layout.block_size * shape.heads * w for w in (shape.key_width, shape.value_width)]
-    elements = pages.view(shape.dtype).flatten()
-    assert len(elements) == blocks * sum(sizes), "vLLM planned pages of another size"
-    if layout.apart:
-        keys, values = elements.split([blocks * size for size in sizes])
-    else:
-        keys, values = elements.view(blocks, -1).split(sizes, dim=1)
-
-    def arrange(part: torch.Tensor, order: str, width: int) -> torch.Tensor:
-        extent = {"t": layout.block_size, "h": shape.heads, "w": width}
-        stored = [extent[name] for name in order]
-        return part.view(blocks, *stored).permute(0, *(1 + order.index(name) for name in "thw"))
-
-    return (
-        arrange(keys, layout.key_order, shape.key_width),
-        arrange(values, layout.value_order, shape.value_width),
-    )

@@ -54,8 +54,6 @@ def apply_defaults(config: VllmConfig) -> None:
     """Refuse what cannot work, and let the plugins choose defaults before vLLM does."""
     from vllm.config import CUDAGraphMode
 
-    if config.model_config is None:  # vLLM builds an empty configuration to read defaults from.
-        return
     composed = composition.current()
     settings = settings_of(config)
     features.refuse_absent(config, composed.features())

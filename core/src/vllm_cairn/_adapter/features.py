@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
@@ -95,9 +96,19 @@ FEATURES = (
     _flag("fp64_gumbel", "--use-fp64-gumbel", "model_config.use_fp64_gumbel"),
     _flag("aux_output", "--aux-output-config", "aux_output_config.enabled"),
     _flag("diffusion", "--diffusion-config", "diffusion_config"),
-    _flag("profiler", "--profiler-config", "profiler_config.profiler"),
+    Feature(
+        "profiler",
+        'A profiler other than "torch"',
+        "profiler_config.profiler",
+        'Set "profiler" to "torch".',
+        lambda kind: kind != "torch",
+    ),
+    _flag("profiler", "wait_iterations", "profiler_config.wait_iterations"),
+    _flag("profiler", "warmup_iterations", "profiler_config.warmup_iterations"),
     _flag("graph_metrics", "--cudagraph-metrics", "observability_config.cudagraph_metrics"),
     _flag("attention_backend", "--attention-backend", "attention_config.backend"),
+    _flag("attention_backend", "backend_per_kind", "attention_config.backend_per_kind"),
+    _flag("non_causal", "use_non_causal", "attention_config.use_non_causal"),
     Feature(
         "quantization",
         "A quantized model",
@@ -124,6 +135,8 @@ FEATURES = (
     _model("encoder_decoder", "An encoder-decoder model", "is_encoder_decoder"),
 )
 
+_NAN_VARIABLES = "VLLM_COMPUTE_NANS_IN_LOGITS", "VLLM_RAISE_ON_LOGIT_NANS"
+
 # Sampling parameters, and the feature that each needs.
 _PARAMETERS = {
     "thinking_token_budget": "thinking_budget",
@@ -133,6 +146,9 @@ _PARAMETERS = {
 
 
 def refuse_absent(config: VllmConfig, provided: Collection[str]) -> None:
+    for variable in _NAN_VARIABLES:
+        if os.environ.get(variable, "0") != "0":
+            raise StartupError(f"{variable} is set, but Cairn does not count NaNs.", "Unset it.")
     for feature in FEATURES:
         if feature.name not in provided and feature.asked_by(config):
             remedy = feature.otherwise

@@ -59,7 +59,7 @@ class PendingOutput(AsyncModelRunnerOutput):
         return ModelRunnerOutput(
             req_ids=list(step.tokens),
             sampled_token_ids=list(step.tokens.values()),
-            logprobs=LogprobsLists(*step.logprobs) if step.logprobs else None,
+            logprobs=_lists(*step.logprobs) if step.logprobs else None,
             prompt_logprobs_dict={
                 request: LogprobsTensors(tensor(tokens), tensor(values), tensor(ranks))
                 for request, (tokens, values, ranks) in step.prompt_logprobs.items()
@@ -71,3 +71,7 @@ class PendingOutput(AsyncModelRunnerOutput):
 
     def get_kv_connector_output(self) -> None:
         return None
+
+
+def _lists(tokens: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> LogprobsLists:
+    return LogprobsLists(tokens, values, ranks)

@@ -25,6 +25,9 @@ class CairnPlatform(Platform):
     dispatch_key = "CPU"
     dist_backend = "gloo"
 
+    # validate_request is not told the model, so this is the largest that the process has seen.
+    _vocabulary = 0
+
     def __init__(self) -> None:
         try:
             device = config.device_class()
@@ -35,6 +38,10 @@ class CairnPlatform(Platform):
         cls.device_name = cls.device_type = device.torch_type
         cls.dispatch_key = device.dispatch_key
         cls.dist_backend = device.collectives
+        if variable := device.visibility_variable:
+            cls.device_control_env_var = variable
+            cls.ray_noset_device_env_vars = [f"RAY_EXPERIMENTAL_NOSET_{variable}"]
+        cls.ray_device_key = device.ray_resource or ""
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
@@ -47,7 +54,10 @@ class CairnPlatform(Platform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
-        config.apply_defaults(vllm_config)
+        # vLLM also builds an empty configuration, to read defaults from.
+        if vllm_config.model_config is not None:
+            config.apply_defaults(vllm_config)
+            cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
@@ -61,6 +71,14 @@ class CairnPlatform(Platform):
             raise VLLMValidationError(
                 f"No plugin of this server implements {parameter}. Send the request without it.",
                 parameter=parameter,
+            )
+        # vLLM lets a multimodal model's placeholders through, even with --language-model-only.
+        largest = max(processed_inputs.get("prompt_token_ids") or (), default=0)
+        if largest >= cls._vocabulary > 0:
+            raise VLLMValidationError(
+                f"The prompt has the token {largest}, which the model has no embedding for. "
+                f"Use tokens below {cls._vocabulary}.",
+                parameter="prompt",
             )
 
     @classmethod

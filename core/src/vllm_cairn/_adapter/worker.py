@@ -2,7 +2,8 @@
 
 import logging
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -16,6 +17,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_cairn._adapter import assembly, config, messages
 from vllm_cairn._adapter.caches import Caches
 from vllm_cairn._adapter.model import VllmModel
+from vllm_cairn._adapter.profiler import Profiler
 from vllm_cairn._adapter.reporting import startup_phase
 from vllm_cairn._engine.layers import register_norms
 from vllm_cairn.errors import StartupError
@@ -23,6 +25,13 @@ from vllm_cairn.kernels import kernel_calls
 from vllm_cairn.step import Batch
 
 _log = logging.getLogger("vllm.cairn")
+
+
+def _refused(what: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise RuntimeError(f"No plugin in use provides {what}. {remedy}")
+
+    return refuse
 
 
 class CairnWorker(WorkerBase):
@@ -37,6 +46,7 @@ class CairnWorker(WorkerBase):
     def init_device(self) -> None:
         self._device = config.device_class()(config.settings_of(self.vllm_config), self.local_rank)
         self.device = self._device.torch_device
+        self._profiler = Profiler(self._device, self.rank)
         assembly.set_up_kernels(self._device)
         parallel = self.parallel_config
         init_distributed_environment(
@@ -74,8 +84,10 @@ class CairnWorker(WorkerBase):
     def determine_available_memory(self) -> int:
         cache, needed = self.cache_config, self._caches.one_context()
         budget: int = cache.kv_cache_memory_bytes or self._device.cache_budget(
-            cache.gpu_memory_utilization, needed, self._rehearse_largest_step
+            cache.gpu_memory_utilization, needed, self._rehearse
         )
+        for stage in self._parts.stages:
+            stage.reset()
         # vLLM fits a length of -1 to the budget, and a block count overrides the budget.
         fixed = self.model_config.original_max_model_len != -1 and not cache.num_gpu_blocks_override
         if fixed and budget < needed:
@@ -101,15 +113,19 @@ class CairnWorker(WorkerBase):
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
+        self._warm_up()
+        return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
+
+    def _warm_up(self) -> None:
         self.execute_dummy_batch()
         for stage in self._parts.stages:
             stage.warm_up(self._runner.rehearse)
-        return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
     @torch.inference_mode()
-    def _rehearse_largest_step(self) -> None:
+    def _rehearse(self) -> None:
         self._caches.allocate_for_padding()
         self._model.indexes = self._caches.indexes
+        self._warm_up()
         self._runner.rehearse(Batch().padded([self._device.settings.max_tokens]))
 
     # Steps.
@@ -119,6 +135,7 @@ class CairnWorker(WorkerBase):
         # vLLM parks a step's exception and starts the next step, whose error would hide it.
         if self._failure:
             raise self._failure
+        self._profiler.step()
         if blocks := scheduler_output.new_block_ids_to_zero:
             self._caches.zero(blocks)
         if copies := scheduler_output.kv_cache_block_copies:
@@ -153,6 +170,12 @@ class CairnWorker(WorkerBase):
             return repr(error)
         return None
 
+    def profile(self, is_start: bool = True, prefix: str | None = None, **limits: Any) -> None:
+        if is_start:
+            self._profiler.begin(prefix, limits)
+        else:
+            self._profiler.stop()
+
     # Queries.
 
     def cairn_statistics(self) -> dict[str, Any]:
@@ -175,3 +198,13 @@ class CairnWorker(WorkerBase):
 
     def reset_encoder_cache(self) -> None:
         """There is none."""
+
+    # Calls that vLLM offers whatever the flags.
+
+    sleep = discard = _refused("sleep mode", "Call wake_up() to resume serving.")
+    reload_weights = reset_weights = update_config = _refused(
+        "changing the model while serving", "Start a new engine."
+    )
+    save_sharded_state = compute_weight_checksums = checkpoint_prepare = _refused(
+        "reading the weights back", "Use the checkpoint that was loaded."
+    )

@@ -76,9 +76,12 @@ class Composition:
     def features(self) -> set[str]:
         return set(self.roles("cairn_features", "feature '{}'", dict.fromkeys))
 
+    def devices(self) -> dict[str, DeviceOffer]:
+        return self.roles("cairn_devices", "device '{}'", _offers_by_name)
+
     def device(self, name: str) -> DeviceOffer:
         """The device that `CAIRN_DEVICE` names, or the best one present if `name` is empty."""
-        offers: dict[str, DeviceOffer] = self.roles("cairn_devices", "device '{}'", _offers_by_name)
+        offers = self.devices()
         if name in offers:
             return offers[name]
         if name and offers:

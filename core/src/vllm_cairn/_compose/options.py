@@ -68,6 +68,8 @@ def _build(declared: type, given: Mapping[str, Any], prefix: str) -> Any:
 
 def _fits(value: object, annotation: Any) -> bool:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is object:
+        return True
     if origin in (types.UnionType, typing.Union):
         return any(_fits(value, choice) for choice in arguments)
     if origin is typing.Literal:

@@ -127,7 +127,8 @@ class BadWords(_Filter):
             (draw, word)
             for draw in draws
             for word in draw.request.params.bad_words_token_ids or ()
-            if 0 <= len(word) - 1 <= draw.generated
+            # The tokenizer may have tokens that the model lacks.
+            if 0 <= len(word) - 1 <= draw.generated and word[-1] < logits.shape[1]
         ]
         if not words:
             return

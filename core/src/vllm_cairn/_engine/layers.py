@@ -10,7 +10,11 @@ from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from vllm_cairn import ops
 
@@ -125,11 +129,18 @@ def pack_float_weights(model: torch.nn.Module, vocabulary_too: bool) -> None:
     if vocabulary_too:
         formats[UnquantizedEmbeddingMethod] = _FloatVocabulary
     packed: dict[torch.Tensor, ops.Weight] = {}
+    tables = {
+        getattr(layer, "weight", None)
+        for layer in model.modules()
+        if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
+    }
     layer: Any
     for layer in model.modules():
         if weight_format := formats.get(type(getattr(layer, "quant_method", None))):
             if layer.weight not in packed:
-                weight = packed[layer.weight] = ops.pack_weight(layer.weight.data)
+                weight = packed[layer.weight] = ops.pack_weight(
+                    layer.weight.data, layer.weight in tables
+                )
                 if weight.format != "plain":
                     layer.weight.data = layer.weight.new_empty(0)
             layer.quant_method = weight_format(packed[layer.weight])

@@ -1,11 +1,7 @@
 """Reporting log-probabilities."""
 
-from collections.abc import Callable
-
 import torch
 
-from vllm_cairn.device import Device
-from vllm_cairn.runner import HostLogprobs
 from vllm_cairn.sampling import Logprobs
 
 
@@ -25,8 +21,3 @@ def report(values: torch.Tensor, chosen: torch.Tensor, alternatives: torch.Tenso
     picked = values.gather(1, tokens)
     ranks = (values >= picked[:, :1]).sum(dim=-1)
     return Logprobs(tokens.to(torch.int32), picked, ranks.to(torch.int32))
-
-
-def download(device: Device, logprobs: Logprobs) -> Callable[[], HostLogprobs]:
-    tokens, values, ranks = map(device.download, (logprobs.tokens, logprobs.values, logprobs.ranks))
-    return lambda: (tokens(), values(), ranks())

@@ -22,14 +22,14 @@ class PromptScores:
     """The pieces of one prompt's scores, on their way to the host."""
 
     best: list[Callable[[], HostLogprobs]] = attrs.Factory(list)
-    named: list[Callable[[], np.ndarray]] = attrs.Factory(list)
+    named: list[Callable[[], list[np.ndarray]]] = attrs.Factory(list)
 
     def join_best(self) -> HostLogprobs:
         tokens, values, ranks = zip(*(piece() for piece in self.best), strict=True)
         return np.concatenate(tokens), np.concatenate(values), np.concatenate(ranks)
 
     def join_named(self) -> np.ndarray:
-        return np.concatenate([piece() for piece in self.named])
+        return np.concatenate([piece()[0] for piece in self.named])
 
 
 class PromptScorer:
@@ -65,8 +65,10 @@ class PromptScorer:
         if (count := request.params.prompt_logprobs) is not None:
             following = self._tokens[request.row, start + 1 : start + 1 + len(hidden)].long()
             report = logprobs.report(values, following, logprobs.best_tokens(values, count))
-            scores.best.append(logprobs.download(self._device, report))
-        if (named := request.params.prompt_logprob_token_ids) is not None:
+            scores.best.append(self._device.download(*report))
+        named = request.params.prompt_logprob_token_ids
+        # A later chunk of streamed input has rows for itself alone. vLLM's runner skips those too.
+        if named is not None and len(named) == request.prompt_length - 1 - _first_scored(request):
             first = start - _first_scored(request)
             ids = self._device.upload(np.array(named[first : first + len(hidden)], np.int64))
             picked = values.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, -torch.inf)

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from vllm_cairn._engine import logprobs
 from vllm_cairn._engine.filters import apply_grammars
 from vllm_cairn._engine.prompt_scores import PromptScorer
 from vllm_cairn.ledger import Ledger, Schedule
@@ -109,9 +108,11 @@ class GenerationRunner(Runner):
         chosen, reported = self._sampler.sample(logits, draws, self.ledger.tokens)
         self.ledger.commit([draw.request for draw in draws], chosen)
 
-        tokens = self._device.download(chosen)
-        values = logprobs.download(self._device, reported) if reported else lambda: None
-        return lambda: (
-            {d.request.id: [token] for d, token in zip(draws, tokens().tolist(), strict=True)},
-            values(),
-        )
+        download = self._device.download(chosen, *(reported or ()))
+
+        def wait() -> tuple[dict[str, list[int]], HostLogprobs | None]:
+            tokens, *values = download()
+            by_request = {d.request.id: [t] for d, t in zip(draws, tokens.tolist(), strict=True)}
+            return by_request, values or None
+
+        return wait

@@ -31,12 +31,11 @@ class KeyedSampler(Sampler):
             values = logprobs.scores(logits, self._mode)
 
         self._filter(logits, draws, tokens)
-        random = np.array([draw.request.params.temperature > 0 for draw in draws])
-        keys = np.zeros((len(draws), 2), np.int64)
-        if random.any():
+        keys = None
+        if any(draw.request.params.temperature > 0 for draw in draws):
             self._truncate(logits, draws)
-            keys[:] = [noise_keys(draw.request.seed, draw.position) for draw in draws]
-        chosen = ops.draw(logits, self._upload(keys), self._upload(random))
+            keys = self._upload(np.array([_keys_of(draw) for draw in draws], np.int64))
+        chosen = ops.draw(logits, keys)
 
         if not reporting:
             return chosen, None
@@ -58,11 +57,14 @@ class KeyedSampler(Sampler):
 
     def _truncate(self, logits: torch.Tensor, draws: Sequence[Draw]) -> None:
         params = [draw.request.params for draw in draws]
-        temperature, min_p, top_p = self._upload(
-            np.array([(p.temperature or 1, p.min_p, p.top_p) for p in params], np.float32).T.copy()
+        cutoffs = ops.Cutoffs(
+            temperature=np.array([p.temperature or 1 for p in params], np.float32),
+            min_p=np.array([p.min_p for p in params], np.float32),
+            top_k=np.array([min(max(p.top_k, 0), logits.shape[1]) for p in params], np.int64),
+            top_p=np.array([p.top_p for p in params], np.float32),
+            upload=self._upload,
         )
-        top_k = np.array([min(max(p.top_k, 0), logits.shape[1]) for p in params], np.int64)
-        ops.truncate(logits, temperature, min_p, self._upload(top_k), top_p)
+        ops.truncate(logits, cutoffs)
 
     def _alternatives(self, values: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         """For each row, the tokens that its request names, or else the best ones."""
@@ -74,6 +76,11 @@ class KeyedSampler(Sampler):
             if ids:
                 self._upload(np.array(ids, np.int64), alternatives[draw.index, : len(ids)])
         return alternatives
+
+
+def _keys_of(draw: Draw) -> tuple[int, int]:
+    request = draw.request
+    return noise_keys(request.seed, draw.position) if request.params.temperature > 0 else (-1, -1)
 
 
 def noise_keys(seed: int, position: int) -> tuple[int, int]:

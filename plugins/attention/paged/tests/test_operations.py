@@ -8,13 +8,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache, PageIndex
+from vllm_cairn.checks import row_over
 from vllm_cairn.kernels import install_kernels, kernel_calls
 from vllm_cairn.step import Batch
 from vllm_cairn_cpu import _host
 from vllm_cairn_cpu._kernels import kernels_of
 from vllm_cairn_cpu._native import Library, library_path
 from vllm_cairn_paged._layer import PagedAttention
-from vllm_cairn_testkit.devices import PlainDevice, row_over
+from vllm_cairn_testkit.devices import plain_device
 
 SCHEDULER_BLOCK = 32
 
@@ -30,7 +31,7 @@ def implementation(request):
 
 def layer_with_poisoned_cache(shape):
     """Anything read that was not written shows as NaN."""
-    index = PageIndex(PlainDevice.with_limits(4, 1024, 512), 0, SCHEDULER_BLOCK, 16)
+    index = PageIndex(plain_device(4, 1024, 512), 0, SCHEDULER_BLOCK, 16)
     keys = torch.full((130, shape.kv_heads, shape.key_width, 16), torch.nan, dtype=shape.dtype)
     values = torch.full((130, shape.kv_heads, 16, shape.value_width), torch.nan, dtype=shape.dtype)
     layer = PagedAttention(shape)

@@ -47,6 +47,7 @@ void cache_write(const CacheWrite& a) {
   with_type(pages.type, [&](auto element) {
     using T = decltype(element);
     parallel_rows(a.tokens, 2 * pages.heads * pages.key_width, [&](i64 token) {
+      if (a.slots[token] < 0) return;
       const i64 block = a.slots[token] / kBlock, offset = a.slots[token] % kBlock;
       for (i64 head = 0; head < pages.heads; ++head) {
         const T* key = a.key.at<T>(token, head);

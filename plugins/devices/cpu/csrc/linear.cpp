@@ -181,7 +181,7 @@ void embed(const Embed& a) {
   with_type(a.weight_type, [&](auto stored) {
     using W = decltype(stored);
     parallel_rows(a.count, 16 * a.width, [&](i64 row) {
-      // Never read outside the table. vLLM has refused such a token before it gets here.
+      // Never read outside the table. A request with such a token is refused before this.
       const i64 token = std::clamp<i64>(a.tokens[row], 0, a.vocabulary - 1), j = token % kPanel;
       const i64 column = std::is_same_v<W, Bf16> ? j % kLanes * 2 + j / kLanes : j;
       const W* values = (const W*)a.weight + token / kPanel * kPanel * depth + column;

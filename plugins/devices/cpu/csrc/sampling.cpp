@@ -84,8 +84,7 @@ void truncate(const Truncate& a) {
 struct Draw {
   const float* logits;
   i64 stride, rows, vocabulary;
-  const i64* keys;  // [rows][2]
-  const bool* random;
+  const i64* keys;  // Null, or [rows][2].
   i64* tokens;
 };
 
@@ -100,7 +99,7 @@ i64 draw_row(const Draw& a, i64 row) {
   const float peak = peak_of(logits, a.vocabulary);
   const i64 likeliest = std::find(logits, logits + a.vocabulary, peak) - logits;
   if (likeliest == a.vocabulary) return 0;  // Every logit is NaN.
-  if (!a.random[row]) return likeliest;
+  if (!a.keys || a.keys[2 * row] < 0) return likeliest;
 
   const std::uint32_t first_key = a.keys[2 * row], second_key = a.keys[2 * row + 1];
   const auto bits_of = [&](i64 token) { return scramble(scramble(token + first_key) ^ second_key); };

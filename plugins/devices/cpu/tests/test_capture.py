@@ -18,7 +18,7 @@ def pool(library):
 
 
 def native_layers(x, depth=6):
-    weight = ops.pack_weight(torch.randn(64, 32))
+    weight = ops.pack_weight(torch.randn(64, 32), True)
 
     def work():
         hidden = x
@@ -52,6 +52,8 @@ def test_other_operations_become_callbacks(pool):
     def work():
         normed = ops.rms_norm(x, None, 1e-6)
         normed[:, :5] *= 3
+        normed[0, :2] = torch.tensor([1.0, 2.0]).add_(x[0, :2])
+        normed[1] = torch.add(x[1], x[2], out=torch.empty(0))
         values, places = normed.T.contiguous().sort(dim=0)
         total = torch.zeros(32, 4).add_(values).unsqueeze_(0) + places + torch.tensor(2.0)
         return ops.gate(total[0].T[order].reshape(8, 16), "silu")
@@ -101,6 +103,10 @@ def test_graphs_share_a_few_buffers_and_outlive_their_pool(library):
         lambda x: x if x[0] > 0 else -x,
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
+        lambda x: torch.where(x > 0)[0],
+        lambda x: x * torch.is_nonzero(x[0]),
+        lambda x: torch.tensor([x[0], x[1]]),
+        lambda x: torch.tensor_split(x, torch.ones_like(x[:1]).long())[0],
         lambda x: x[: x.argmax()],
     ],
 )

@@ -59,7 +59,12 @@ def test_cores_are_within_affinity_and_quota(machine, files, cores):
     ],
 )
 def test_memory_is_within_the_cgroup(machine, files):
-    assert _host.total_memory(machine(files)) == 1000
+    usage = {
+        "sys/fs/cgroup/pod/memory.stat": "anon 300\nfile 600",
+        "sys/fs/cgroup/memory/job/memory.stat": "total_rss 300\ntotal_cache 600",
+    }
+    root = machine(files | usage)
+    assert (_host.total_memory(root), _host.available_memory(root)) == (1000, 700)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def check(operation, *arguments):
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 32), (97, 45), (4200, 130)])
 def test_linear(dtype, outputs, inputs):
     matrix, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
-    weight = ops.pack_weight(matrix)
+    weight = ops.pack_weight(matrix, True)
     assert weight.format != "plain"
     for rows in 0, 1, 2, 3, 7, 13, 600:
         x = torch.randn(rows, inputs + 3).to(dtype)[:, 3:]
@@ -40,7 +40,7 @@ def test_linear(dtype, outputs, inputs):
 
 
 def test_linear_gives_a_row_the_same_bits_in_any_batch():
-    weight, x = ops.pack_weight(torch.randn(200, 300)), torch.randn(50, 300)
+    weight, x = ops.pack_weight(torch.randn(200, 300), True), torch.randn(50, 300)
     together = ops.linear(x, weight, None, torch.float32)
     for rows in range(1, 15):
         assert torch.equal(ops.linear(x[-rows:], weight, None, torch.float32), together[-rows:])
@@ -48,7 +48,7 @@ def test_linear_gives_a_row_the_same_bits_in_any_batch():
 
 def test_linear_takes_any_leading_dimensions_and_refuses_a_wrong_width():
     matrix, x = torch.randn(8, 5), torch.randn(5, 2, 3).permute(1, 2, 0)
-    weight = ops.pack_weight(matrix)
+    weight = ops.pack_weight(matrix, True)
     torch.testing.assert_close(ops.linear(x, weight, None, torch.float32), x @ matrix.T)
     with pytest.raises(ValueError, match="5 columns"):
         ops.linear(torch.randn(2, 4), weight, None, torch.float32)
@@ -56,16 +56,16 @@ def test_linear_takes_any_leading_dimensions_and_refuses_a_wrong_width():
 
 def test_fp32_weights_shrink_only_when_nothing_is_lost():
     matrix = torch.randn(64, 32).bfloat16().float()
-    assert ops.pack_weight(matrix).data.dtype is torch.bfloat16
-    assert torch.equal(ops.embed(torch.arange(64), ops.pack_weight(matrix)), matrix)
+    assert ops.pack_weight(matrix, True).data.dtype is torch.bfloat16
+    assert torch.equal(ops.embed(torch.arange(64), ops.pack_weight(matrix, True)), matrix)
     matrix[63, 31] = 1.0001
-    assert ops.pack_weight(matrix).data.dtype is torch.float32
+    assert ops.pack_weight(matrix, True).data.dtype is torch.float32
 
 
 @every_dtype
 def test_embed(dtype):
     matrix, tokens = torch.randn(4200, 45).to(dtype), torch.randperm(4200)
-    assert torch.equal(ops.embed(tokens, ops.pack_weight(matrix)), matrix[tokens])
+    assert torch.equal(ops.embed(tokens, ops.pack_weight(matrix, True)), matrix[tokens])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -73,7 +73,7 @@ def test_conversions_are_exact_for_every_value(dtype):
     def same(actual, expected):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
-    one = ops.pack_weight(torch.ones(1, 1))
+    one = ops.pack_weight(torch.ones(1, 1), True)
     narrow = torch.arange(2**16).to(torch.int16).view(dtype)[:, None]
     same(ops.linear(narrow, one, None, torch.float32), narrow.float())
     midpoints = (narrow[1:].float() + narrow[:-1].float()) / 2
@@ -130,7 +130,8 @@ def test_truncate(vocabulary, texture):
         torch.tensor([0.0, 1, 20, 9999]),
         torch.tensor([1e-6, 0.51, 0.93, 1]),
     )
-    temperature, min_p, top_k, top_p = settings.T.contiguous()
+    temperature, min_p, top_k, top_p = settings.T.contiguous().numpy()
+    cutoffs = ops.Cutoffs(temperature, min_p, top_k.astype("int64").clip(max=vocabulary), top_p)
     logits = torch.randn(len(settings), vocabulary + 5)[:, :vocabulary]
     if texture == "tied":
         logits.round_()
@@ -139,8 +140,8 @@ def test_truncate(vocabulary, texture):
     if texture == "steep":
         logits *= 100
     expected = logits.clone()
-    ops.truncate.portable(expected, temperature, min_p, top_k.long(), top_p)
-    ops.truncate(logits, temperature, min_p, top_k.long(), top_p)
+    ops.truncate.portable(expected, cutoffs)
+    ops.truncate(logits, cutoffs)
     assert torch.equal(logits, expected)
     assert list(kernel_calls()["truncate"]) == ["cpu"]
 
@@ -149,16 +150,19 @@ def test_truncate(vocabulary, texture):
 def test_draw(vocabulary):
     logits = torch.randn(500, vocabulary).round(decimals=1)
     logits[:100, 1::2] = -torch.inf
-    check(ops.draw, logits, torch.randint(2**32, (500, 2)), torch.rand(500) < 0.8)
+    keys = torch.randint(2**32, (500, 2))
+    keys[::5] = -1
+    check(ops.draw, logits, keys)
+    check(ops.draw, logits, None)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(value):
     logits = torch.randn(2, 50)
     logits[0], logits[1, ::3] = value, value
-    half = torch.full((2,), 0.5)
-    ops.truncate(logits, half, half, torch.tensor([5, 5]), half)
-    tokens = ops.draw(logits, torch.ones(2, 2).long(), torch.ones(2).bool())
+    half = torch.full((2,), 0.5).numpy()
+    ops.truncate(logits, ops.Cutoffs(half, half, torch.tensor([5, 5]).numpy(), half))
+    tokens = ops.draw(logits, torch.ones(2, 2).long())
     assert all(0 <= token < 50 for token in tokens)
 
 

@@ -9,6 +9,7 @@ from vllm_cairn import hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.attention import Attention, AttentionShape
+    from vllm_cairn.checks import Example
 
 
 @hookimpl
@@ -16,3 +17,10 @@ def cairn_attention() -> dict[str, Callable[[AttentionShape], Attention]]:
     from vllm_cairn_paged._layer import PagedAttention
 
     return {"decoder": PagedAttention}
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_paged._examples import EXAMPLES
+
+    return EXAMPLES

@@ -15,8 +15,8 @@ _QUERIES_AT_ONCE = 256
 
 @Operation
 def cache_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> None:
-    """Store each token's key and value in its slot."""
-    slots = cache.index.slots[: len(key)].long()
+    """Store each token's key and value in its slot. Padding may go to block 0, or nowhere."""
+    slots = cache.index.slots[: len(key)].long().clamp(min=0)
     place = slots // cache.index.block_size, slots % cache.index.block_size
     cache.keys[place] = key
     cache.values[place] = value

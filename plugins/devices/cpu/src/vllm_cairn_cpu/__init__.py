@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vllm_cairn import DeviceOffer, hookimpl
-from vllm_cairn_cpu._options import CpuOptions
+from vllm_cairn_cpu._options import CpuOptions, adopt_variables
 
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
+    from vllm_cairn.settings import Settings
 
 
 def _device_class() -> type[Device]:
@@ -26,6 +27,12 @@ def cairn_devices() -> list[DeviceOffer]:
 @hookimpl
 def cairn_options() -> list[type]:
     return [CpuOptions]
+
+
+@hookimpl
+def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
+    if device_class.torch_type == "cpu":
+        adopt_variables(settings)
 
 
 @hookimpl

@@ -22,6 +22,9 @@ from vllm_cairn_cpu._scratch import Scratch
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
 _HOST_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__"}
+_LITERALS = {"tensor", "as_tensor"}
+_SPLIT_BY_VALUES = _aten.tensor_split.tensor_indices_or_sections
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class CpuGraph(Graph):
@@ -100,17 +103,24 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if self.watching:
+            if _depends_on_values(func, args, kwargs):
+                raise _cannot_capture(str(func))
+            if func is _aten.lift_fresh.default:  # A literal, which the work may go on to change.
+                func = _aten.clone.default
+            elif _is_composite(func):  # Only its parts say whether they depend on values.
+                with self:
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
         with self.looking_away() as was_watching:
-            result = func(*args, **(kwargs or {}))
-            return self._record(func, args, kwargs or {}, result) if was_watching else result
+            result = func(*args, **kwargs)
+            return self._record(func, args, kwargs, result) if was_watching else result
 
     def _record(self, operation: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> Any:
         if operation.overloadpacket in _ALLOCATIONS:
-            return self._scratch.lend_like(result)
+            # An empty tensor may be about to be resized, which lent memory cannot be.
+            return self._scratch.lend_like(result) if result.numel() else result
         inputs = _tensors((args, kwargs))
-        if _depends_on_values(operation, inputs):
-            raise _cannot_capture(str(operation))
-
         existing = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         outputs: list[torch.Tensor | None] = []
 
@@ -145,8 +155,10 @@ class _RefuseHostReads(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if self._recorder.watching and getattr(func, "__name__", "") in _HOST_READS:
-            raise _cannot_capture(f"Tensor.{func.__name__}")
+        name = getattr(func, "__name__", "")
+        from_list = name in _LITERALS and not isinstance(args[0], torch.Tensor) and _tensors(args)
+        if self._recorder.watching and (name in _HOST_READS or from_list):
+            raise _cannot_capture(f"{name}()")
         return func(*args, **(kwargs or {}))
 
 
@@ -160,12 +172,18 @@ def _redo(
             output.copy_(value)
 
 
-def _depends_on_values(operation: Any, inputs: Sequence[torch.Tensor]) -> bool:
+def _is_composite(operation: Any) -> bool:
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
+    return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
+
+
+def _depends_on_values(operation: Any, *arguments: object) -> bool:
     """Whether the values of the inputs decide a shape or a Python number."""
+    inputs = _tensors(arguments)
     if operation is _aten.index.Tensor:
         return any(index.dtype is torch.bool for index in inputs[1:])
     revealing = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-    return operation.overloadpacket is _aten.item or not revealing.isdisjoint(operation.tags)
+    return operation is _SPLIT_BY_VALUES or not revealing.isdisjoint(operation.tags)
 
 
 def _tensors(values: object) -> list[torch.Tensor]:

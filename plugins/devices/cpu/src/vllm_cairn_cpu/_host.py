@@ -38,16 +38,24 @@ def cores(root: Path = Path("/")) -> int:
 
 
 def total_memory(root: Path = Path("/")) -> int:
-    limits = [int(psutil.virtual_memory().total)]
+    limits = [limit for group in _cgroups(root, "memory") for limit in _memory_limits(group)]
+    return min([int(psutil.virtual_memory().total), *limits])
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """What the machine and every cgroup have left. Cached files do not count as used."""
+    room = [int(psutil.virtual_memory().available)]
     for group in _cgroups(root, "memory"):
-        words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
-        limits += [int(word) for word in words if word.isdigit()]
-    return min(limits)
+        words = _words(group / "memory.stat")
+        used = dict(zip(words[::2], words[1::2], strict=True))
+        held = sum(int(used.get(name, 0)) for name in ("anon", "total_rss", "shmem"))
+        room += [limit - held for limit in _memory_limits(group)]
+    return min(room)
 
 
-def available_memory() -> int:
-    unused = total_memory() - psutil.Process().memory_info().rss
-    return int(min(psutil.virtual_memory().available, unused))
+def _memory_limits(group: Path) -> list[int]:
+    words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
+    return [int(word) for word in words if word.isdigit()]
 
 
 def peak_memory() -> int:

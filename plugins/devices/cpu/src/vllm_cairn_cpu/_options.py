@@ -1,9 +1,17 @@
-"""The device's keys in `--additional-config`."""
+"""The device's keys in `--additional-config`, and the variables that stand for them."""
 
-from typing import Literal
+import logging
+import os
+import re
+from typing import Any, Literal
 
 import attrs
 from attrs import validators
+
+from vllm_cairn import StartupError
+from vllm_cairn.settings import Settings
+
+_log = logging.getLogger("vllm.cairn.cpu")
 
 
 @attrs.frozen
@@ -12,3 +20,24 @@ class CpuOptions:
         default=None, validator=validators.optional([validators.ge(1), validators.le(1024)])
     )
     cpu_isa: Literal["avx512", "avx2", "portable"] | None = None
+
+
+def adopt_variables(settings: Settings) -> None:
+    """Honour what vLLM's own CPU backend reads."""
+    from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
+
+    config: Any = settings.vllm_config
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    if threads.isdigit() and int(threads) > 0 and OMP_NUM_THREADS_SET_BY_VLLM not in os.environ:
+        config.additional_config = {"cpu_threads": int(threads), **config.additional_config}
+
+    if space := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
+        if not re.fullmatch(r"\d+(\.\d+)?", space):
+            raise StartupError(f"VLLM_CPU_KVCACHE_SPACE is '{space}'.", "Give a number of GiB.")
+        cache = config.cache_config
+        cache.kv_cache_memory_bytes = (
+            cache.kv_cache_memory_bytes or int(float(space) * 2**30) or None
+        )
+
+    if "VLLM_CPU_OMP_THREADS_BIND" in os.environ:
+        _log.warning("VLLM_CPU_OMP_THREADS_BIND has no effect: choose cores with taskset instead.")

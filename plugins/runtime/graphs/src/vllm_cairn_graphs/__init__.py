@@ -21,7 +21,7 @@ def cairn_features() -> list[str]:
 def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
     from vllm_cairn_graphs._buckets import choose_defaults
 
-    choose_defaults(settings, device_class.graph_sizes)
+    choose_defaults(settings, device_class)
 
 
 @hookimpl
@@ -30,4 +30,4 @@ def cairn_stages(settings: Settings, device: Device) -> list[Stage]:
     from vllm_cairn_graphs._stage import GraphStage
 
     buckets = Buckets.configured(settings)
-    return [GraphStage(buckets, device.graph_pool())] if buckets.all() else []
+    return [GraphStage(buckets, device.graph_pool)] if buckets.all() else []

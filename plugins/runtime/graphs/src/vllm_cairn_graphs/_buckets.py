@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import attrs
 from vllm.config import CUDAGraphMode
 
 from vllm_cairn import StartupError
+from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch, Kind
 
@@ -21,13 +22,14 @@ _SIZE_SETTINGS = (
 )
 
 
-def choose_defaults(settings: Settings, device_sizes: Sequence[int]) -> None:
+def choose_defaults(settings: Settings, device_class: type[Device]) -> None:
+    device_sizes = device_class.graph_sizes
     compilation = settings.vllm_config.compilation_config
     if settings.vllm_config.model_config.enforce_eager:
         return
     if compilation.cudagraph_mode is None:
         wanted = device_sizes and settings.vllm_config.optimization_level > 0
-        compilation.cudagraph_mode = CUDAGraphMode.FULL if wanted else CUDAGraphMode.NONE
+        compilation.cudagraph_mode = CUDAGraphMode[device_class.graph_mode if wanted else "NONE"]
     if compilation.cudagraph_mode is CUDAGraphMode.NONE:
         return
     if not device_sizes:

@@ -20,9 +20,10 @@ class GraphStage(Stage):
     # Innermost: the other stages' padding comes first, and their work is not captured.
     order = 1000
 
-    def __init__(self, buckets: Buckets, pool: GraphPool) -> None:
+    def __init__(self, buckets: Buckets, new_pool: Callable[[], GraphPool]) -> None:
         self._buckets = buckets
-        self._pool = pool
+        self._new_pool = new_pool
+        self._pool = new_pool()
         self._graphs: dict[Bucket, Graph] = {}
         self._capturing: Bucket | None = None
         self._counts: Counter[str] = Counter(graph_replays=0, graph_callbacks=0, graph_misses=0)
@@ -39,6 +40,10 @@ class GraphStage(Stage):
             time.perf_counter() - started,
             max(graph.callbacks for graph in self._graphs.values()),
         )
+
+    def reset(self) -> None:
+        self._graphs.clear()
+        self._pool = self._new_pool()
 
     def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         bucket = self._captured_for(batch)

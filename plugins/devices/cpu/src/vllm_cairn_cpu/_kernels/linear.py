@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 64 * GROUP
 
 
 def kernels(library: Library) -> list[Kernel]:
-    def pack_weight(matrix: torch.Tensor) -> Weight:
+    def pack_weight(matrix: torch.Tensor, embeds: bool) -> Weight:
         rows, columns = matrix.shape
         return Weight(_pack(matrix, library.lanes), rows, columns, matrix.dtype, _FORMAT)
 
@@ -53,7 +53,7 @@ def kernels(library: Library) -> list[Kernel]:
         return weight.format == _FORMAT
 
     return [
-        Kernel("pack_weight", "cpu", pack_weight, lambda m: m.dtype in DTYPES and m.numel() > 0),
+        Kernel("pack_weight", "cpu", pack_weight, lambda m, _: m.dtype in DTYPES and m.numel() > 0),
         Kernel("linear", "cpu", linear, is_packed),
         Kernel("embed", "cpu", embed, is_packed),
     ]

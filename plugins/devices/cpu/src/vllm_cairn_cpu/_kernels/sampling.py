@@ -3,34 +3,29 @@
 import torch
 
 from vllm_cairn.kernels import Kernel
+from vllm_cairn.ops import Cutoffs
 from vllm_cairn_cpu._native import Library
 
 
 def kernels(library: Library) -> list[Kernel]:
-    def truncate(logits: torch.Tensor, *per_row: torch.Tensor) -> None:
-        library.launch("truncate", logits, logits.stride(0), *logits.shape, *per_row)
+    def truncate(logits: torch.Tensor, cutoffs: Cutoffs) -> None:
+        per_row = cutoffs.temperature, cutoffs.min_p, cutoffs.top_k, cutoffs.top_p
+        dtypes = torch.float32, torch.float32, torch.int64, torch.float32
+        columns = [
+            torch.from_numpy(values).to(dtype).expand(len(logits)).contiguous()
+            for values, dtype in zip(per_row, dtypes, strict=True)
+        ]
+        library.launch("truncate", logits, logits.stride(0), *logits.shape, *columns)
 
-    def draw(logits: torch.Tensor, keys: torch.Tensor, random: torch.Tensor) -> torch.Tensor:
+    def draw(logits: torch.Tensor, keys: torch.Tensor | None) -> torch.Tensor:
         tokens = torch.empty(logits.shape[0], dtype=torch.int64)
-        library.launch("draw", logits, logits.stride(0), *logits.shape, keys, random, tokens)
+        if keys is not None:
+            keys = keys.long().expand(len(logits), 2).contiguous()
+        library.launch("draw", logits, logits.stride(0), *logits.shape, keys, tokens)
         return tokens
 
-    single = torch.float32
-    return [
-        Kernel(
-            "truncate", "cpu", truncate, lambda *a: _takes(a, single, single, torch.int64, single)
-        ),
-        Kernel("draw", "cpu", draw, lambda *a: _takes(a, torch.int64, torch.bool)),
-    ]
+    return [Kernel("truncate", "cpu", truncate, _takes), Kernel("draw", "cpu", draw, _takes)]
 
 
-def _takes(arguments: tuple[torch.Tensor, ...], *dtypes: torch.dtype) -> bool:
-    logits, *per_row = arguments
-    return (
-        logits.dtype is torch.float32
-        and logits.stride(1) == 1
-        and all(
-            values.dtype is dtype and values.shape[0] == logits.shape[0] and values.is_contiguous()
-            for values, dtype in zip(per_row, dtypes, strict=True)
-        )
-    )
+def _takes(logits: torch.Tensor, _: object) -> bool:
+    return logits.dtype is torch.float32 and logits.stride(1) == 1

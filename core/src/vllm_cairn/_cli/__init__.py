@@ -1,0 +1,44 @@
+"""The `cairn` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from vllm_cairn._cli.doctor import diagnose
+from vllm_cairn._cli.plugins import list_plugins
+from vllm_cairn.errors import StartupError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="cairn", description="Inspect a Cairn installation.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    plugins = commands.add_parser("plugins", help="list the installed plugins and their hooks")
+    plugins.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    commands.add_parser("doctor", help="show versions and devices, and what to do about problems")
+    check = commands.add_parser("check", help="test the device's kernels and a tiny model on it")
+    check.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    check.add_argument("--additional-config", type=json.loads, default={}, metavar="JSON")
+    options = parser.parse_args(arguments)
+    try:
+        if options.command == "plugins":
+            list_plugins(as_json=options.json)
+            return 0
+        if options.command == "doctor":
+            return int(not diagnose())
+        return int(not _check(options.dtype, options.additional_config))
+    except StartupError as error:
+        print(f"cairn: {error}", file=sys.stderr)
+        return 1
+
+
+def _check(dtype: str, additional_config: object) -> bool:
+    # vLLM reads these as it is imported.
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    from vllm_cairn._cli.check import check
+
+    return check(dtype, additional_config)

@@ -1,0 +1,84 @@
+"""What `cairn check` runs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from vllm_cairn.attention import AttentionShape
+from vllm_cairn.caches import CacheShape, PagedCache, PageIndex, lay_out_pages
+from vllm_cairn.checks import Example, noise, row_over
+from vllm_cairn.device import Device
+from vllm_cairn.step import Batch
+from vllm_cairn_paged import ops
+
+_BLOCK = 128
+_BLOCKS = (5, 2), (1, 6), (4, 3)
+_KV_HEADS = 2
+
+Spans = Sequence[tuple[int, int]]
+"""Each row's first position and token count."""
+
+_MIXED = (200, 1), (0, 70), (120, 30)
+_DECODE = (200, 1), (0, 1), (127, 1)
+
+
+def _empty_cache(device: Device, width: int) -> PagedCache:
+    shape = CacheShape(_KV_HEADS, width, width, device.settings.dtype)
+    layout = device.cache_layout(shape, _BLOCK)
+    pages = device.allocate(7 * _BLOCK * shape.token_bytes).view(7, -1)
+    index = PageIndex(device, 0, _BLOCK, layout.block_size)
+    return PagedCache(*lay_out_pages(pages, shape, layout, _BLOCK), index)
+
+
+def _step(device: Device, cache: PagedCache, spans: Spans) -> tuple[torch.Tensor, torch.Tensor]:
+    """Index the rows and one of padding, and make up their keys and values."""
+    rows = (row_over(blocks, *span) for blocks, span in zip(_BLOCKS, spans, strict=True))
+    view = Batch(tuple(rows)).padded([1])
+    cache.index.update(view)
+    both = noise(device, view.size, 2, _KV_HEADS, cache.keys.shape[3])
+    return both[:, 0], both[:, 1]
+
+
+def _write(device: Device) -> Callable[[], torch.Tensor]:
+    cache = _empty_cache(device, 128)
+    key, value = _step(device, cache, _MIXED)
+
+    def run() -> torch.Tensor:
+        ops.cache_write(key, value, cache)
+        return torch.stack([cache.keys.flatten(0, 1), cache.values.flatten(0, 1)])[:, _BLOCK:]
+
+    return run
+
+
+def _attend(
+    spans: Spans, width: int, window: int | None, device: Device
+) -> Callable[[], torch.Tensor]:
+    shape = AttentionShape(6, _KV_HEADS, width, width, 0.2, device.settings.dtype, window)
+    cache = _empty_cache(device, width)
+    ops.cache_write(*_step(device, cache, [(0, max(1, start)) for start, _ in spans]), cache)
+    key, value = _step(device, cache, spans)
+    ops.cache_write(key, value, cache)
+    query = noise(device, len(key), shape.heads, width)
+
+    def run() -> torch.Tensor:
+        out = torch.empty_like(query)
+        ops.paged_attention(query, cache, shape, out)
+        return out
+
+    return run
+
+
+EXAMPLES = [
+    Example("cache_write", "with padding", _write),
+    *(
+        Example("paged_attention", f"{name}, {case}", partial(_attend, spans, width, window))
+        for name, spans in (("mixed", _MIXED), ("decode", _DECODE))
+        # In a window this short, one key too many or too few shows.
+        for case, width, window in (
+            ("width 128", 128, None),
+            ("width 64", 64, None),
+            ("window of 3", 128, 3),
+        )
+    ),
+]

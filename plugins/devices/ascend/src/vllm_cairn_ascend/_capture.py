@@ -1,0 +1,133 @@
+"""ACL graphs.
+
+A capture freezes host arguments along with addresses, and attention takes its lengths as host
+lists. So each attention is captured as a task group behind an event. Before a replay, a side stream
+launches it again with the step's lengths, which rewrites the task, and then sets the event.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+import torch_npu
+
+from vllm_cairn.capture import Graph, GraphPool
+
+
+@attrs.frozen
+class _Task:
+    launch: Callable[[], None]
+    handle: Any
+    updated: Any
+
+
+@attrs.define
+class _Segment:
+    """A stretch of work with no callback in it."""
+
+    graph: Any
+    update_stream: Any
+    tasks: list[_Task] = attrs.Factory(list)
+
+    def replay(self) -> None:
+        if self.tasks:
+            self.update_tasks()
+        self.graph.replay()
+
+    def update_tasks(self) -> None:
+        stream = self.update_stream
+        # The host runs ahead: the replay before this one may still need the old lengths.
+        stream.wait_stream(torch_npu.npu.current_stream())
+        with torch_npu.npu.stream(stream):
+            for task in self.tasks:
+                torch_npu.npu.graph_task_update_begin(stream, task.handle)
+                task.launch()
+                torch_npu.npu.graph_task_update_end(stream)
+                task.updated.record(stream)
+
+
+@attrs.define
+class AclGraph(Graph):
+    steps: list[Callable[[], None]] = attrs.Factory(list)
+    callbacks: int = 0
+    result: torch.Tensor = attrs.field(init=False)
+
+    def replay(self) -> torch.Tensor:
+        for step in self.steps:
+            step()
+        return self.result
+
+
+class AclGraphPool(GraphPool):
+    """`join_streams` brings back any work that kernels have put on other streams."""
+
+    capturing: "AclGraphPool | None" = None
+
+    def __init__(self, join_streams: Callable[[], None]) -> None:
+        self._join_streams = join_streams
+        self._memory = torch_npu.npu.graph_pool_handle()
+        self._stream = torch_npu.npu.Stream()  # The default stream cannot be captured.
+        self._update_stream = torch_npu.npu.Stream()
+        self._workspace: torch.Tensor | None = None
+
+    def record(self, work: Callable[[], torch.Tensor]) -> Graph:
+        # Operators prepare themselves at their first call for a shape, which a capture cannot hold.
+        self._graph: AclGraph | None = None
+        work()
+        self._join_streams()
+        torch_npu.npu.synchronize()
+
+        graph = self._graph = AclGraph()
+        with torch_npu.npu.stream(self._stream):
+            self._begin_segment()
+            AclGraphPool.capturing = self
+            try:
+                graph.result = borrowed(work())
+            finally:
+                AclGraphPool.capturing = None
+                self._end_segment(graph)
+        return graph
+
+    def record_callback(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:
+        if self._graph is None:
+            function(*arguments)
+            return
+        # It is not called now: nothing captured has run, so its inputs hold no values yet.
+        self._end_segment(self._graph)
+        kept = (borrowed(each) if isinstance(each, torch.Tensor) else each for each in arguments)
+        self._graph.steps.append(partial(function, *kept))
+        self._graph.callbacks += 1
+        self._begin_segment()
+
+    def record_task(self, launch: Callable[[], None]) -> None:
+        """Capture one operator, whose host arguments `launch` works out anew for each replay."""
+        updated = torch_npu.npu.ExternalEvent()
+        updated.wait(self._stream)
+        updated.reset(self._stream)
+        torch_npu.npu.graph_task_group_begin(self._stream)
+        launch()
+        handle = torch_npu.npu.graph_task_group_end(self._stream)
+        self._segment.tasks.append(_Task(launch, handle, updated))
+
+    def share(self, workspace: torch.Tensor) -> torch.Tensor:
+        """A workspace at least this large. Tasks run one at a time, so one serves them all."""
+        if self._workspace is None or self._workspace.nbytes < workspace.nbytes:
+            self._workspace = workspace
+        return self._workspace
+
+    def _begin_segment(self) -> None:
+        self._segment = _Segment(torch_npu.npu.NPUGraph(), self._update_stream)
+        self._segment.graph.capture_begin(pool=self._memory)
+
+    def _end_segment(self, graph: AclGraph) -> None:
+        self._join_streams()
+        self._segment.graph.capture_end()
+        graph.steps.append(self._segment.replay)
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory without owning it, so that later layers and graphs can reuse it."""
+    alias: torch.Tensor = torch_npu._C._weak_ref_tensor(tensor)
+    return alias

@@ -1,0 +1,107 @@
+"""vllm-ascend's `--additional-config` keys and variables: each works, or says why it does not."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import TYPE_CHECKING, Literal
+
+import attrs
+
+from vllm_cairn import StartupError
+
+if TYPE_CHECKING:
+    from vllm_cairn.settings import Settings
+
+_log = logging.getLogger("vllm.cairn.ascend")
+
+_NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
+
+
+@attrs.frozen
+class WeightPrefetch:
+    enabled: bool = False
+    prefetch_ratio: object = None
+
+
+@attrs.frozen
+class AscendOptions:
+    enable_cpu_binding: bool = False
+    weight_nz_mode: Literal[0, 1, 2] | None = None
+    weight_prefetch_config: WeightPrefetch = WeightPrefetch()
+
+    def nz_mode(self) -> int:
+        """Which weights get the NZ format: 0 none, 1 quantized ones, 2 16-bit ones too."""
+        if self.weight_nz_mode is not None:
+            return self.weight_nz_mode
+        given = os.environ.get(_NZ_VARIABLE, "1")
+        if given not in ("0", "1", "2"):
+            raise StartupError(f"{_NZ_VARIABLE} is '{given}'.", "It must be 0, 1 or 2.")
+        return int(given)
+
+
+_NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
+_NO_EXPERTS = "Cairn serves no mixture-of-experts model"
+_NO_SPARSE = "Cairn serves no model with sparse attention"
+_NO_MLA = "Cairn serves no model with latent attention"
+_ONE_CARD = "Cairn runs a model on one card"
+_STOCK_SCHEDULER = "Cairn uses vLLM's own scheduler"
+
+INERT_KEYS = {
+    "ascend_compilation_config": _NO_COMPILER,
+    "ascend_fusion_config": _NO_COMPILER,
+    "enable_npu_graph_ex": _NO_COMPILER,
+    "multistream_overlap_shared_expert": _NO_EXPERTS,
+    "enable_shared_expert_dp": _NO_EXPERTS,
+    "enable_fused_mc2": _NO_EXPERTS,
+    "eplb_config": _NO_EXPERTS,
+    "enable_dsa_cp": _NO_SPARSE,
+    "enable_sparse_li_c8": _NO_SPARSE,
+    "enable_sparse_sfa_c8": _NO_SPARSE,
+    "c8_enable_reshape_optim": _NO_SPARSE,
+    "enable_mlapo": _NO_MLA,
+    "enable_flashcomm1": _ONE_CARD,
+    "finegrained_tp_config": _ONE_CARD,
+    "enable_reduce_sample": _ONE_CARD,
+    "recompute_scheduler_enable": _STOCK_SCHEDULER,
+    "enable_balance_scheduling": _STOCK_SCHEDULER,
+    "scheduler_config": _STOCK_SCHEDULER,
+    "pa_shape_list": "fused infer attention serves every batch size",
+    "enable_weight_nz_layout": "vllm-ascend does not read it either; weight_nz_mode picks NZ",
+}
+
+INERT_VARIABLES = {
+    "VLLM_ASCEND_ENABLE_FUSED_MC2": _NO_EXPERTS,
+    "VLLM_ASCEND_ENABLE_MLAPO": _NO_MLA,
+    "VLLM_ASCEND_BALANCE_SCHEDULING": _STOCK_SCHEDULER,
+    "VLLM_ASCEND_ENABLE_FLASHCOMM1": _ONE_CARD,
+    "VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE": "the fused top-k and top-p operator is always used",
+}
+
+InertOptions = attrs.make_class(
+    "InertOptions",
+    {key: attrs.field(default=None, type=object) for key in INERT_KEYS},
+    frozen=True,
+)
+
+
+def review(settings: Settings, on_ascend: bool) -> None:
+    """Warn of each key and variable that was given and has no effect."""
+    reasons = INERT_KEYS | INERT_VARIABLES
+    options = settings.options(AscendOptions)
+    variables = [name for name in os.environ if name.startswith("VLLM_ASCEND_")]
+    reasons |= {name: "Cairn does not know it" for name in variables if name not in reasons}
+    if on_ascend:
+        options.nz_mode()
+        reasons.pop(_NZ_VARIABLE, None)
+    else:
+        working = [*attrs.fields_dict(AscendOptions), _NZ_VARIABLE]
+        reasons |= dict.fromkeys(working, "the device is not an Ascend card")
+
+    given = [*settings.vllm_config.additional_config, *variables]  # type: ignore[misc]
+    if on_ascend and options.weight_prefetch_config.prefetch_ratio is not None:
+        given.append("prefetch_ratio")
+        reasons["prefetch_ratio"] = "the same amount of each matrix is prefetched"
+    for name in given:
+        if name in reasons:
+            _log.warning("%s has no effect: %s.", name, reasons[name])

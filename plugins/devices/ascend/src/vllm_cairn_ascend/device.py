@@ -1,0 +1,146 @@
+"""The device. Importing this module needs a working torch_npu, or a stand-in for it."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch_npu
+
+from vllm_cairn import StartupError
+from vllm_cairn.caches import CacheLayout, CacheShape
+from vllm_cairn.capture import GraphPool
+from vllm_cairn.device import Device
+from vllm_cairn.settings import Settings
+from vllm_cairn_ascend._binding import bind_to_card
+from vllm_cairn_ascend._capture import AclGraphPool
+from vllm_cairn_ascend._kernels.attention import BLOCK
+from vllm_cairn_ascend._options import AscendOptions
+from vllm_cairn_ascend._prefetch import Prefetcher
+from vllm_cairn_ascend._transfers import Transfers
+
+__all__ = ["AscendDevice"]
+
+_DEFAULT_UTILIZATION = 0.9
+
+
+class AscendDevice(Device):
+    torch_type = "npu"
+    dispatch_key = "PrivateUse1"
+    collectives = "hccl"
+    block_size = BLOCK
+    # Few, because each graph takes streams, of which a card has about 2,000.
+    graph_sizes = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+    graph_mode = "FULL_DECODE_ONLY"
+    visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_resource = "NPU"
+
+    def __init__(self, settings: Settings, local_rank: int) -> None:
+        super().__init__(settings, local_rank)
+        self._open_card()
+        torch_npu.npu.empty_cache()
+        self._free_at_start = torch_npu.npu.mem_get_info()[0]
+        self._transfers = Transfers(self.torch_device)
+        options = settings.options(AscendOptions)
+        self.prefetcher = Prefetcher() if options.weight_prefetch_config.enabled else None
+        if options.enable_cpu_binding:
+            bind_to_card(local_rank)
+
+    def _open_card(self) -> None:
+        if self.local_rank >= (count := torch_npu.npu.device_count()):
+            visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+            limit = "" if visible is None else f" with ASCEND_RT_VISIBLE_DEVICES={visible}"
+            raise StartupError(
+                f"A worker needs Ascend card {self.local_rank}, but CANN sees {count} cards{limit}.",
+                "Check that `npu-smi info` lists the cards, and that this user may open them.",
+            )
+        self.torch_device = torch.device("npu", self.local_rank)
+        try:
+            torch_npu.npu.set_device(self.torch_device)
+        except RuntimeError as error:
+            raise StartupError(
+                f"Ascend card {self.local_rank} failed to start: {' '.join(str(error).split())}",
+                "Check that the driver, CANN and torch_npu fit together: `cairn doctor` lists them.",
+            ) from error
+
+    @classmethod
+    def prepare_process(cls) -> None:
+        # CANN's runtime does not survive a fork.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+    @classmethod
+    def total_memory(cls) -> int:
+        return int(torch_npu.npu.get_device_properties(0).total_memory)
+
+    def describe(self) -> str:
+        name = torch_npu.npu.get_device_name(self.local_rank)
+        return f"{name}; torch_npu {torch_npu.__version__}"
+
+    def cache_budget(
+        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+    ) -> int:
+        total = torch_npu.npu.mem_get_info()[1]
+        allowed = int(total * (utilization or _DEFAULT_UTILIZATION))
+        if allowed > self._free_at_start:
+            raise StartupError(
+                f"The engine may use {allowed / 2**30:.1f} GiB of the card, but only "
+                f"{self._free_at_start / 2**30:.1f} GiB was free.",
+                "Lower --gpu-memory-utilization, or end the other programs on the card.",
+            )
+        torch_npu.npu.empty_cache()
+        torch_npu.npu.reset_peak_memory_stats()
+        rehearse()
+        self.synchronize()
+        # Asked of the card, as torch's allocator sees neither HCCL's buffers nor the graphs' tasks.
+        held = self._free_at_start - torch_npu.npu.mem_get_info()[0]
+        passing = torch_npu.npu.max_memory_reserved() - torch_npu.npu.memory_reserved()
+        return int(allowed - held - passing)
+
+    def allocate(self, size: int) -> torch.Tensor:
+        torch_npu.npu.empty_cache()
+        if size > (free := torch_npu.npu.mem_get_info()[0]):
+            raise StartupError(
+                f"The engine needs {size / 2**30:.1f} GiB more, "
+                f"but the card has only {free / 2**30:.1f} GiB free.",
+                "Lower --kv-cache-memory-bytes or --gpu-memory-utilization.",
+            )
+        return super().allocate(size)
+
+    def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
+        return CacheLayout(block_size if block_size % BLOCK else BLOCK, apart=True)
+
+    def upload(self, values: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        return self._transfers.upload(values, into)
+
+    def download(self, *tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+        return self._transfers.download(tensors)
+
+    def synchronize(self) -> None:
+        torch_npu.npu.synchronize()
+
+    def graph_pool(self) -> GraphPool:
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise StartupError(
+                "torch_npu cannot capture graphs with TASK_QUEUE_ENABLE=2.",
+                "Set it to 1, or start with --enforce-eager.",
+            )
+        return AclGraphPool(self.prefetcher.join if self.prefetcher else lambda: None)
+
+    def start_profile(self, name: str) -> Callable[[], None]:
+        config = self.settings.vllm_config.profiler_config
+        profiler = torch_npu.profiler.profile(
+            activities=[
+                torch_npu.profiler.ProfilerActivity.CPU,
+                torch_npu.profiler.ProfilerActivity.NPU,
+            ],
+            record_shapes=config.torch_profiler_record_shapes,
+            profile_memory=config.torch_profiler_with_memory,
+            with_stack=config.torch_profiler_with_stack,
+            with_flops=config.torch_profiler_with_flops,
+            on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(
+                config.torch_profiler_dir, name
+            ),
+        )
+        profiler.start()
+        stop: Callable[[], None] = profiler.stop
+        return stop

@@ -1,0 +1,31 @@
+"""Keeps `import torch` alive beside a torch_npu that cannot load. Python runs this as it starts.
+
+torch imports torch_npu by itself, before vLLM loads any plugin. Without CANN that raises, and with
+a CUDA build of torch it aborts the process. So at the first `import torch`, and only where that
+import would die, this turns the automatic import off. Cairn can then say what is wrong.
+"""
+
+import os
+import sys
+
+
+class _BeforeTorch:
+    """An import finder that finds nothing."""
+
+    done = False
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name != "torch" or self.done:
+            return
+        self.done = True
+        from importlib.util import find_spec
+
+        if find_spec("torch_npu") is None or "TORCH_DEVICE_BACKEND_AUTOLOAD" in os.environ:
+            return
+        from vllm_cairn_ascend._installation import problems
+
+        if problems():
+            os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+
+
+sys.meta_path.insert(0, _BeforeTorch())

@@ -1,0 +1,96 @@
+"""vllm-ascend's keys and variables."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from vllm_cairn import StartupError
+from vllm_cairn._compose import composition
+from vllm_cairn._compose.options import read_options
+from vllm_cairn.settings import Settings
+from vllm_cairn_ascend import _options
+from vllm_cairn_ascend._options import INERT_KEYS, INERT_VARIABLES, AscendOptions
+
+# Keys that vllm-ascend's tutorials launch with, and that have no effect here.
+TUTORIALS = {
+    "multistream_overlap_shared_expert": True,
+    "ascend_compilation_config": {"enable_npugraph_ex": True, "fuse_norm_quant": False},
+    "recompute_scheduler_enable": True,
+    "enable_shared_expert_dp": True,
+    "enable_dsa_cp": True,
+    "enable_sparse_li_c8": True,
+    "enable_fused_mc2": 1,
+    "finegrained_tp_config": {"lmhead_tensor_parallel_size": 8},
+    "ascend_fusion_config": {},
+    "enable_balance_scheduling": True,
+    "enable_flashcomm1": False,
+    "scheduler_config": {"enable_balance_scheduling": True},
+    "pa_shape_list": [48, 64],
+    "enable_reduce_sample": True,
+    "c8_enable_reshape_optim": True,
+    "enable_sparse_sfa_c8": True,
+    "eplb_config": {},
+    "enable_mlapo": True,
+    "enable_weight_nz_layout": True,
+    "enable_npu_graph_ex": True,
+}
+
+
+def settings_for(given):
+    config = SimpleNamespace(additional_config=given)
+    return Settings(config, read_options(composition.current(), given))
+
+
+@pytest.fixture
+def warnings_for(monkeypatch):
+    def review(given, on_ascend=True):
+        said = []
+        monkeypatch.setattr(_options._log, "warning", lambda text, *a: said.append(text % a))
+        _options.review(settings_for(given), on_ascend)
+        return said
+
+    return review
+
+
+def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypatch):
+    variables = [*INERT_VARIABLES, "VLLM_ASCEND_NOVELTY"]
+    for name in variables:
+        monkeypatch.setenv(name, "1")
+    said = dict(line.split(" has no effect: ") for line in warnings_for(TUTORIALS))
+    assert set(said) == {*TUTORIALS, *variables}
+    assert "mixture-of-experts" in said["enable_fused_mc2"]
+
+
+def test_working_keys_warn_only_on_another_device(warnings_for, monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
+    given = {"enable_cpu_binding": True, "weight_prefetch_config": {"enabled": True}}
+    assert warnings_for(given) == []
+    assert len(warnings_for(given, on_ascend=False)) == 3
+
+
+def test_the_key_outranks_its_variable(monkeypatch):
+    def mode(given):
+        return settings_for(given).options(AscendOptions).nz_mode()
+
+    assert mode({}) == 1
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
+    assert (mode({}), mode({"weight_nz_mode": 0})) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"enable_cpu_bind": True}, "Did you mean 'enable_cpu_binding'"),
+        ({"weight_nz_mode": 3}, "0 or 1 or 2"),
+        ({"weight_prefetch_config": {"enable": True}}, "Did you mean 'enabled'"),
+    ],
+)
+def test_mistakes(given, message):
+    with pytest.raises(StartupError, match=message):
+        settings_for(given)
+
+
+def test_the_migration_table_has_every_name():
+    page = (Path(__file__).parents[4] / "docs" / "migrating.md").read_text()
+    assert [name for name in (*INERT_KEYS, *INERT_VARIABLES) if f"`{name}`" not in page] == []

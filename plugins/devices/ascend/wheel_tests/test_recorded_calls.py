@@ -1,0 +1,68 @@
+"""What the plugin asked of the emulator must be valid for Huawei's package.
+
+The plugin runs on the emulator, so the emulator's names include every name that it uses there.
+Those in its source are checked as well, for the paths that no recording takes.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+EVERYTHING_ON = '{"weight_nz_mode": 2, "weight_prefetch_config": {"enabled": true}}'
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory):
+    file = tmp_path_factory.mktemp("recording") / "calls.jsonl"
+    variables = {"CAIRN_DEVICE": "ascend-emulator", "CAIRN_EMULATOR_RECORD": str(file)}
+    for dtype in "bfloat16", "float16", "float32":
+        command = ["cairn", "check", "--dtype", dtype, "--additional-config", EVERYTHING_ON]
+        subprocess.run(command, env=os.environ | variables, check=True)
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+@pytest.fixture
+def replay(stub_cann, tmp_path):
+    def run(entries):
+        file = tmp_path / "entries.jsonl"
+        file.write_text("\n".join(map(json.dumps, entries)))
+        command = [sys.executable, Path(__file__).with_name("replay.py"), file]
+        output = subprocess.check_output(command, env=os.environ | stub_cann, text=True)
+        return json.loads(output.splitlines()[-1])
+
+    return run
+
+
+def test_every_call_and_name_fits_the_wheel(recording, replay):
+    sources = Path(find_spec("vllm_cairn_ascend").origin).parent.rglob("*.py")
+    used = {n for file in sources for n in re.findall(r"torch_npu(?:\.\w+)+", file.read_text())}
+    entries = [*recording, *({"name": name, "parameters": []} for name in used)]
+    # The real `config` takes a setting by assignment alone: there is nothing to look up.
+    report = replay([e for e in entries if "config.allow_internal_format" not in e.get("name", "")])
+    print(json.dumps(report["checked"], indent=1))
+
+    assert report["faults"] == []
+    operators = {name.split(".")[1] for name in used if re.search(r"\._?npu_", name)}
+    assert operators <= {entry["operator"] for entry in recording if "operator" in entry}
+    assert report["checked"]["npu_fused_infer_attention_score: meta"] > 5
+    assert report["checked"]["npu_fused_infer_attention_score.out: schema"] > 5
+
+
+def test_the_wheel_notices_planted_faults(recording, replay):
+    def call(name):
+        return next(entry for entry in recording if entry.get("operator") == name)
+
+    into, norm = call("npu_fused_infer_attention_score.out"), call("npu_add_rms_norm")
+    planted = [
+        into | {"kwargs": into["kwargs"] | {"spars_mode": 3}},
+        norm | {"result": norm["result"][:2]},
+        {"name": "torch_npu.npu.graph_task_update_start", "parameters": []},
+        {"name": "torch_npu.npu.NPUGraph.capture_begin", "parameters": ["pol"]},
+    ]
+    assert len(replay(planted)["faults"]) == len(planted)

@@ -1,0 +1,38 @@
+"""An emulated Ascend card."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vllm_cairn import DeviceOffer, hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.device import Device
+
+__all__ = ["counters", "install"]
+
+
+def install() -> None:
+    """Make `import torch_npu` and the device "npu" work in this process. It cannot be undone."""
+    from vllm_cairn_ascend_emulator._module import install_once
+
+    install_once()
+
+
+def counters() -> dict[str, Any]:
+    """This process's `calls` by torch_npu operator, and its `waits` for the device by cause."""
+    from vllm_cairn_ascend_emulator._streams import calls, waits
+
+    return {"calls": dict(calls), "waits": dict(waits)}
+
+
+def _device_class() -> type[Device]:
+    install()
+    from vllm_cairn_ascend.device import AscendDevice
+
+    return AscendDevice
+
+
+@hookimpl
+def cairn_devices() -> list[DeviceOffer]:
+    return [DeviceOffer("ascend-emulator", _device_class, present=lambda: False)]

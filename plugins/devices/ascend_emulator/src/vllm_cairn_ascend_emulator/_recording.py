@@ -1,0 +1,58 @@
+"""Writing down how torch_npu was used, for comparison with the real package.
+
+With `CAIRN_EMULATOR_RECORD=FILE`, a line of JSON is appended for each name that the emulator
+offers, and for each distinct operator call with the shapes of its results.
+"""
+
+import inspect
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from vllm_cairn_ascend_emulator._dispatch import mapped
+
+_FILE = os.environ.get("CAIRN_EMULATOR_RECORD")
+_seen: set[str] = set()
+
+
+def record_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    if _FILE:
+        named = {key: mapped(value, _describe) for key, value in kwargs.items()}
+        args, result = mapped((args, result), _describe)
+        _write({"operator": name, "args": args, "kwargs": named, "result": result})
+
+
+def record_names(module: ModuleType) -> None:
+    if _FILE:
+        for name, value in _names(module, module.__name__):
+            plain = inspect.isfunction(value) and not name.endswith("__init__")
+            parameters = list(inspect.signature(value).parameters) if plain else []
+            _write({"name": name, "parameters": parameters})
+
+
+def _names(owner: object, path: str) -> Iterator[tuple[str, object]]:
+    for name, value in vars(owner).items():
+        private = name.startswith("_") and isinstance(owner, type)
+        if not private and not name.startswith("__"):
+            yield f"{path}.{name}", value
+            if isinstance(value, ModuleType | SimpleNamespace | type):
+                yield from _names(value, f"{path}.{name}")
+
+
+def _describe(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return {"shape": value.shape, "stride": value.stride(), "dtype": str(value.dtype)}
+
+
+def _write(entry: object) -> None:
+    line = json.dumps(entry)
+    if _FILE and line not in _seen:
+        _seen.add(line)
+        with Path(_FILE).open("a") as file:
+            print(line, file=file)

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+import vllm_cairn_ascend_emulator
+
+# Before anything imports vLLM, which chooses its platform once.
+os.environ["CAIRN_DEVICE"] = "ascend-emulator"
+vllm_cairn_ascend_emulator.install()
+
+
+@pytest.fixture(scope="session")
+def wide_heads(tmp_path_factory):
+    """A tiny Qwen3 whose heads fused infer attention takes."""
+    from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("wide"), "qwen3", head_dim=64)

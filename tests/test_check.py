@@ -1,0 +1,37 @@
+"""`cairn check` on the CPU."""
+
+import subprocess
+import sys
+
+
+def test_a_wrong_kernel_fails_its_own_lines_and_the_command(install_plugin):
+    install_plugin(
+        "wrong",
+        """
+        @hookimpl
+        def cairn_examples():
+            import torch
+            from vllm_cairn.checks import Example
+            from vllm_cairn.kernels import Operation
+
+            @Operation
+            def double(x):
+                return 2 * x
+
+            return [Example("double", "ones", lambda device: lambda: double(torch.ones(3)))]
+
+        @hookimpl
+        def cairn_kernels():
+            from vllm_cairn.kernels import Kernel
+
+            return [Kernel("double", "wrong", lambda x: 3 * x)]
+        """,
+    )
+    program = "import sys; from vllm_cairn._cli import main; sys.exit(main(['check']))"
+    check = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    lines = check.stdout.splitlines()
+    (failed,) = [line for line in lines if "FAILED" in line]
+    assert check.returncode == 1
+    assert failed.split()[:4] == ["double", "ones", "wrong", "5.0e-01"]
+    assert sum(" cpu " in line and line.endswith("ok") for line in lines) >= 18
+    assert sum(" 11 replays " in line for line in lines) == 3
