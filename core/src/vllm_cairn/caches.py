@@ -86,7 +86,8 @@ class PageIndex:
     Its tensors are int32 and never move, so a graph can read them. They have room for the largest
     step: the live rows are those before `query_starts` reaches the step's token count.
 
-    A padding row has length 0, and its tokens have slot -1. Block 0 belongs to no request.
+    A padding row has length 0, and its tokens have slot -1. Its blocks are all block 0, which
+    belongs to no request.
     """
 
     blocks: torch.Tensor
@@ -116,7 +117,8 @@ class PageIndex:
 
         settings = device.settings
         rows = settings.max_requests + 1  # One more, for padding.
-        self.blocks = zeros(rows, -(-settings.max_length // scheduler_block) * len(self._parts))
+        longest = max(settings.max_length, settings.max_tokens)
+        self.blocks = zeros(rows, -(-longest // scheduler_block) * len(self._parts))
         self.slots = zeros(settings.max_tokens)
         self.query_starts = zeros(rows + 1)
         self.lengths = zeros(rows)
@@ -126,7 +128,7 @@ class PageIndex:
     def update(self, view: Batch) -> None:
         """Describe the rows of `view`. The runner does this before each forward pass."""
         lengths = [0 if row.request is None else row.stop for row in view.rows]
-        widest = max(1, -(-max(lengths) // self._scheduler_block))
+        widest = -(-max(row.stop for row in view.rows) // self._scheduler_block)
         owned = np.zeros((len(lengths), widest), np.int32)
         for number, row in enumerate(view.rows):
             if row.request is not None:

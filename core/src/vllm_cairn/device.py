@@ -52,10 +52,9 @@ class Device(ABC):
     def prepare_process(cls) -> None:
         """Runs in each process as vLLM is imported: the place for environment defaults."""
 
-    @classmethod
-    @abstractmethod
-    def total_memory(cls) -> int:
-        """The bytes of memory of which `--gpu-memory-utilization` is a share."""
+    @classmethod  # noqa: B027
+    def select(cls, device: torch.device) -> None:
+        """Make `device` the calling thread's card. vLLM does this in the threads that it starts."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -124,17 +123,14 @@ class PlainDevice(Device):
     block_size = 16
     torch_device = torch.device("cpu")
 
-    @classmethod
-    def total_memory(cls) -> int:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
     def describe(self) -> str:
         return "no kernels"
 
     def cache_budget(
         self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
     ) -> int:
-        return one_context if utilization is None else int(utilization * self.total_memory())
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return one_context if utilization is None else int(utilization * memory)
 
     def synchronize(self) -> None:
         """Every operation has finished when it returns."""

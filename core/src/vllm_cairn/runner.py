@@ -80,3 +80,7 @@ class Runner(ABC):
     @abstractmethod
     def rehearse(self, batch: Batch) -> None:
         """Run a batch of padding rows through the stages and the model."""
+
+    @abstractmethod
+    def rehearse_largest(self) -> None:
+        """Take as much memory as any step could, sampling included, and change no request."""

@@ -97,7 +97,7 @@ class Stage:
         """Prepare for serving, once the caches exist. `rehearse` runs a step of padding rows."""
 
     def reset(self) -> None:
-        """Drop what `warm_up` made. It ran on stand-in caches to be measured, and will run again."""
+        """Drop what `warm_up` made. It ran on stand-in caches for measuring, and runs again."""
 
     def statistics(self) -> Mapping[str, int]:
         """Counters for the worker's `cairn_statistics` call, under names of the stage's own."""

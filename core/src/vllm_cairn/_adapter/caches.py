@@ -53,11 +53,14 @@ class Caches:
                 self._bind(self._attentions[name], region.view(plan.num_blocks, -1), *groups[name])
 
     def allocate_for_padding(self) -> None:
-        """Give each layer one block, which is all that a step of padding rows touches."""
+        """Let all layers share the blocks of one step: padding rows keep nothing in them."""
         self._forget()
-        for attention in self._attentions.values():
-            page = self._device.allocate(self._page_bytes(attention))
-            self._bind(attention, page[None], 0, self._config.cache_config.block_size)
+        settings, block_size = self._device.settings, self._config.cache_config.block_size
+        blocks = settings.max_tokens // block_size + settings.max_requests + 1
+        sizes = {each: blocks * self._page_bytes(each) for each in self._attentions.values()}
+        memory = self._device.allocate(max(sizes.values()))
+        for attention, size in sizes.items():
+            self._bind(attention, memory[:size].view(blocks, -1), 0, block_size)
 
     def zero(self, blocks: Sequence[int]) -> None:
         chosen = self._device.upload(np.array(blocks, np.int64))

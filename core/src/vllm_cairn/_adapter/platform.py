@@ -109,12 +109,8 @@ class CairnPlatform(Platform):
         return config.device_offer().name
 
     @classmethod
-    def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return config.device_class().total_memory()
-
-    @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """Nothing to do: a worker's `Device` selects itself."""
+        config.device_class().select(device)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:

@@ -126,7 +126,7 @@ class CairnWorker(WorkerBase):
         self._caches.allocate_for_padding()
         self._model.indexes = self._caches.indexes
         self._warm_up()
-        self._runner.rehearse(Batch().padded([self._device.settings.max_tokens]))
+        self._runner.rehearse_largest()
 
     # Steps.
 

@@ -55,7 +55,7 @@ def check(dtype: str, additional_config: object) -> bool:
             "max_model_len": 512,
             "max_num_batched_tokens": 512,
             "max_num_seqs": 8,
-            "kv_cache_memory_bytes": 64 << 20,
+            "num_gpu_blocks_override": 64,  # Memory is still profiled, as in a real start.
         }
         settings = config.settings_of(EngineArgs(**arguments).create_engine_config())
         device = config.device_class()(settings, 0)
@@ -112,11 +112,17 @@ def _compare(example: Example, device: Device) -> Measurement:
 
 def _serve(model: Any, mode: str, arguments: dict[str, Any]) -> Measurement:
     """The error against transformers in fp32, and the time per step."""
-    graphs = {"cudagraph_mode": mode} | ({} if mode == "NONE" else {"cudagraph_capture_sizes": [4]})
+    graphs = {"cudagraph_mode": mode} | (
+        {} if mode == "NONE" else {"cudagraph_capture_sizes": [2, 8]}
+    )
     llm = LLM(**arguments, compilation_config=graphs)
     # The longest crosses into a second block of 128 while it decodes.
     prompts = [list(range(length, 2 * length)) for length in (3, 40, 122)]
-    params = SamplingParams(max_tokens=_OUTPUT_TOKENS, ignore_eos=True, logprobs=3, seed=0)
+    # They end one by one, so that graphs of both sizes are replayed, with and without padding.
+    params = [
+        SamplingParams(max_tokens=_OUTPUT_TOKENS - early, ignore_eos=True, logprobs=3, seed=0)
+        for early in (6, 3, 0)
+    ]
     requests: Any = [{"prompt_token_ids": prompt} for prompt in prompts]
     started = time.perf_counter()
     outputs = llm.generate(requests, params, use_tqdm=False)

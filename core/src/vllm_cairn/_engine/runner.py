@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 import torch
+from vllm import SamplingParams
 
 from vllm_cairn._engine.filters import apply_grammars
 from vllm_cairn._engine.prompt_scores import PromptScorer
-from vllm_cairn.ledger import Ledger, Schedule
+from vllm_cairn.ledger import Ledger, Request, Schedule
 from vllm_cairn.runner import HostLogprobs, Runner, RunnerParts, StepOutput
 from vllm_cairn.sampling import Draw
 from vllm_cairn.step import Batch, Kind, Row
@@ -56,6 +57,18 @@ class GenerationRunner(Runner):
 
     def rehearse(self, batch: Batch) -> None:
         self._run(batch)
+
+    def rehearse_largest(self) -> None:
+        settings = self._device.settings
+        full_rows, rest = divmod(settings.max_tokens, settings.max_length)
+        counts = [settings.max_length] * full_rows + [rest] * bool(rest)
+        hidden = self._run(Batch().padded(counts[: settings.max_requests]))
+        logits = self._model.logits(hidden[: settings.max_requests])
+        # A top-k this large makes any device sort the vocabulary.
+        params = SamplingParams(top_p=0.9, top_k=logits.shape[1] - 1, logprobs=1)
+        nobody = Request("", self.ledger.spare_row, params, 0, 1, 1, 1, 0, [])
+        draws = [Draw(index, nobody, 1) for index in range(len(logits))]
+        self._sampler.sample(logits, draws, self.ledger.tokens)
 
     def _plan(self, counts: Mapping[str, int]) -> Batch:
         rows = []

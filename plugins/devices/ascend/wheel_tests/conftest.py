@@ -37,5 +37,16 @@ def stub_cann(tmp_path_factory):
     needed = re.findall(r"Shared library: \[(\w+\.so)\]", _output("readelf", "-d", *libraries))
     for name in set(needed) - {library.name for library in shipped}:
         (folder / name).symlink_to("stubs.so")
+    for part in "runtime", "compiler", "opp":  # torch_npu looks for these as it is imported.
+        (folder / part).mkdir()
     path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LD_LIBRARY_PATH"))))
-    return {"LD_LIBRARY_PATH": path, "ASCEND_HOME_PATH": str(folder)}
+    return {
+        "LD_LIBRARY_PATH": path,
+        "ASCEND_HOME_PATH": str(folder),
+        "ASCEND_OPP_PATH": str(folder / "opp"),
+    }
+
+
+@pytest.fixture(autouse=True)
+def _default_autoload(monkeypatch):
+    monkeypatch.delenv("TORCH_DEVICE_BACKEND_AUTOLOAD", raising=False)

@@ -37,6 +37,11 @@ def check_call(entry):
         result = operator(*args, **kwargs)
     except NotImplementedError:  # The arguments fitted the schema, but there is no Meta kernel.
         return "schema"
+    except TypeError as error:
+        # They fitted, but the Meta kernel lacks a default that its own schema has.
+        if "_meta() missing" not in str(error):
+            raise
+        return "schema"
     assert outline(result) == outline(build(entry["result"])), f"it returns {outline(result)}"
     return "meta"
 

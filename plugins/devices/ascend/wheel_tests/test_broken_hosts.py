@@ -44,6 +44,11 @@ def test_no_cann(model):
     assert "CANN: does not load" in last_words(model, ASCEND)
 
 
+def test_cann_that_loads_but_is_incomplete(model, stub_cann, tmp_path):
+    variables = ASCEND | stub_cann | {"ASCEND_HOME_PATH": str(tmp_path)}
+    assert "torch_npu failed to import" in last_words(model, variables)
+
+
 def test_cann_that_sees_no_card(model, stub_cann):
     assert "CANN sees 0 cards" in last_words(model, ASCEND | stub_cann)
 

@@ -81,5 +81,5 @@ def test_a_host_read_before_its_event(compare, monkeypatch):
 
 def test_a_stream_that_does_not_wait(compare, monkeypatch):
     monkeypatch.setattr(torch_npu.npu.Stream, "wait_stream", lambda stream, other: None)
-    with pytest.raises(RuntimeError, match="without waiting|may be running"):
+    with pytest.raises(RuntimeError, match=r"without waiting|may be running"):
         compare()

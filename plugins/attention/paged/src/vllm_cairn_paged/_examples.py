@@ -78,6 +78,7 @@ EXAMPLES = [
         for case, width, window in (
             ("width 128", 128, None),
             ("width 64", 64, None),
+            ("width 192", 192, None),
             ("window of 3", 128, 3),
         )
     ),

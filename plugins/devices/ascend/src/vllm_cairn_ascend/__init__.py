@@ -22,7 +22,7 @@ def _device_class() -> type[Device]:
 
 @hookimpl
 def cairn_devices() -> list[DeviceOffer]:
-    _installation.hide_broken_torch_npu()
+    _installation.hide_unused_torch_npu()
     # Present if there is a card, whether it works or not: a fault must not end up on the CPU.
     return [DeviceOffer("ascend", _device_class, 10, lambda: bool(_installation.cards()))]
 

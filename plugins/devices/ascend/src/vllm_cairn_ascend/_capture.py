@@ -5,6 +5,7 @@ lists. So each attention is captured as a task group behind an event. Before a r
 launches it again with the step's lengths, which rewrites the task, and then sets the event.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,10 @@ import torch
 import torch_npu
 
 from vllm_cairn.capture import Graph, GraphPool
+
+_log = logging.getLogger("vllm.cairn.ascend")
+
+_MANY_SEGMENTS = 1500
 
 
 @attrs.frozen
@@ -70,6 +75,7 @@ class AclGraphPool(GraphPool):
         self._memory = torch_npu.npu.graph_pool_handle()
         self._stream = torch_npu.npu.Stream()  # The default stream cannot be captured.
         self._update_stream = torch_npu.npu.Stream()
+        self._segments = 0
         self._workspace: torch.Tensor | None = None
 
     def record(self, work: Callable[[], torch.Tensor]) -> Graph:
@@ -119,6 +125,13 @@ class AclGraphPool(GraphPool):
 
     def _begin_segment(self) -> None:
         self._segment = _Segment(torch_npu.npu.NPUGraph(), self._update_stream)
+        self._segments += 1
+        if self._segments == _MANY_SEGMENTS:
+            _log.warning(
+                "%d graph pieces have been captured, and a card may soon run out of streams. If "
+                "capture fails, give fewer capture sizes or use FULL_DECODE_ONLY.",
+                self._segments,
+            )
         self._segment.graph.capture_begin(pool=self._memory)
 
     def _end_segment(self, graph: AclGraph) -> None:

@@ -1,6 +1,7 @@
 """Whether this host can run torch_npu, found out without importing it or torch."""
 
 import ctypes
+import functools
 import importlib
 import os
 import re
@@ -36,9 +37,12 @@ def problems() -> list[Finding]:
     return [finding for finding in _software() if finding.remedy]
 
 
-def hide_broken_torch_npu() -> None:
-    """transformers imports torch_npu wherever it is installed, whichever device is in use."""
-    if "torch_npu" not in sys.modules and find_spec("torch_npu") and problems():
+def hide_unused_torch_npu() -> None:
+    """transformers imports torch_npu wherever it is installed, and dies if it is broken."""
+    if "torch_npu" in sys.modules or find_spec("torch_npu") is None:
+        return
+    chosen = os.environ.get("CAIRN_DEVICE") or ("ascend" if cards() else None)
+    if chosen != "ascend" or problems():
         sys.modules["torch_npu"] = None  # type: ignore[assignment]
 
 
@@ -50,13 +54,22 @@ def import_torch_npu() -> None:
             f"The Ascend device cannot be used ({causes}).",
             f"{remedies} `cairn doctor` shows the details, and CAIRN_DEVICE=cpu uses the CPU.",
         )
+    if failure := _import_failure():
+        raise StartupError(
+            f"torch_npu failed to import: {failure}.",
+            "Install the CANN release that this torch_npu is made for, or set CAIRN_DEVICE=cpu.",
+        )
+
+
+@functools.cache
+def _import_failure() -> str | None:
+    """Tried once: an import that failed halfway would fail differently the next time."""
     try:
         importlib.import_module("torch_npu")
     except Exception as error:
-        raise StartupError(
-            f"torch_npu failed to import: {' '.join(str(error).split()).rstrip('.')}.",
-            "Install the CANN release that this torch_npu is made for, or set CAIRN_DEVICE=cpu.",
-        ) from error
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+        return " ".join(str(error).split()).rstrip(".")
+    return None
 
 
 def findings() -> list[Finding]:

@@ -51,16 +51,16 @@ class AscendDevice(Device):
             visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
             limit = "" if visible is None else f" with ASCEND_RT_VISIBLE_DEVICES={visible}"
             raise StartupError(
-                f"A worker needs Ascend card {self.local_rank}, but CANN sees {count} cards{limit}.",
+                f"A worker needs card {self.local_rank}, but CANN sees {count} cards{limit}.",
                 "Check that `npu-smi info` lists the cards, and that this user may open them.",
             )
         self.torch_device = torch.device("npu", self.local_rank)
         try:
-            torch_npu.npu.set_device(self.torch_device)
+            self.select(self.torch_device)
         except RuntimeError as error:
             raise StartupError(
                 f"Ascend card {self.local_rank} failed to start: {' '.join(str(error).split())}",
-                "Check that the driver, CANN and torch_npu fit together: `cairn doctor` lists them.",
+                "Check that the driver, CANN and torch_npu fit together, with `cairn doctor`.",
             ) from error
 
     @classmethod
@@ -69,8 +69,8 @@ class AscendDevice(Device):
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     @classmethod
-    def total_memory(cls) -> int:
-        return int(torch_npu.npu.get_device_properties(0).total_memory)
+    def select(cls, device: torch.device) -> None:
+        torch_npu.npu.set_device(device)
 
     def describe(self) -> str:
         name = torch_npu.npu.get_device_name(self.local_rank)
@@ -128,6 +128,7 @@ class AscendDevice(Device):
 
     def start_profile(self, name: str) -> Callable[[], None]:
         config = self.settings.vllm_config.profiler_config
+        # Not analysed here: torch_npu would stall the engine for it, and refuses in a daemon.
         profiler = torch_npu.profiler.profile(
             activities=[
                 torch_npu.profiler.ProfilerActivity.CPU,
@@ -138,7 +139,7 @@ class AscendDevice(Device):
             with_stack=config.torch_profiler_with_stack,
             with_flops=config.torch_profiler_with_flops,
             on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(
-                config.torch_profiler_dir, name
+                config.torch_profiler_dir, name, analyse_flag=False
             ),
         )
         profiler.start()

@@ -86,10 +86,14 @@ class _Call:
         out = torch.zeros_like(self.query)
         for sequence, (start, end) in enumerate(pairwise([0, *self.actual_seq_lengths])):
             if (length := self.actual_seq_lengths_kv[sequence]) and end > start:
-                out[start:end] = self._attend(self.query[start:end], sequence, length)
+                for first in range(start, end, 512):  # Or the scores could outgrow the host.
+                    last = min(first + 512, end)
+                    query = self.query[first:last]
+                    out[first:last] = self._attend(query, sequence, length, length - (end - first))
         return out
 
-    def _attend(self, query: Tensor, sequence: int, length: int) -> Tensor:
+    def _attend(self, query: Tensor, sequence: int, length: int, corner: int) -> Tensor:
+        """Both sparse modes align at the bottom right: the first query is at key `corner`."""
         blocks = self.block_table[sequence, : -(-length // self.block_size)]
         # A card does not check this, and reads whatever is there.
         require(((blocks >= 0) & (blocks < len(self.key))).all(), "a block id is out of range")
@@ -100,7 +104,6 @@ class _Call:
 
         scores = query.float().transpose(0, 1) @ by_query_head(self.key).mT * self.scale
         seen = torch.ones(len(query), length, dtype=torch.bool, device="cpu")
-        corner = length - len(query)  # Both modes align the diagonal at the bottom right.
         if self.sparse_mode == 3:
             seen = seen.tril(corner)
         elif self.sparse_mode == 4:

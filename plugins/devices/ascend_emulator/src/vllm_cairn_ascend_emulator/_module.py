@@ -28,7 +28,7 @@ _NPU_NAMES = {
     _graphs: "ExternalEvent NPUGraph graph_pool_handle graph_task_group_begin graph_task_group_end"
     " graph_task_update_begin graph_task_update_end",
     _runtime: "_is_in_bad_fork config current_device device_count empty_cache get_device_name"
-    " get_device_properties is_available is_initialized manual_seed_all max_memory_reserved"
+    " is_available is_initialized manual_seed_all max_memory_reserved"
     " mem_get_info memory_reserved reset_peak_memory_stats set_device",
 }
 # These only make another view of a storage, and the CPU's kernels do that for any device.

@@ -52,7 +52,7 @@ def add_rms_norm(
 def swiglu(x: Tensor, dim: int = -1) -> Tensor:
     require(x.dtype in FLOATS, "the input must be fp16, bf16 or fp32")
     require(x.shape[dim] % 2 == 0, "the split dimension must be even")
-    a, b = x.double().split(x.shape[dim] // 2, dim)
+    a, b = x.double().tensor_split(2, dim)
     return (a * a.sigmoid() * b).to(x.dtype)
 
 

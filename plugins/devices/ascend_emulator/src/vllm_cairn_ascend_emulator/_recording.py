@@ -30,8 +30,9 @@ def record_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
 def record_names(module: ModuleType) -> None:
     if _FILE:
         for name, value in _names(module, module.__name__):
-            plain = inspect.isfunction(value) and not name.endswith("__init__")
-            parameters = list(inspect.signature(value).parameters) if plain else []
+            parameters = (
+                list(inspect.signature(value).parameters) if inspect.isfunction(value) else []
+            )
             _write({"name": name, "parameters": parameters})
 
 

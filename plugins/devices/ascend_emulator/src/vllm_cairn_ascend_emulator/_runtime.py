@@ -47,10 +47,6 @@ def get_device_name(device_name: object = None) -> str:
     return "emulated, not a card"
 
 
-def get_device_properties(device_name: object = None) -> SimpleNamespace:
-    return SimpleNamespace(name=get_device_name(), total_memory=usage.total)
-
-
 def mem_get_info(device: object = None) -> tuple[int, int]:
     return usage.total - usage.now, usage.total
 
@@ -85,5 +81,7 @@ def profile(
     return torch.profiler.profile(activities=host, on_trace_ready=on_trace_ready)
 
 
-def tensorboard_trace_handler(dir_name: str, worker_name: str | None = None) -> Any:
+def tensorboard_trace_handler(
+    dir_name: str, worker_name: str | None = None, analyse_flag: bool = True
+) -> Any:
     return torch.profiler.tensorboard_trace_handler(dir_name, worker_name)

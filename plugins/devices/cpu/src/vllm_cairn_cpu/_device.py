@@ -52,10 +52,6 @@ class CpuDevice(Device):
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         _openmp.survive_forks()
 
-    @classmethod
-    def total_memory(cls) -> int:
-        return _host.total_memory()
-
     def describe(self) -> str:
         return f"{self._instruction_set}, {self._threads} thread{'s' * (self._threads > 1)}"
 
@@ -68,7 +64,7 @@ class CpuDevice(Device):
             modest = min(_DEFAULT_CACHE_LIMIT, available // 4)
             return max(modest, min(one_context, available * 3 // 4))
         rehearse()
-        return int(utilization * self.total_memory()) - _host.peak_memory()
+        return int(utilization * _host.total_memory()) - _host.peak_memory()
 
     def allocate(self, size: int) -> torch.Tensor:
         # The pages are taken later, when running out would kill the engine in mid-service.

@@ -1,5 +1,6 @@
 """Cache writes, and fused infer attention in the TND layout."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -75,9 +76,13 @@ def _visibility(window: int | None) -> dict[str, int]:
 def _lengths(index: PageIndex, rows: int) -> dict[str, list[int]]:
     """Queries are counted cumulatively, and paged keys per row. Rows to spare are empty."""
     ends, spare = index.host_query_starts[1:], rows - len(index.host_lengths)
+    # Padding attends to the zeros of block 0. Captures and warm-ups are nothing but padding, and
+    # without keys they would show CANN a case that no real step is like.
+    spans = zip(index.host_lengths, pairwise(index.host_query_starts), strict=True)
+    keys = [length or stop - start for length, (start, stop) in spans]
     return {
         "actual_seq_lengths": ends + ends[-1:] * spare,
-        "actual_seq_lengths_kv": index.host_lengths + [0] * spare,
+        "actual_seq_lengths_kv": keys + [0] * spare,
     }
 
 
