@@ -158,9 +158,9 @@ def test_without_the_graphs_plugin(tiny_llama, monkeypatch):
 
 def test_the_variables_of_vllms_cpu_backend(tiny_llama, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "0.125")
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     with engine(tiny_llama, kv_cache_memory_bytes=None, enforce_eager=True) as llm:
-        assert cache_bytes(llm) == 128 << 20
+        assert cache_bytes(llm) == 1 << 30
         assert llm.collective_rpc(lambda w: w._device.describe())[0].endswith("3 threads")
 
 

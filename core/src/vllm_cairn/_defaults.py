@@ -23,6 +23,13 @@ def cairn_models() -> dict[str, str]:
 
 
 @hookimpl
+def cairn_layers() -> dict[str, type]:
+    from vllm_cairn._engine.layers import replacements
+
+    return replacements()
+
+
+@hookimpl
 def cairn_weight_loader(settings: Settings) -> WeightLoader:
     from vllm_cairn._adapter.model import VllmWeightLoader
 

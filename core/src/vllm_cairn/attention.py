@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 import attrs
 import torch
 
-from vllm_cairn.caches import CacheShape, PagedCache
+from vllm_cairn.caches import PagedLayer
 from vllm_cairn.capture import outside_graph
 
 _breaks_graphs = ContextVar("attention_breaks_graphs", default=False)
@@ -34,14 +34,8 @@ class AttentionShape:
     soft_cap: float | None = None
 
 
-class Attention(ABC):
-    """The computation of one attention layer."""
-
-    cache_shape: CacheShape
-    """The cache that this layer needs. Set it in the constructor."""
-
-    cache: PagedCache
-    """That cache, which core sets before the first step."""
+class Attention(PagedLayer, ABC):
+    """The computation of one of vLLM's attention layers."""
 
     @abstractmethod
     def attend(
@@ -49,13 +43,13 @@ class Attention(ABC):
     ) -> None:
         """Cache the step's keys and values, and fill `out`. All are [tokens, heads, width]."""
 
-    def __call__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        if _breaks_graphs.get():
-            outside_graph(self.attend, query, key, value, out)
-        else:
-            self.attend(query, key, value, out)
+
+def as_attention(function: Callable[..., None], *arguments: object) -> None:
+    """Call `function(*arguments)`: inside a full graph, but between the pieces of another."""
+    if _breaks_graphs.get():
+        outside_graph(function, *arguments)
+    else:
+        function(*arguments)
 
 
 @contextmanager

@@ -56,6 +56,16 @@ class PagedCache:
     index: PageIndex
 
 
+class PagedLayer:
+    """Gives a module of the model a paged cache."""
+
+    cache_shape: CacheShape
+    """The cache that this layer needs. Set it in the constructor."""
+
+    cache: PagedCache
+    """That cache, which core sets before the first step."""
+
+
 def lay_out_pages(
     pages: torch.Tensor, shape: CacheShape, layout: CacheLayout, block_size: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -80,11 +90,44 @@ def lay_out_pages(
     )
 
 
-class PageIndex:
-    """Where the current step's rows lie in the caches of one group of layers.
+class RowIndex:
+    """The current step's rows.
 
-    Its tensors are int32 and never move, so a graph can read them. They have room for the largest
-    step: the live rows are those before `query_starts` reaches the step's token count.
+    An index's tensors are int32 and never move, so a graph can read them. They have room for the
+    largest step: the live rows are those before `query_starts` reaches the step's token count.
+    """
+
+    query_starts: torch.Tensor
+    """[rows + 1]: where each row's tokens start among the step's."""
+
+    host_query_starts: list[int]
+
+    longest_row: int
+    """The most tokens in a row. A graph serves no longer row than it was captured with."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.query_starts = self._zeros(device.settings.max_requests + 2)  # One row is padding.
+        self.host_query_starts = [0]
+        self.longest_row = 0
+
+    def update(self, view: Batch) -> None:
+        """Describe the rows of `view`. The runner does this before each forward pass."""
+        self._device.upload(view.query_starts, self.query_starts[: len(view.rows) + 1])
+        self.host_query_starts = view.query_starts.tolist()
+        self.longest_row = max(row.count for row in view.rows)
+
+    def short_rows(self, limit: int) -> int:
+        """How many rows come before the first that has more than `limit` tokens."""
+        counts = np.diff(self.host_query_starts)
+        return int(np.argmax(counts > limit)) if self.longest_row > limit else len(counts)
+
+    def _zeros(self, *shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self._device.torch_device)
+
+
+class PageIndex(RowIndex):
+    """Where the current step's rows lie in the caches of one group of layers.
 
     A padding row has length 0, and its tokens have slot -1. Its blocks are all block 0, which
     belongs to no request.
@@ -96,37 +139,28 @@ class PageIndex:
     slots: torch.Tensor
     """[tokens]: where each of the step's tokens goes, as block * block_size + offset."""
 
-    query_starts: torch.Tensor
-    """[rows + 1]: where each row's tokens start among the step's."""
-
     lengths: torch.Tensor
     """[rows]: each row's tokens in the cache, this step's included."""
 
-    host_query_starts: list[int]
     host_lengths: list[int]
 
     def __init__(self, device: Device, group: int, scheduler_block: int, block_size: int) -> None:
+        super().__init__(device)
         self.block_size = block_size
-        self._device = device
         self._group = group
         self._scheduler_block = scheduler_block
         self._parts = np.arange(scheduler_block // block_size, dtype=np.int32)
 
-        def zeros(*shape: int) -> torch.Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=device.torch_device)
-
         settings = device.settings
-        rows = settings.max_requests + 1  # One more, for padding.
+        rows = settings.max_requests + 1
         longest = max(settings.max_length, settings.max_tokens)
-        self.blocks = zeros(rows, -(-longest // scheduler_block) * len(self._parts))
-        self.slots = zeros(settings.max_tokens)
-        self.query_starts = zeros(rows + 1)
-        self.lengths = zeros(rows)
-        self.host_query_starts = [0]
+        self.blocks = self._zeros(rows, -(-longest // scheduler_block) * len(self._parts))
+        self.slots = self._zeros(settings.max_tokens)
+        self.lengths = self._zeros(rows)
         self.host_lengths = []
 
     def update(self, view: Batch) -> None:
-        """Describe the rows of `view`. The runner does this before each forward pass."""
+        super().update(view)
         lengths = [0 if row.request is None else row.stop for row in view.rows]
         widest = -(-max(row.stop for row in view.rows) // self._scheduler_block)
         owned = np.zeros((len(lengths), widest), np.int32)
@@ -143,7 +177,5 @@ class PageIndex:
         upload = self._device.upload
         upload(table, self.blocks[: table.shape[0], : table.shape[1]])
         upload(slots, self.slots[: len(slots)])
-        upload(view.query_starts, self.query_starts[: len(lengths) + 1])
         upload(np.array(lengths, np.int32), self.lengths[: len(lengths)])
-        self.host_query_starts = view.query_starts.tolist()
         self.host_lengths = lengths

@@ -52,20 +52,27 @@ def row_over(blocks: Sequence[int], start: int, count: int) -> Row:
 
 
 def random_model(model_type: str, **config: Any) -> Any:
-    """A seeded fp32 model of a transformers `model_type`.
+    """A `randomized` fp32 model of a transformers `model_type`."""
+    made = AutoConfig.for_model(model_type, **config)
+    return randomized(AutoModelForCausalLM.from_config(made, dtype=torch.float32))
 
-    Its weights are far larger than a fresh model's, so that attention is sharp and a wrong cache
-    entry changes the output.
+
+@torch.no_grad()
+def randomized(model: torch.nn.Module) -> Any:
+    """`model` with seeded weights, under which a wrong cache entry or state changes the output.
+
+    They are far larger than a fresh model's, so attention is sharp, and states fade slowly.
     """
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **config), dtype=torch.float32
-    )
     generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for weight in model.parameters():
-            drawn = torch.randn(weight.shape, generator=generator)
-            if weight.dim() == 1:
-                weight += 0.2 * drawn
-            else:
-                weight.copy_(1.5 * drawn / weight.shape[-1] ** 0.5)
+    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("_bias")]
+    for name, weight in *model.named_parameters(), *biases:
+        drawn = torch.randn(weight.shape, generator=generator)
+        if name.endswith("A_log"):
+            weight.copy_(drawn - 3.5)
+        elif name.endswith("_bias"):
+            weight.copy_(0.2 * drawn)
+        elif weight.dim() == 1:
+            weight += 0.2 * drawn
+        else:
+            weight.copy_(1.5 * drawn / weight.shape[-1] ** 0.5)
     return model.eval()

@@ -85,6 +85,14 @@ def cairn_models() -> Mapping[str, str]:
     """Model classes as {architecture: "module:Class"}, for vLLM's registry. One role per name."""
 
 
+@_hookspec
+def cairn_quantizations() -> Mapping[str, str]:
+    """vLLM `QuantizationConfig` classes as {method: "module:Class"}. One role per method.
+
+    A model that is quantized by any other method is refused.
+    """
+
+
 # Called once, while vLLM builds its configuration.
 
 
@@ -105,6 +113,15 @@ def cairn_kernels(settings: Settings, device: Device) -> Iterable[Kernel]:
     """Faster implementations of operations. Return none for a device that is not yours.
 
     One role per operation. A plugin's kernels for one operation are tried in the order given.
+    """
+
+
+@_hookspec
+def cairn_layers(settings: Settings) -> Mapping[str, type]:
+    """Subclasses that take the place of vLLM's pluggable layers, by class name. One role per name.
+
+    Any module of a model gets a cache by being a `PagedLayer` or a `RecurrentLayer`. Its method
+    `process_weights_after_loading()`, if it has one, runs while the weights are still plain.
     """
 
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import attrs
 
-__all__ = ["Kernel", "Operation", "install_kernels", "kernel_calls"]
+__all__ = ["Composite", "Kernel", "Operation", "install_kernels", "kernel_calls"]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -47,16 +47,28 @@ class Operation(Generic[_Arguments, _Result]):
         self.__doc__ = portable.__doc__
 
     def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        calls = _calls[self.name]
         for kernel in _installed.get(self.name, ()):
             if kernel.accepts(*args, **kwargs):
-                calls[kernel.name] += 1
+                _calls[self.name][kernel.name] += 1
                 result: _Result = kernel.run(*args, **kwargs)
                 return result
-        if not calls["portable"]:
-            _log.info("No kernel takes this %s, so it runs as portable PyTorch.", self.name)
-        calls["portable"] += 1
+        self._count_fall_back()
         return self.portable(*args, **kwargs)
+
+    def _count_fall_back(self) -> None:
+        if not _calls[self.name]["portable"]:
+            _log.info("No kernel takes this %s, so it runs as portable PyTorch.", self.name)
+        _calls[self.name]["portable"] += 1
+
+
+class Composite(Operation[_Arguments, _Result]):
+    """An operation that leaves its arithmetic to others, so that it lacks nothing without a kernel.
+
+    A device may still fuse or overlap the parts. Only such calls are counted.
+    """
+
+    def _count_fall_back(self) -> None:
+        pass
 
 
 def install_kernels(kernels: Iterable[Kernel]) -> None:

@@ -41,8 +41,8 @@ def pack_weight(matrix: torch.Tensor, embeds: bool) -> Weight:
 def linear(
     x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    """`x @ weight.T + bias`, as `dtype`."""
-    return functional.linear(x, weight.data, bias).to(dtype)
+    """`x @ weight.T + bias`, as `dtype`. `x` may be narrower than the weight's dtype."""
+    return functional.linear(x.to(weight.dtype), weight.data, bias).to(dtype)
 
 
 @Operation

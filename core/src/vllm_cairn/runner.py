@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 import torch
 
-from vllm_cairn.caches import PageIndex
+from vllm_cairn.caches import RowIndex
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Schedule
 from vllm_cairn.sampling import Sampler
@@ -21,7 +21,7 @@ class Model(ABC):
 
     module: torch.nn.Module
 
-    indexes: Sequence[PageIndex]
+    indexes: Sequence[RowIndex]
     """The indexes of its caches, to be updated before each `forward`."""
 
     @abstractmethod

@@ -11,7 +11,7 @@ from vllm_cairn.checks import random_model
 END_OF_TEXT = 256
 VOCABULARY = 257
 
-_SIZES = {
+SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 104,
@@ -28,12 +28,13 @@ _SIZES = {
 
 def tiny_checkpoint(folder: Path, model_type: str, **config: Any) -> str:
     """Save a `random_model` of a transformers `model_type`, and return its path."""
-    random_model(model_type, **(_SIZES | config)).save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
+    random_model(model_type, **(SIZES | config)).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def _byte_tokenizer() -> Any:
+def byte_tokenizer() -> Any:
+    """A token for each byte, and `END_OF_TEXT`."""
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

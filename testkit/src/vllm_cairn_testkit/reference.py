@@ -1,6 +1,7 @@
 """transformers as the oracle."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -10,12 +11,14 @@ TOLERANCE = 2e-3
 
 
 class Reference:
-    """A checkpoint in fp32, with plain attention and no cache."""
+    """A checkpoint in fp32, with plain attention and no cache. Or a model that is already so."""
 
-    def __init__(self, model: str) -> None:
-        self._model = AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager"
-        )
+    def __init__(self, model: str | torch.nn.Module) -> None:
+        self._model: Any = model
+        if isinstance(model, str):
+            self._model = AutoModelForCausalLM.from_pretrained(
+                model, dtype=torch.float32, attn_implementation="eager"
+            )
         self.vocabulary: int = self._model.config.vocab_size
 
     @torch.inference_mode()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 
 from vllm_cairn._compose import composition
-from vllm_cairn.attention import Attention, AttentionShape
+from vllm_cairn.attention import Attention, AttentionShape, as_attention
 from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
 
@@ -66,11 +67,11 @@ class CairnImpl(AttentionImpl[Any]):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        self.attention(query, key, value, output)
+        as_attention(self.attention.attend, query, key, value, output)
         return output
 
 
-def attach_attention(settings: Settings) -> dict[str, Attention]:
+def attach_attention(settings: Settings, replacements: Collection[type]) -> dict[str, Attention]:
     """Give each attention layer of the model just built its plugin. Returns them by layer name."""
     from vllm.model_executor.layers.attention import Attention as VllmAttention
     from vllm.model_executor.layers.attention import EncoderOnlyAttention
@@ -78,6 +79,8 @@ def attach_attention(settings: Settings) -> dict[str, Attention]:
     makers = composition.current().roles("cairn_attention", "'{}' attention")
     attentions = {}
     for name, layer in settings.vllm_config.compilation_config.static_forward_context.items():
+        if type(layer) in replacements:
+            continue
         # A subclass masks or caches in a way of its own, which the shape below cannot express.
         if type(layer) not in (VllmAttention, EncoderOnlyAttention):
             raise _unsupported(type(layer).__name__)
@@ -106,6 +109,6 @@ def attach_attention(settings: Settings) -> dict[str, Attention]:
 
 def _unsupported(what: str) -> StartupError:
     return StartupError(
-        f"The model's attention uses {what}, which Cairn does not implement.",
-        "Serve another model.",
+        f"The model uses {what}, which no plugin in use implements.",
+        "Serve another model, or install a plugin that does.",
     )

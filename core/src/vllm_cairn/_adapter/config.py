@@ -40,6 +40,7 @@ def check_installation() -> None:
     composed = composition.current()
     device_class()
     composed.features()
+    composed.quantizations()
     composed.roles("cairn_models", "model '{}'")
 
 
@@ -57,6 +58,11 @@ def apply_defaults(config: VllmConfig) -> None:
     composed = composition.current()
     settings = settings_of(config)
     features.refuse_absent(config, composed.features())
+    if (method := config.model_config.quantization) and method not in composed.quantizations():
+        raise StartupError(
+            f"The model is quantized by '{method}', which no plugin in use provides.",
+            "Serve a float checkpoint without --quantization, or install a plugin that does.",
+        )
     list(composed.call("cairn_configure", settings=settings, device_class=device_class()))
     if config.compilation_config.cudagraph_mode is None:
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE

@@ -1,6 +1,7 @@
 """vLLM's entry points into Cairn. They run while vLLM is still being imported."""
 
 import os
+from pkgutil import resolve_name
 
 from vllm_cairn._compose import composition
 from vllm_cairn.errors import StartupError
@@ -30,13 +31,17 @@ def _vllm_has_an_accelerator() -> bool:
 
 def register_models() -> None:
     from vllm import ModelRegistry
+    from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.platforms import current_platform
 
     if type(current_platform).__module__ != _PLATFORM:
         return
     try:
         models = composition.current().roles("cairn_models", "model '{}'")
+        methods = composition.current().quantizations()
     except StartupError:
         return  # The platform raises it when an engine is asked for; `vllm --help` still works.
     for architecture, model_class in models.items():
         ModelRegistry.register_model(architecture, model_class)
+    for method, config_class in methods.items():
+        register_quantization_config(method)(resolve_name(config_class))

@@ -42,8 +42,9 @@ def _flag(name: str, flag: str, setting: str, off: object = None) -> Feature:
     return Feature(name, flag, setting, f"Start without {flag}.", lambda v: v and v != off)
 
 
-def _model(name: str, what: str, setting: str) -> Feature:
-    return Feature(name, what, f"model_config.{setting}", "Serve another model.")
+def _model(name: str, what: str, setting: str, package: str | None = None) -> Feature:
+    otherwise = "Or serve another model." if package else "Serve another model."
+    return Feature(name, what, f"model_config.{setting}", otherwise, package=package)
 
 
 def _asks_for_graphs(compilation: Any) -> object:
@@ -58,6 +59,8 @@ def _asks_for_graphs(compilation: Any) -> object:
 
 
 FEATURES = (
+    # First, because its package brings the others that it needs.
+    _model("kimi", "A Kimi model", "hf_text_config.is_linear_attn", "vllm-cairn-kimi-k3"),
     Feature(
         "graphs",
         "Graph capture (cudagraph_mode or capture sizes)",
@@ -108,13 +111,9 @@ FEATURES = (
     _flag("graph_metrics", "--cudagraph-metrics", "observability_config.cudagraph_metrics"),
     _flag("attention_backend", "--attention-backend", "attention_config.backend"),
     _flag("attention_backend", "backend_per_kind", "attention_config.backend_per_kind"),
+    _flag("moe_backend", "--moe-backend", "kernel_config.moe_backend", "auto"),
+    _flag("replayssm", "--use-replayssm", "cache_config.use_replayssm"),
     _flag("non_causal", "use_non_causal", "attention_config.use_non_causal"),
-    Feature(
-        "quantization",
-        "A quantized model",
-        "model_config.quantization",
-        "Serve a float checkpoint, without --quantization.",
-    ),
     Feature(
         "pooling",
         "A pooling model",
@@ -128,10 +127,11 @@ FEATURES = (
         "Start with --language-model-only.",
         lambda media: not media.language_model_only,
     ),
-    _model("moe", "A mixture-of-experts model", "is_moe"),
-    _model("mla", "A model with latent attention", "use_mla"),
-    _model("mamba", "A model with recurrent layers", "is_hybrid"),
-    _model("mamba", "A model with recurrent layers", "is_attention_free"),
+    _model("sparse", "A model with sparse attention", "hf_text_config.index_topk"),
+    _model("moe", "A mixture-of-experts model", "is_moe", "vllm-cairn-moe"),
+    _model("mla", "A model with latent attention", "use_mla", "vllm-cairn-mla"),
+    _model("mamba", "A model with recurrent layers", "is_hybrid", "vllm-cairn-mamba"),
+    _model("mamba", "A model with recurrent layers", "is_attention_free", "vllm-cairn-mamba"),
     _model("encoder_decoder", "An encoder-decoder model", "is_encoder_decoder"),
 )
 

@@ -6,16 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn._adapter.attention import attach_attention
+from vllm_cairn._adapter.strict_loading import load_strictly
+from vllm_cairn._compose import composition
 from vllm_cairn._engine import layers
+from vllm_cairn.caches import PagedLayer
 from vllm_cairn.device import Device
 from vllm_cairn.loading import Tensors, WeightLoader
 from vllm_cairn.runner import Model
 from vllm_cairn.settings import Settings
+from vllm_cairn.states import RecurrentLayer
 
 
 class VllmWeightLoader(WeightLoader):
@@ -25,7 +30,18 @@ class VllmWeightLoader(WeightLoader):
         self._config = settings.vllm_config
 
     def load(self, model: torch.nn.Module, read_checkpoint: Callable[[], Tensors]) -> None:
-        get_model_loader(self._config.load_config).load_weights(model, self._config.model_config)
+        loader = get_model_loader(self._config.load_config)
+        if type(loader) is DefaultModelLoader:
+            model.load_weights(read_checkpoint())  # type: ignore[operator]
+        else:
+            loader.load_weights(model, self._config.model_config)
+
+
+def _replace_layers(settings: Settings) -> list[type]:
+    by_name = composition.current().roles("cairn_layers", "layer '{}'", settings=settings)
+    # What `register_oot` fills. It takes a name only once, and a process may start many engines.
+    op_registry_oot.update(by_name)
+    return list(by_name.values())
 
 
 class VllmModel(Model):
@@ -36,12 +52,17 @@ class VllmModel(Model):
         # which raises in a CPU build of torch.
         self._config = device.settings.vllm_config
         model_config = self._config.model_config
-        layers.register_layers()
+        replacements = _replace_layers(device.settings)
         with set_default_torch_dtype(device.settings.dtype):
             with device.torch_device:
                 self.module = initialize_model(self._config)
-            self.attentions = attach_attention(device.settings)
-            loader.load(self.module, self._read_checkpoint)
+            self.cached_layers: dict[str, PagedLayer | RecurrentLayer] = {
+                name: layer
+                for name, layer in self.module.named_modules()
+                if isinstance(layer, PagedLayer | RecurrentLayer)
+            }
+            self.cached_layers |= attach_attention(device.settings, replacements)
+            load_strictly(loader, self.module, self._read_checkpoint, self._config)
             process_weights_after_loading(self.module, model_config, device.torch_device)
         self.module.eval()
         # vLLM reads the head's matrix directly when it is to be applied in another dtype.

@@ -68,7 +68,7 @@ class CairnWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with set_current_vllm_config(self.vllm_config), torch.no_grad():
             self._model = VllmModel(self._device, assembly.weight_loader(self._device))
-        self._caches = Caches(self._device, self._model.attentions)
+        self._caches = Caches(self._device, self._model.cached_layers)
         self._runner, self._parts = assembly.runner(self._device, self._model)
         _log.info("%s", assembly.summary(self._runner, self._parts))
 
@@ -138,8 +138,8 @@ class CairnWorker(WorkerBase):
         self._profiler.step()
         if blocks := scheduler_output.new_block_ids_to_zero:
             self._caches.zero(blocks)
-        if copies := scheduler_output.kv_cache_block_copies:
-            self._caches.copy([c.src_block_id for c in copies], [c.dst_block_id for c in copies])
+        for copy in scheduler_output.kv_cache_block_copies or ():
+            self._caches.copy(copy.src_block_id, copy.dst_block_id)
         try:
             self._runner.start(messages.read_schedule(scheduler_output))
         except Exception as error:

@@ -76,6 +76,9 @@ class Composition:
     def features(self) -> set[str]:
         return set(self.roles("cairn_features", "feature '{}'", dict.fromkeys))
 
+    def quantizations(self) -> dict[str, str]:
+        return self.roles("cairn_quantizations", "quantization method '{}'")
+
     def devices(self) -> dict[str, DeviceOffer]:
         return self.roles("cairn_devices", "device '{}'", _offers_by_name)
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from vllm import ir
-from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     UnquantizedEmbeddingMethod,
@@ -50,16 +51,18 @@ def register_norms() -> None:
 
 
 @functools.cache
-def register_layers() -> None:
+def replacements() -> dict[str, type]:
     forwards: dict[type, Any] = {SiluAndMul: _silu_gate, GeluAndMul: _gelu_gate}
     for rotary in _family(RotaryEmbedding):
         # The scaled variants differ only in their table of angles.
         if rotary.forward_native is RotaryEmbedding.forward_native:
             forwards[rotary] = _rotate
-    for layer, forward in forwards.items():
-        replacement: Any = type(layer.__name__, (layer,), {"forward_oot": forward})
-        CustomOp.register_oot(replacement, name=layer.__name__)
-        del replacement.name  # Inherit the name by which `custom_ops` switches the layer.
+    forwards[MRotaryEmbedding] = _rotate_text
+    made = {
+        layer.__name__: type(layer.__name__, (layer,), {"forward_oot": forward})
+        for layer, forward in forwards.items()
+    }
+    return {**made, "GemmaRMSNorm": _OffsetNorm}
 
 
 def _family(layer: Any) -> Iterator[Any]:
@@ -79,7 +82,7 @@ def _gelu_gate(layer: GeluAndMul, x: torch.Tensor) -> torch.Tensor:
 
 
 def _rotate(
-    layer: RotaryEmbedding,
+    layer: Any,
     positions: torch.Tensor,
     query: torch.Tensor,
     key: torch.Tensor | None = None,
@@ -94,6 +97,25 @@ def _rotate(
     return turn(query), None if key is None else turn(key)
 
 
+def _rotate_text(layer: Any, positions: torch.Tensor, *vectors: torch.Tensor) -> Any:
+    """M-RoPE is plain RoPE while positions have one axis."""
+    if positions.dim() == 1:
+        return _rotate(layer, positions, *vectors)
+    return layer.forward_native(positions, *vectors)
+
+
+class _OffsetNorm(GemmaRMSNorm):
+    """Scales by 1 + weight, which vLLM would work out anew in every call."""
+
+    def process_weights_after_loading(self) -> None:
+        self._scale = self.weight.float() + 1
+
+    def forward_oot(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+        if residual is None:
+            return ops.rms_norm(x, self._scale, self.variance_epsilon)
+        return ops.add_rms_norm(x, residual, self._scale, self.variance_epsilon)
+
+
 class _FloatLinear(UnquantizedLinearMethod):
     """The weight format of a linear layer that is not quantized."""
 
@@ -104,7 +126,8 @@ class _FloatLinear(UnquantizedLinearMethod):
     def apply(
         self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        return ops.linear(x, self.weight, bias, x.dtype)
+        # An fp32 matrix in a 16-bit model, such as a router's, is there for its precision.
+        return ops.linear(x, self.weight, bias, torch.promote_types(x.dtype, self.weight.dtype))
 
 
 class _FloatVocabulary(UnquantizedEmbeddingMethod):

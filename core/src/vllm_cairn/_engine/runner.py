@@ -76,7 +76,8 @@ class GenerationRunner(Runner):
             request = self.ledger[request_id]
             kind = Kind.PREFILL if request.computed < request.arrival_length else Kind.DECODE
             rows.append(Row(kind, request, request.computed, count))
-        return Batch(tuple(sorted(rows, key=lambda row: row.kind is Kind.PREFILL)))
+        # Short rows first: a layer may run them together, and each long one by itself.
+        return Batch(tuple(sorted(rows, key=lambda row: (row.kind is Kind.PREFILL, row.count))))
 
     def _run(self, batch: Batch) -> torch.Tensor:
         run: Callable[[Batch], torch.Tensor] = self._forward

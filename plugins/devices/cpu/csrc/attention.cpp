@@ -1,39 +1,18 @@
 // Paged attention, for decode and prefill alike.
 //
-// A block holds 16 tokens: keys as [head][width][token] and values as [head][token][width]. Both
-// products of attention then broadcast one number across 16 contiguous ones.
-//
 // Softmax is computed online, over chunks of keys that start at multiples of kChunk. A query's
 // result therefore does not depend on the queries that it is computed with.
 #include <cmath>
 
-#include "runtime.h"
+#include "pages.h"
 
 namespace cairn {
 namespace {
 
-constexpr int kBlock = 16;  // It is BLOCK in attention.py.
-constexpr int kVectors = kBlock / kLanes;
 constexpr int kRows = kLanes == 4 ? 3 : kTileRows;
 constexpr i64 kChunk = 128;
 // Query heads per task: all of them use each chunk while it is in cache.
 constexpr i64 kQueriesPerTask = 48;
-
-struct Pages {
-  void* keys;
-  void* values;
-  i64 key_block_stride, value_block_stride;
-  Type type;
-  i64 heads, key_width, value_width;
-};
-
-struct Heads {
-  void* data;
-  i64 token_stride, head_stride;
-
-  template <class T>
-  T* at(i64 token, i64 head) const { return (T*)data + token * token_stride + head * head_stride; }
-};
 
 struct CacheWrite {
   Pages pages;
@@ -71,37 +50,14 @@ struct Attention {
   i64 tokens, group;  // `group` query heads share each head of the cache.
   i64 window;         // 0 for none.
   double scale, soft_cap;
+  i64 causal;  // Or else each query sees all of its row.
+  float* lse;  // Null, or [tokens][heads] for the log of each softmax's denominator.
 };
 
 // Consecutive tokens of one row, for one head of the cache.
 struct Task {
   i64 row, head, first_token, tokens;
 };
-
-// sum[row] += the sum over i < count of a[row][i] * b[i][0..16].
-template <int Rows, class T>
-CAIRN_INLINE void accumulate(Floats (&sum)[Rows][kVectors], const float* a, i64 a_stride,
-                             const T* b, i64 b_stride, i64 count) {
-  for (i64 i = 0; i < count; ++i, b += b_stride) {
-    Floats wide[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) wide[v] = load(b + v * kLanes);
-#pragma GCC unroll 12
-    for (int row = 0; row < Rows; ++row) {
-      const Floats factor = splat(a[row * a_stride + i]);
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) sum[row][v] = fused(factor, wide[v], sum[row][v]);
-    }
-  }
-}
-
-template <int Rows>
-CAIRN_INLINE void store_sums(const Floats (&sum)[Rows][kVectors], float* to, i64 stride) {
-#pragma GCC unroll 12
-  for (int row = 0; row < Rows; ++row)
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) store(to + row * stride + v * kLanes, sum[row][v]);
-}
 
 template <class T>
 class Attender {
@@ -132,11 +88,17 @@ class Attender {
       T* out = head_of(a_.out, query);
       for (i64 w = 0; w < pages_.value_width; w += kLanes)
         store(out + w, load(sums_ + query * pages_.value_width + w) * inverse);
+      if (a_.lse)
+        a_.lse[((task_.first_token + query / a_.group) * pages_.heads + task_.head) * a_.group +
+               query % a_.group] = peaks_[query] + std::log(masses_[query]);
     }
   }
 
  private:
-  i64 position(i64 query) const { return first_position_ + query / a_.group; }
+  // The last key that a query sees.
+  i64 position(i64 query) const {
+    return a_.causal ? first_position_ + query / a_.group : a_.lengths[task_.row] - 1;
+  }
 
   i64 oldest(i64 query) const {
     return a_.window ? std::max<i64>(0, position(query) + 1 - a_.window) : 0;
@@ -196,11 +158,9 @@ class Attender {
     for (i64 w = 0; w < value_width; w += kBlock) {
       float* sums = sums_ + first * value_width + w;
       Floats sum[Rows][kVectors];
-#pragma GCC unroll 12
-      for (int row = 0; row < Rows; ++row)
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v)
-          sum[row][v] = load(sums + row * value_width + v * kLanes) * fade[row];
+      start_sums(sum, [&](int row, int v) {
+        return load(sums + row * value_width + v * kLanes) * fade[row];
+      });
       // Exactly `from` to `to`: a stale value could be NaN, which a weight of zero does not hide.
       for (i64 key = from, stop; key < to; key = stop) {
         stop = std::min(to, round_up(key + 1, kBlock));
@@ -218,7 +178,7 @@ class Attender {
     Floats peak = splat(peaks_[query]);
     for (std::int32_t at = 0; at < to - base; at += kLanes) {
       Floats score = load(scores + at);
-      if (cap != 0) score = cap * (2.0f * sigmoid(score * (2 / cap)) - 1.0f);
+      if (cap != 0) score = cap * tanh(score * (1 / cap));
       const Ints key = lane_numbers() + at;
       score = (key >= low) & (key <= high) ? score : splat(-kInfinity);
       store(scores + at, score);

@@ -32,6 +32,22 @@ void parallel_rows(i64 rows, i64 width, const Body& body) {
   });
 }
 
+// A tensor of [tokens][heads][width], by its two strides.
+struct Heads {
+  void* data;
+  i64 token_stride, head_stride;
+
+  template <class T>
+  T* at(i64 token, i64 head) const { return (T*)data + token * token_stride + head * head_stride; }
+};
+
+// The number of rows that a step of `tokens` has.
+inline i64 live_rows(const std::int32_t* query_starts, i64 tokens) {
+  i64 rows = 0;
+  while (query_starts[rows] < tokens) ++rows;
+  return rows;
+}
+
 // Floats that start on a cache line. Declare it thread_local, and it is allocated only to grow.
 class Scratch {
  public:

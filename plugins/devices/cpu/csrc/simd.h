@@ -40,12 +40,13 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 struct Bf16 { std::uint16_t bits; };
 struct Half { std::uint16_t bits; };
 
-// The numbers are those of DTYPES in _native.py.
-enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2 };
+// The numbers are those of DTYPES in _native.py. Only a packed weight can be kFp4.
+enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2, kFp4 = 3 };
 
 // Calls `body` with a value of the C++ type that `type` names.
 template <class Body>
@@ -82,12 +83,26 @@ CAIRN_INLINE Ints lane_numbers() {
 CAIRN_INLINE Floats load(const float* from) { return read<Floats>(from); }
 CAIRN_INLINE void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
 
+constexpr float kFp4Values[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+// from_fp4 reads the low four bits of each word.
 #if defined(__AVX512F__) && CAIRN_LANES == 16
 
 CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 CAIRN_INLINE Words widen(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 CAIRN_INLINE Floats from_half(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
 CAIRN_INLINE Shorts to_half(Floats x) { return (Shorts)_mm512_cvtps_ph(x, 0); }
+CAIRN_INLINE Words widen(const std::uint8_t* x) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(x)); }
+CAIRN_INLINE Floats from_fp4(Words x) { return _mm512_permutexvar_ps((__m512i)x, load(kFp4Values)); }
+CAIRN_INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
+
+// On some of these processors, one instruction multiplies pairs of bf16 and adds them in fp32.
+#define CAIRN_BF16_PAIRS
+inline bool multiplies_bf16_pairs() { return __builtin_cpu_supports("avx512bf16"); }
+CAIRN_INLINE Floats fused_pairs(Floats a, Floats b, Floats c) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
 
 #elif defined(__AVX2__) && CAIRN_LANES == 8
 
@@ -96,10 +111,37 @@ CAIRN_INLINE Words widen(Shorts x) { return (Words)_mm256_cvtepu16_epi32((__m128
 CAIRN_INLINE Floats from_half(Shorts x) { return _mm256_cvtph_ps((__m128i)x); }
 CAIRN_INLINE Shorts to_half(Floats x) { return (Shorts)_mm256_cvtps_ph(x, 0); }
 
+CAIRN_INLINE Words widen(const std::uint8_t* x) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)x));
+}
+
+CAIRN_INLINE Floats from_fp4(Words x) {
+  return (Floats)((Words)_mm256_permutevar8x32_ps(load(kFp4Values), (__m256i)x) | (x >> 3 << 31));
+}
+
+CAIRN_INLINE float sum_of(Floats x) {
+  const __m128 four = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  const __m128 two = four + _mm_movehl_ps(four, four);
+  return two[0] + two[1];
+}
+
 #else
 
 CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 CAIRN_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+CAIRN_INLINE Words widen(const std::uint8_t* x) { return __builtin_convertvector(read<Bytes>(x), Words); }
+
+CAIRN_INLINE Floats from_fp4(Words x) {
+  Floats values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = kFp4Values[x[lane] & 15];
+  return values;
+}
+
+CAIRN_INLINE float sum_of(Floats x) {
+  for (int half = kLanes / 2; half > 0; half /= 2)
+    for (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
+  return x[0];
+}
 
 CAIRN_INLINE Floats from_half(Shorts x) {
   const Words magnitude = widen(x) & 0x7fff, sign = (widen(x) & 0x8000) << 16;
@@ -154,13 +196,12 @@ CAIRN_INLINE void store(T* to, Floats value, i64 left) {
   std::memcpy(to, padded, left * sizeof(T));
 }
 
-CAIRN_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
-
-CAIRN_INLINE float sum_of(Floats x) {
-  for (int half = kLanes / 2; half > 0; half /= 2)
-    for (int lane = 0; lane < half; ++lane) x[lane] += x[lane + half];
-  return x[0];
+template <class T>
+void convert(const T* from, float* to, i64 count) {
+  for (i64 at = 0; at < count; at += kLanes) store(to + at, load(from + at, count - at), count - at);
 }
+
+CAIRN_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 CAIRN_INLINE float max_of(Floats x) {
   float top = x[0];
@@ -183,5 +224,14 @@ CAIRN_INLINE Floats exp(Floats x) {
 }
 
 CAIRN_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+CAIRN_INLINE Floats tanh(Floats x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }
+
+CAIRN_INLINE Floats softplus(Floats x) {
+  // log(1 + y) is 2 atanh(y / (2 + y)), whose series is short for y up to 1.
+  const Floats y = exp(x > 0.0f ? -x : x), z = y / (2.0f + y);
+  Floats series = {};
+  for (int odd = 15; odd > 0; odd -= 2) series = fused(series, z * z, splat(2.0f / odd));
+  return fused(series, z, larger(x, Floats{}));
+}
 
 }  // namespace cairn

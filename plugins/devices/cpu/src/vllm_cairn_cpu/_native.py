@@ -21,6 +21,11 @@ def library_path(instruction_set: str) -> Path:
     return Path(__file__).parent / "_lib" / f"{instruction_set}.so"
 
 
+def heads(x: torch.Tensor) -> tuple[Field, ...]:
+    """The fields of a Heads."""
+    return x, x.stride(0), x.stride(1)
+
+
 class Library:
     """One build of the kernels."""
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from typing import Any, Literal
 
 import attrs
@@ -32,12 +31,10 @@ def adopt_variables(settings: Settings) -> None:
         config.additional_config = {"cpu_threads": int(threads), **config.additional_config}
 
     if space := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
-        if not re.fullmatch(r"\d+(\.\d+)?", space):
-            raise StartupError(f"VLLM_CPU_KVCACHE_SPACE is '{space}'.", "Give a number of GiB.")
+        if not space.isdecimal():  # vLLM reads it too, as an integer.
+            raise StartupError(f"VLLM_CPU_KVCACHE_SPACE is '{space}'.", "Give whole GiB.")
         cache = config.cache_config
-        cache.kv_cache_memory_bytes = (
-            cache.kv_cache_memory_bytes or int(float(space) * 2**30) or None
-        )
+        cache.kv_cache_memory_bytes = cache.kv_cache_memory_bytes or int(space) << 30 or None
 
     if "VLLM_CPU_OMP_THREADS_BIND" in os.environ:
         _log.warning("VLLM_CPU_OMP_THREADS_BIND has no effect: choose cores with taskset instead.")

@@ -1,10 +1,10 @@
 """The native kernels, under the names of the operations that they implement."""
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_cpu._kernels import attention, linear, rowwise, sampling
+from vllm_cairn_cpu._kernels import attention, experts, kimi, latent, linear, recurrent, rowwise, sampling
 from vllm_cairn_cpu._native import Library
 
 
 def kernels_of(library: Library) -> list[Kernel]:
-    modules = linear, rowwise, attention, sampling
+    modules = linear, rowwise, attention, latent, recurrent, experts, kimi, sampling
     return [kernel for module in modules for kernel in module.kernels(library)]

@@ -1,11 +1,11 @@
-"""Paged attention, over the cache layout that attention.cpp describes."""
+"""Paged attention, over the cache layout that pages.h describes."""
 
 import torch
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import CacheLayout, CacheShape, PagedCache
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_cpu._native import DTYPES, Field, Library
+from vllm_cairn_cpu._native import DTYPES, Field, Library, heads
 
 BLOCK = 16
 
@@ -20,7 +20,7 @@ def kernels(library: Library) -> list[Kernel]:
     def cache_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> None:
         library.launch(
             "cache_write",
-            *(*_pages(cache), *_heads(key), *_heads(value)),
+            *(*pages(cache.keys, cache.values), *heads(key), *heads(value)),
             *(cache.index.slots, key.shape[0]),
         )
 
@@ -30,19 +30,19 @@ def kernels(library: Library) -> list[Kernel]:
         index = cache.index
         library.launch(
             "attention",
-            *(*_pages(cache), *_heads(query), *_heads(out)),
+            *(*pages(cache.keys, cache.values), *heads(query), *heads(out)),
             *(index.blocks, index.blocks.stride(0), index.query_starts, index.lengths),
             *(query.shape[0], shape.heads // shape.kv_heads, shape.window or 0),
-            *(float(shape.scale), float(shape.soft_cap or 0)),
+            *(float(shape.scale), float(shape.soft_cap or 0), True, None),
         )
 
     return [
-        Kernel("cache_write", "cpu", cache_write, lambda k, v, cache: _takes(cache, k, v)),
-        Kernel("paged_attention", "cpu", paged_attention, lambda q, c, _, out: _takes(c, q, out)),
+        Kernel("cache_write", "cpu", cache_write, lambda k, v, cache: takes(cache, k, v)),
+        Kernel("paged_attention", "cpu", paged_attention, lambda q, c, _, out: takes(c, q, out)),
     ]
 
 
-def _takes(cache: PagedCache, like_key: torch.Tensor, like_value: torch.Tensor) -> bool:
+def takes(cache: PagedCache, like_key: torch.Tensor, like_value: torch.Tensor) -> bool:
     keys, values = cache.keys, cache.values
     return (
         keys.dtype in DTYPES
@@ -54,11 +54,6 @@ def _takes(cache: PagedCache, like_key: torch.Tensor, like_value: torch.Tensor) 
     )
 
 
-def _pages(cache: PagedCache) -> tuple[Field, ...]:
-    keys, values = cache.keys, cache.values
+def pages(keys: torch.Tensor, values: torch.Tensor) -> tuple[Field, ...]:
     sizes = *keys.shape[2:], values.shape[3]
     return keys, values, keys.stride(0), values.stride(0), DTYPES[keys.dtype], *sizes
-
-
-def _heads(x: torch.Tensor) -> tuple[Field, ...]:
-    return x, x.stride(0), x.stride(1)

@@ -1,0 +1,132 @@
+"""Holding a checkpoint against the model that it fills.
+
+vLLM's model classes let much pass: a missing matrix or expert stays random, an oversized tensor is
+cut to fit, and a stray bias is dropped. Each class maps names in its own way, so this watches the
+copies that loading makes instead.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import VllmConfig
+
+from vllm_cairn.errors import StartupError
+from vllm_cairn.loading import Tensors, WeightLoader
+
+_REMEDY = "Check that the files are whole, and that config.json belongs to them."
+_FILLS = torch.ops.aten.fill_, torch.ops.aten.zero_
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+def load_strictly(
+    loader: WeightLoader, model: torch.nn.Module, read: Callable[[], Tensors], config: VllmConfig
+) -> None:
+    """Run `loader`, and refuse a tensor that is missing, extra or misshapen."""
+    watch = _Watch(model)
+
+    def refuse(name: str, fault: str) -> StartupError:
+        shape = list(watch.shapes[name])
+        return StartupError(f"{name} {shape} in {_files(config, name)} {fault}.", _REMEDY)
+
+    try:
+        with watch:
+            loader.load(model, lambda: watch.one_by_one(read()))
+    except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
+        if isinstance(error, StartupError | torch.OutOfMemoryError) or watch.current is None:
+            raise
+        cause = " ".join(str(error).split()).split(". ")[0][:200] or "its shape is wrong"
+        raise refuse(watch.current[0], f"does not fit the model: {cause.rstrip('.')}") from error
+    if not watch.shapes:
+        return  # The weights came from elsewhere, as with --load-format dummy.
+
+    used = {name for names in watch.sources.values() for name in names}
+    for name, shape in watch.shapes.items():
+        if 0 < watch.read[name] < shape.numel():
+            raise refuse(name, "is larger than its place in the model")
+        if name.endswith(".bias") and name not in used and name[:-4] + "weight" in used:
+            raise refuse(name, "has no place in the model")
+    if unfilled := watch.unfilled():
+        if missing := [name for each in unfilled for name in watch.lacking(each, unfilled)]:
+            more = f" and {len(missing) - 3} more" * (len(missing) > 3)
+            names = ", ".join(missing[:3]) + more
+            raise StartupError(f"{_files(config, missing[0])} lacks {names}.", _REMEDY)
+        smallest = min(watch.sources[unfilled[0]], key=lambda name: watch.shapes[name].numel())
+        raise refuse(smallest, f"and the tensors beside it leave part of {unfilled[0]} empty")
+
+
+class _Watch(TorchDispatchMode):
+    """Counts the elements that each tensor gives, and that each parameter gets."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._model = model
+        self._names = {_storage(each): name for name, each in model.named_parameters()}
+        self._written: Counter[str] = Counter()
+        self.current: tuple[str, torch.Tensor] | None = None
+        self.shapes: dict[str, torch.Size] = {}
+        self.read: Counter[str] = Counter()
+        self.sources: defaultdict[str, set[str]] = defaultdict(set)
+
+    def one_by_one(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            self.current, self.shapes[name] = (name, tensor), tensor.shape
+            yield name, tensor
+            self.current = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        copies = func is torch.ops.aten.copy_.default
+        if (copies or func.overloadpacket in _FILLS) and _storage(args[0]) in self._names:
+            parameter = self._names[_storage(args[0])]
+            self._written[parameter] += args[0].numel()
+            if copies and self.current:
+                name, tensor = self.current
+                self.sources[parameter].add(name)
+                if 0 <= args[1].data_ptr() - tensor.data_ptr() < tensor.nbytes:
+                    self.read[name] += args[1].numel()
+        return func(*args, **(kwargs or {}))
+
+    def unfilled(self) -> list[str]:
+        """A parameter that was given other memory counts as filled."""
+        return [
+            name
+            for name, each in self._model.named_parameters()
+            if self._names.get(_storage(each)) == name and self._written[name] < each.numel()
+        ]
+
+    def lacking(self, parameter: str, unfilled: list[str]) -> list[str]:
+        """The checkpoint's names for what `parameter` lacks, going by a layer that has it all."""
+        layer = _LAYER_NUMBER.search(parameter)
+        for peer, names in self.sources.items() if layer else ():
+            if layer and peer not in unfilled and _LAYER_NUMBER.sub(layer[0], peer, 1) == parameter:
+                wanted = {_LAYER_NUMBER.sub(layer[0], name, 1) for name in names}
+                return sorted(wanted - set(self.shapes))
+        return [] if self.sources[parameter] else [parameter]
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _files(config: VllmConfig, tensor: str) -> str:
+    """The file that has `tensor`. If none does, the one with the names most like it."""
+    model = config.model_config
+    folder = Path(model.model)
+    if not folder.is_dir():
+        cache = config.load_config.download_dir
+        place = {"revision": model.revision, "cache_dir": cache, "local_files_only": True}
+        folder = Path(snapshot_download(model.model, **place))  # type: ignore[call-overload]
+
+    def likeness(file: Path) -> int:
+        with safe_open(file, "pt") as opened:
+            names = opened.keys()
+        return max((len(commonprefix([tensor, name])) for name in names), default=0)
+
+    return str(max(sorted(folder.glob("*.safetensors")), key=likeness, default=folder))

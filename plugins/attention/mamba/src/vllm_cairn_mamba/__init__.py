@@ -1,0 +1,39 @@
+"""Recurrent layers: Mamba2, Gated DeltaNet and KDA."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_cairn import hookimpl
+from vllm_cairn_mamba._flags import is_recurrent, refuse_unused_flags
+
+if TYPE_CHECKING:
+    from vllm_cairn.checks import Example
+    from vllm_cairn.settings import Settings
+
+
+@hookimpl
+def cairn_features() -> list[str]:
+    return ["mamba"]
+
+
+@hookimpl
+def cairn_configure(settings: Settings) -> None:
+    if is_recurrent(settings):
+        refuse_unused_flags(settings)
+
+
+@hookimpl
+def cairn_layers(settings: Settings) -> dict[str, type]:
+    if not is_recurrent(settings):
+        return {}  # Importing vLLM's layers would only delay the start.
+    from vllm_cairn_mamba._vllm import REPLACEMENTS
+
+    return REPLACEMENTS
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_mamba._examples import EXAMPLES
+
+    return EXAMPLES

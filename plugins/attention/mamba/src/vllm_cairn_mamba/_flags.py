@@ -1,0 +1,40 @@
+"""vLLM's flags for recurrent layers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vllm_cairn import StartupError
+
+if TYPE_CHECKING:
+    from vllm_cairn.settings import Settings
+
+_BACKEND_KEYS = "gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend"
+
+
+def is_recurrent(settings: Settings) -> bool:
+    model = settings.vllm_config.model_config
+    return bool(model.is_hybrid or model.is_attention_free)
+
+
+def refuse_unused_flags(settings: Settings) -> None:
+    config: Any = settings.vllm_config
+    cache = config.cache_config
+    if cache.enable_prefix_caching and cache.mamba_block_size != cache.block_size:
+        raise StartupError(
+            "--mamba-block-size is given, but a state's block is as long as the attention's.",
+            "Give --block-size instead.",
+        )
+    if getattr(cache, "mamba_cache_mode", None) == "all":  # vLLM 0.34 has it.
+        raise StartupError(
+            "States are kept only where a step ends, but --mamba-cache-mode is 'all'.",
+            "Start without it.",
+        )
+    defaults = vars(type(config.mamba_config)())
+    chosen = [key for key, value in vars(config.mamba_config).items() if value != defaults[key]]
+    chosen += [key for key in _BACKEND_KEYS if config.additional_config.get(key, "auto") != "auto"]
+    if chosen:
+        raise StartupError(
+            f"The recurrent layers' setting '{chosen[0]}' is for vLLM's GPU kernels.",
+            "Start without its flag.",
+        )

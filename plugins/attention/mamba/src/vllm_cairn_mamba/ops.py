@@ -1,0 +1,173 @@
+"""The portable definitions of recurrent layers.
+
+Each reads and updates the state in its row's block. A padding row changes no state, and what it
+returns is finite but means nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Literal
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_cairn.capture import outside_graph
+from vllm_cairn.kernels import Operation
+from vllm_cairn.states import StateIndex
+from vllm_cairn_mamba import _chunks
+
+Gating = Literal["silu", "sigmoid", "silu_first"]
+
+
+@Operation
+def convolve(
+    x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: StateIndex
+) -> Tensor:
+    """The SiLU of a causal convolution of each channel of `x`, which is [tokens, channels].
+
+    `taps` is fp32 [width, channels], for the oldest token first. `windows` has each block's latest
+    width - 1 inputs.
+    """
+
+    def activate(sums: Tensor) -> Tensor:
+        return functional.silu(sums if bias is None else sums + bias)
+
+    def single_tokens(x: Tensor) -> Tensor:
+        blocks = index.blocks[: len(x)].long()
+        earlier = windows[blocks]
+        seen = torch.cat([earlier, x[:, None].to(windows.dtype)], dim=1)
+        windows[blocks] = torch.where(blocks[:, None, None] > 0, seen[:, 1:], earlier)
+        return activate((seen * taps).sum(1))
+
+    def one_row(block: int, x: Tensor) -> Tensor:
+        seen = torch.cat([windows[block].to(x.dtype), x])
+        if block:
+            windows[block] = seen[len(x) :]
+        sums = seen[: len(x)] * taps[0]
+        for age in range(1, len(taps)):
+            sums.addcmul_(seen[age : age + len(x)], taps[age])
+        return activate(sums)
+
+    return _by_rows(index, single_tokens, one_row, x.new_empty(x.shape), x)
+
+
+@attrs.frozen
+class Forgetting:
+    """How fast a state fades. `rate` and `bias` are fp32, with a value for each decay.
+
+    With z = input + bias, the log of a decay is `-rate * step`, where the step is softplus(z) held
+    within `step_limits`. With a `floor`, it is `floor * sigmoid(rate * z)` instead.
+    """
+
+    rate: Tensor
+    bias: Tensor
+    floor: float | None = None
+    step_limits: tuple[float, float] = (0.0, torch.inf)
+
+
+@Operation
+def gates(
+    forget: Tensor, forgetting: Forgetting, write: Tensor | None, write_scale: float
+) -> tuple[Tensor, Tensor]:
+    """The fp32 log decays and strengths for `recur`, from [tokens, decays] and [tokens, heads].
+
+    A strength is `write_scale * sigmoid(write)`. Without `write` it is the step, as in Mamba2.
+    """
+    z = forget.float() + forgetting.bias
+    step = functional.softplus(z).clamp(*forgetting.step_limits)
+    strength = step if write is None else write_scale * write.float().sigmoid()
+    if forgetting.floor is None:
+        return -forgetting.rate * step, strength
+    return forgetting.floor * (forgetting.rate * z).sigmoid(), strength
+
+
+@Operation
+def recur(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    strength: Tensor,
+    corrects: bool,
+    skip: Tensor | None,
+    states: Tensor,
+    index: StateIndex,
+) -> Tensor:
+    """A linear recurrence over [tokens, heads, width]. Runs of heads share a query and a key.
+
+    A head's state S is [value width, key width]. Each token does, in fp32:
+
+        S = S * exp(log_decay)      one decay for each head, or for each key channel of it
+        u = strength * (value - S key if it corrects, else value)
+        S = S + u key^T
+        result = S query + skip * value
+    """
+    sharing = value.shape[1] // key.shape[1]
+
+    def widened(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        shared = (x[:, :, None].expand(-1, -1, sharing, -1).flatten(1, 2) for x in (query, key))
+        return tuple(x.float() for x in (*shared, value))
+
+    def with_skip(result: Tensor, value: Tensor) -> Tensor:
+        return result if skip is None else result + skip[:, None] * value
+
+    def single_tokens(*inputs: Tensor) -> Tensor:
+        query, key, value, log_decay, strength = *widened(*inputs[:3]), *inputs[3:]
+        blocks = index.blocks[: len(value)].long()
+        earlier = states[blocks]
+        state = earlier * log_decay.exp()[:, :, None]
+        recalled = (state * key[:, :, None]).sum(-1) if corrects else 0
+        state += (strength[..., None] * (value - recalled))[..., None] * key[:, :, None]
+        live = blocks[:, None, None, None] > 0
+        states[blocks] = torch.where(live, state.to(states.dtype), earlier)
+        return with_skip((state * query[:, :, None]).sum(-1), value)
+
+    def one_row(block: int, *inputs: Tensor) -> Tensor:
+        result, state = _chunks.scan(
+            states[block].float(), *widened(*inputs[:3]), *inputs[3:], corrects=corrects
+        )
+        if block:
+            states[block] = state
+        return with_skip(result, inputs[2])
+
+    inputs = query, key, value, log_decay, strength
+    return _by_rows(index, single_tokens, one_row, value.new_empty(value.shape), *inputs)
+
+
+def _by_rows(
+    index: StateIndex,
+    single_tokens: Callable[..., Tensor],
+    one_row: Callable[..., Tensor],
+    out: Tensor,
+    *inputs: Tensor,
+) -> Tensor:
+    """Rows of one token go together, with no need of the host. Each longer row goes by itself."""
+    if index.longest_row == 1:
+        return out.copy_(single_tokens(*inputs))
+
+    def run(out: Tensor, *inputs: Tensor) -> None:
+        if short := index.short_rows(1):
+            out[:short] = single_tokens(*(x[:short] for x in inputs))
+        spans = pairwise(index.host_query_starts[short:])
+        for block, (start, stop) in zip(index.host_blocks[short:], spans, strict=True):
+            out[start:stop] = one_row(block, *(x[start:stop] for x in inputs))
+
+    outside_graph(run, out, *inputs)
+    return out
+
+
+@Operation
+def gated_norm(x: Tensor, gate: Tensor, scale: Tensor, epsilon: float, gating: Gating) -> Tensor:
+    """The RMS norm of [tokens, heads, width], times an activation of `gate`.
+
+    "silu_first" gates before the norm. `scale` is fp32 [heads or 1, width].
+    """
+    opening = gate.float().sigmoid() if gating == "sigmoid" else functional.silu(gate.float())
+    gated = x * opening
+    measured = gated if gating == "silu_first" else x.float()
+    inverse = torch.rsqrt(measured.square().mean(-1, keepdim=True) + epsilon)
+    return (gated * inverse * scale).to(x.dtype)

@@ -1,0 +1,104 @@
+"""The stateful middle of a recurrent layer: a short convolution, and then the recurrence."""
+
+from __future__ import annotations
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from vllm_cairn.ops import rms_norm
+from vllm_cairn.states import RecurrentLayer, StatePart
+from vllm_cairn_mamba import ops
+
+__all__ = ["DeltaRule", "RecurrenceShape", "SelectiveScan"]
+
+
+@attrs.frozen
+class RecurrenceShape:
+    """Each run of `heads // key_heads` heads shares a query and a key."""
+
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    convolution_width: int
+    window_dtype: torch.dtype
+    state_dtype: torch.dtype
+
+
+class _Recurrence(nn.Module, RecurrentLayer):
+    def __init__(self, shape: RecurrenceShape) -> None:
+        super().__init__()
+        self._shape = shape
+        self._keys = shape.key_heads * shape.key_width
+        self._values = shape.heads * shape.value_width
+        channels = 2 * self._keys + self._values
+        self.state_parts = (
+            StatePart((shape.heads, shape.value_width, shape.key_width), shape.state_dtype),
+            StatePart((shape.convolution_width - 1, channels), shape.window_dtype),
+        )
+
+    def _take_filters(self, filters: Tensor, bias: Tensor | None) -> None:
+        self._taps = filters.flatten(1).float().T.contiguous()
+        self._bias = None if bias is None else bias.float()
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        return ops.convolve(x, self._taps, self._bias, self.states.parts[1], self.states.index)
+
+    def _recur(
+        self,
+        vectors: tuple[Tensor, Tensor, Tensor],
+        gates: tuple[Tensor, Tensor],
+        corrects: bool,
+        skip: Tensor | None,
+    ) -> Tensor:
+        heads, states = self._shape.heads, self.states
+        log_decay = gates[0].unflatten(1, (heads, -1))
+        return ops.recur(
+            *vectors, log_decay, gates[1], corrects, skip, states.parts[0], states.index
+        )
+
+
+class DeltaRule(_Recurrence):
+    """Gated DeltaNet, or KDA if there is a decay for each key channel."""
+
+    def take_weights(
+        self, filters: Tensor, forgetting: ops.Forgetting, write_scale: float = 1.0
+    ) -> None:
+        """Call it once they are loaded. `filters` is the convolution's [channels, 1, width]."""
+        self._take_filters(filters, None)
+        self._forgetting, self._write_scale = forgetting, write_scale
+        # Keys get length 1, and queries 1 / sqrt(width): an RMS norm does that with these scales.
+        width = self._shape.key_width
+        self._key_scale = filters.new_full((width,), width**-0.5, dtype=torch.float32)
+        self._query_scale = self._key_scale.square()
+
+    def forward(self, x: Tensor, forget: Tensor, write: Tensor) -> Tensor:
+        """`x` has the queries, keys and values side by side. Returns [tokens, heads, width]."""
+        shape = self._shape
+        query, key, value = self._convolve(x).split([self._keys, self._keys, self._values], dim=1)
+        query, key = (
+            rms_norm(each.unflatten(1, (shape.key_heads, -1)), scale, 1e-6 / shape.key_width)
+            for each, scale in ((query, self._query_scale), (key, self._key_scale))
+        )
+        gates = ops.gates(forget, self._forgetting, write, self._write_scale)
+        return self._recur((query, key, value.unflatten(1, (shape.heads, -1))), gates, True, None)
+
+
+class SelectiveScan(_Recurrence):
+    """Mamba2. Its C, B and x are the queries, keys and values here, and its D the skip."""
+
+    def take_weights(
+        self, filters: Tensor, bias: Tensor | None, forgetting: ops.Forgetting, skip: Tensor
+    ) -> None:
+        """Call it once they are loaded. `filters` is the convolution's [channels, 1, width]."""
+        self._take_filters(filters, bias)
+        self._forgetting, self._skip = forgetting, skip.float()
+
+    def forward(self, x: Tensor, step: Tensor) -> Tensor:
+        """`x` has the values, keys and queries side by side. Returns [tokens, heads, width]."""
+        shape = self._shape
+        value, key, query = self._convolve(x).split([self._values, self._keys, self._keys], dim=1)
+        query, key = (each.unflatten(1, (shape.key_heads, -1)) for each in (query, key))
+        vectors = query, key, value.unflatten(1, (shape.heads, -1))
+        return self._recur(vectors, ops.gates(step, self._forgetting, None, 1.0), False, self._skip)

@@ -1,0 +1,32 @@
+"""Multi-head latent attention."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_cairn import hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.checks import Example
+    from vllm_cairn.settings import Settings
+
+
+@hookimpl
+def cairn_features() -> list[str]:
+    return ["mla"]
+
+
+@hookimpl
+def cairn_layers(settings: Settings) -> dict[str, type]:
+    if not settings.vllm_config.model_config.use_mla:
+        return {}
+    from vllm_cairn_mla._vllm import Wrapper
+
+    return {"MultiHeadLatentAttentionWrapper": Wrapper}
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_mla._examples import EXAMPLES
+
+    return EXAMPLES

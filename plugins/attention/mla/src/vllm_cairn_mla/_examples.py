@@ -1,0 +1,110 @@
+"""What `cairn check` runs, at DeepSeek's widths."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from vllm_cairn.caches import CacheShape, PagedCache, PageIndex, lay_out_pages
+from vllm_cairn.checks import Example, noise, row_over
+from vllm_cairn.device import Device
+from vllm_cairn.step import Batch
+from vllm_cairn_mla import ops
+from vllm_cairn_paged.ops import cache_write
+
+_BLOCK = 128
+_BLOCKS = (5, 2), (1, 6), (4, 3)
+_HIDDEN, _QUERY_RANK, _LATENT, _PLAIN, _ROTARY = 6144, 1536, 512, 128, 64
+
+Spans = Sequence[tuple[int, int]]
+"""Each row's first position and token count."""
+
+
+def _step(cache: PagedCache, spans: Spans) -> Batch:
+    rows = (row_over(blocks, *span) for blocks, span in zip(_BLOCKS, spans, strict=True))
+    view = Batch(tuple(rows)).padded([1])
+    cache.index.update(view)
+    return view
+
+
+def _filled_cache(device: Device, spans: Spans) -> tuple[PagedCache, Batch]:
+    shape = CacheShape(1, _LATENT, _ROTARY, device.settings.dtype)
+    layout = device.cache_layout(shape, _BLOCK)
+    pages = device.allocate(7 * _BLOCK * shape.token_bytes).view(7, -1)
+    index = PageIndex(device, 0, _BLOCK, layout.block_size)
+    cache = PagedCache(*lay_out_pages(pages, shape, layout, _BLOCK), index)
+    size = _step(cache, [(0, start + count) for start, count in spans]).size
+    cache_write(noise(device, size, 1, _LATENT), noise(device, size, 1, _ROTARY), cache)
+    return cache, _step(cache, spans)
+
+
+def _attend(heads: int, spans: Spans, device: Device) -> Callable[[], torch.Tensor]:
+    cache, view = _filled_cache(device, spans)
+    query, rotary = (noise(device, view.size, heads, width) for width in (_LATENT, _ROTARY))
+
+    def run() -> torch.Tensor:
+        out = torch.empty_like(query)
+        ops.latent_attention(query, rotary, cache, 0.08, out)
+        return out
+
+    return run
+
+
+def _per_head(device: Device) -> Callable[[], torch.Tensor]:
+    weight = ops.pack_heads(noise(device, 6, _LATENT, _PLAIN))
+    x, out = noise(device, 9, 6, _PLAIN + _ROTARY), noise(device, 9, 6, _LATENT)
+
+    def run() -> torch.Tensor:
+        ops.per_head(x[..., :_PLAIN], weight, out)
+        return out
+
+    return run
+
+
+def _span(causal: bool, device: Device) -> Callable[[], torch.Tensor]:
+    query, key = (noise(device, 70, 3, _PLAIN + _ROTARY) for _ in range(2))
+    value = noise(device, 70, 3, _PLAIN)
+
+    def run() -> torch.Tensor:
+        out, mass = ops.span_attention(query if causal else query[:19], key, value, 0.1, causal)
+        return torch.cat([out.float(), mass[..., None]], dim=-1)
+
+    return run
+
+
+def _preprocess(device: Device) -> Callable[[], torch.Tensor]:
+    cache, view = _filled_cache(device, _DECODE)
+    phases = 7 * torch.rand(256, _ROTARY // 2)
+    angles = torch.cat([phases.cos(), phases.sin()], dim=1).to(device.settings.dtype)
+    plain = ops.Projections(
+        query_down=noise(device, _QUERY_RANK, _HIDDEN) / 64,
+        query_scale=noise(device, _QUERY_RANK),
+        query_up=noise(device, 2 * (_PLAIN + _ROTARY), _QUERY_RANK) / 32,
+        latent_down=noise(device, _LATENT + _ROTARY, _HIDDEN) / 64,
+        latent_scale=noise(device, _LATENT),
+        key_up=noise(device, 2, _PLAIN, _LATENT) / 8,
+        angles=angles.to(device.torch_device),
+        epsilon=1e-6,
+    )
+    projections = ops.fuse_projections(plain) or plain
+    hidden, positions = noise(device, view.size, _HIDDEN), device.upload(view.positions)
+
+    def run() -> torch.Tensor:
+        queries = ops.preprocess(hidden, positions, projections, cache)
+        parts = *queries, cache.keys.flatten(0, 1)[_BLOCK:], cache.values.flatten(0, 1)[_BLOCK:]
+        return torch.cat([part.flatten() for part in parts])
+
+    return run
+
+
+_DECODE = (200, 1), (0, 1), (127, 1)
+
+EXAMPLES = [
+    Example("per_head", "a slice of each head", _per_head),
+    Example("latent_attention", "decode, 16 heads", partial(_attend, 16, _DECODE)),
+    Example("latent_attention", "decode, 12 heads", partial(_attend, 12, _DECODE)),
+    Example("latent_attention", "short rows", partial(_attend, 4, ((120, 16), (0, 3), (9, 1)))),
+    Example("span_attention", "causal", partial(_span, True)),
+    Example("span_attention", "over earlier tokens", partial(_span, False)),
+    Example("preprocess", "decode", _preprocess),
+]

@@ -1,0 +1,107 @@
+"""What takes the place of vLLM's latent attention."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
+
+from vllm_cairn import StartupError
+from vllm_cairn.ops import rotate
+from vllm_cairn_mla import ops
+from vllm_cairn_mla.attention import LatentAttention, LatentShape
+
+
+class Wrapper(MultiHeadLatentAttentionWrapper):
+    """A subclass only so that vLLM's registry takes it. The model owns the projections."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        scale: float,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        q_lora_rank: int | None,
+        kv_lora_rank: int,
+        mla_modules: Any,
+        *_: object,
+        **options: object,
+    ) -> None:
+        nn.Module.__init__(self)
+        if mla_modules.is_sparse or options.get("non_causal_multi_token_decode"):
+            raise StartupError(
+                "The model's latent attention is sparse or not causal, which vllm-cairn-mla "
+                "does not implement.",
+                "Serve another model.",
+            )
+        self._layers = mla_modules
+        self._query_rank = q_lora_rank
+        self._shape = LatentShape(
+            num_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, scale
+        )
+        self.attention = LatentAttention(self._shape, mla_modules.kv_b_proj)
+        config = get_current_vllm_config().model_config.hf_text_config
+        # vLLM's DeepSeek class does not read this key, which transformers does.
+        self._adjacent = getattr(config, "rope_interleave", True) and not getattr(
+            mla_modules.rotary_emb, "is_neox_style", True
+        )
+        self._fusable = not getattr(config, "llama_4_scaling", None)
+        self._fused: ops.Projections | None = None
+
+    def process_weights_after_loading(self) -> None:
+        layers, rank = self._layers, self._query_rank
+        if self._fusable and rank and self._adjacent:
+            projections = ops.Projections(
+                query_down=layers.fused_qkv_a_proj.weight.data[:rank],
+                query_scale=layers.q_a_layernorm.weight.data,
+                query_up=layers.q_b_proj.weight.data,
+                latent_down=layers.fused_qkv_a_proj.weight.data[rank:],
+                latent_scale=layers.kv_a_layernorm.weight.data,
+                key_up=self.attention.expansions()[0],
+                angles=layers.rotary_emb.cos_sin_cache,
+                epsilon=layers.kv_a_layernorm.variance_epsilon,
+            )
+            self._fused = ops.fuse_projections(projections)
+
+    def forward(
+        self,
+        positions: Tensor,
+        hidden_states: Tensor,
+        llama_4_scaling: Tensor | None = None,
+        skip_o_proj: bool = False,
+    ) -> Tensor:
+        attention, layers = self.attention, self._layers
+        if self._fused and attention.absorbs_all:
+            queries = ops.preprocess(hidden_states, positions, self._fused, attention.cache)
+            out = attention.attend_absorbed(*queries).flatten(1)
+        else:
+            out = attention(*self._project(positions, hidden_states, llama_4_scaling)).flatten(1)
+        if gate := getattr(layers, "g_proj", None):
+            out = out * gate(hidden_states)[0].sigmoid()
+        return out if skip_o_proj else layers.o_proj(out)[0]  # type: ignore[no-any-return]
+
+    def _project(self, positions: Tensor, x: Tensor, scaling: Tensor | None) -> tuple[Tensor, ...]:
+        layers, shape, rank = self._layers, self._shape, self._query_rank
+        if rank is None:
+            query, compressed = layers.q_proj(x)[0], layers.kv_a_proj_with_mqa(x)[0]
+        else:
+            both = layers.fused_qkv_a_proj(x)[0]
+            query = layers.q_b_proj(layers.q_a_layernorm(both[:, :rank]))[0]
+            compressed = both[:, rank:]
+        query = query.unflatten(1, (shape.heads, -1))
+        if scaling is not None:
+            query = (query * scaling).to(query.dtype)
+        return (
+            query[..., : shape.plain_width],
+            self._rotate(query[..., shape.plain_width :], positions),
+            layers.kv_a_layernorm(compressed[:, : shape.latent_width])[:, None],
+            self._rotate(compressed[:, None, shape.latent_width :], positions),
+        )
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        if self._layers.rotary_emb is None:
+            return x
+        turned = rotate(x, positions, self._layers.rotary_emb.cos_sin_cache, self._adjacent)
+        return ops.unpaired(turned) if self._fused else turned  # Both paths share the cache.

@@ -1,0 +1,120 @@
+"""The attention between a latent layer's projections."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from vllm_cairn.attention import as_attention
+from vllm_cairn.caches import CacheShape, PagedLayer
+from vllm_cairn.capture import outside_graph
+from vllm_cairn_mla import ops
+from vllm_cairn_paged.ops import cache_write
+
+__all__ = ["LatentAttention", "LatentShape"]
+
+# A row of more tokens expands its latents into keys and values. Ascend absorbs no more at once.
+_ABSORBED_TOKENS = 16
+# Cached latents are expanded a span at a time, so that memory does not grow with the context.
+_SHORTEST_SPAN = 1024
+
+
+@attrs.frozen
+class LatentShape:
+    """A head's key has `plain_width` channels of its own, and `rotary_width` that all share."""
+
+    heads: int
+    latent_width: int
+    plain_width: int
+    rotary_width: int
+    value_width: int
+    scale: float
+
+
+class LatentAttention(nn.Module, PagedLayer):
+    """`expand` is the vLLM linear layer that makes each head's key and value of a latent."""
+
+    def __init__(self, shape: LatentShape, expand: nn.Module) -> None:
+        super().__init__()
+        self._shape = shape
+        self._expand = expand
+        dtype = torch.get_default_dtype()
+        self.cache_shape = CacheShape(1, shape.latent_width, shape.rotary_width, dtype)
+
+    def process_weights_after_loading(self) -> None:
+        key_up, value_up = self.expansions()
+        self._into_latent = ops.pack_heads(key_up.mT)
+        self._out_of_latent = ops.pack_heads(value_up)
+
+    def expansions(self) -> tuple[Tensor, Tensor]:
+        """The matrices for keys and for values, as [heads, width, latent width]."""
+        # By applying the layer, which works in any weight format.
+        device = next(self._expand.parameters()).device
+        identity = torch.eye(self._shape.latent_width, dtype=self.cache_shape.dtype, device=device)
+        key_up, value_up = self._keys_and_values(identity)
+        return key_up.permute(1, 2, 0), value_up.permute(1, 2, 0)
+
+    @property
+    def absorbs_all(self) -> bool:
+        """Whether every row of the current step is short enough for `attend_absorbed`."""
+        return self.cache.index.longest_row <= _ABSORBED_TOKENS
+
+    def forward(self, query: Tensor, rotary: Tensor, latent: Tensor, key: Tensor) -> Tensor:
+        """Takes both parts of each query, and one head of normed latents and rotary keys.
+
+        All are [tokens, heads, width], and so is the result.
+        """
+        cache_write(latent, key, self.cache)
+        if self.absorbs_all:
+            return self.attend_absorbed(self._absorb(query), rotary)
+        out = query.new_empty(*query.shape[:2], self._shape.value_width)
+        outside_graph(self._attend_rows, query, rotary, latent, key, out)
+        return out
+
+    def attend_absorbed(self, query: Tensor, rotary: Tensor) -> Tensor:
+        """The rest of `forward`, for queries as wide as a latent, whose keys are in the cache."""
+        latents = query.new_empty(query.shape)
+        as_attention(ops.latent_attention, query, rotary, self.cache, self._shape.scale, latents)
+        out = query.new_empty(*query.shape[:2], self._shape.value_width)
+        ops.per_head(latents, self._out_of_latent, out)
+        return out
+
+    def _absorb(self, query: Tensor) -> Tensor:
+        absorbed = query.new_empty(*query.shape[:2], self._shape.latent_width)
+        ops.per_head(query, self._into_latent, absorbed)
+        return absorbed
+
+    def _attend_rows(
+        self, query: Tensor, rotary: Tensor, latent: Tensor, key: Tensor, out: Tensor
+    ) -> None:
+        index = self.cache.index
+        short = index.short_rows(_ABSORBED_TOKENS)
+        if tokens := index.host_query_starts[short]:
+            out[:tokens] = self.attend_absorbed(self._absorb(query[:tokens]), rotary[:tokens])
+        for row, span in enumerate(pairwise(index.host_query_starts[short:]), short):
+            own = slice(*span)
+            whole = torch.cat([query[own], rotary[own]], dim=-1)
+            out[own] = self._attend_expanded(row, whole, latent[own], key[own])
+
+    def _attend_expanded(self, row: int, query: Tensor, latent: Tensor, key: Tensor) -> Tensor:
+        def attend(latent: Tensor, key: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+            plain, values = self._keys_and_values(latent[:, 0])
+            keys = torch.cat([plain, key.expand(-1, self._shape.heads, -1)], dim=-1)
+            return ops.span_attention(query, keys, values, self._shape.scale, causal)
+
+        result, mass = attend(latent, key, True)
+        context = self.cache.index.host_lengths[row] - len(query)
+        step = max(len(query), _SHORTEST_SPAN)
+        for start in range(0, context, step):
+            span = ops.read_cache(self.cache, row, start, min(start + step, context))
+            more, more_mass = attend(*span, False)
+            result = result.float().lerp(more.float(), (more_mass - mass).sigmoid()[..., None])
+            mass = torch.logaddexp(mass, more_mass)
+        return result
+
+    def _keys_and_values(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        both = self._expand(latents)[0].unflatten(1, (self._shape.heads, -1))
+        return both[..., : self._shape.plain_width], both[..., self._shape.plain_width :]

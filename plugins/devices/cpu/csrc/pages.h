@@ -1,0 +1,21 @@
+// The paged cache.
+//
+// A block holds 16 tokens: keys as [head][width][token] and values as [head][token][width]. Both
+// products of attention then broadcast one number across 16 contiguous ones.
+#pragma once
+
+#include "strips.h"
+
+namespace cairn {
+
+constexpr int kBlock = kStrip;  // It is BLOCK in attention.py.
+
+struct Pages {
+  void* keys;
+  void* values;
+  i64 key_block_stride, value_block_stride;
+  Type type;
+  i64 heads, key_width, value_width;
+};
+
+}  // namespace cairn

@@ -1,0 +1,39 @@
+// Matrix products with packed weights.
+//
+// A weight is stored as panels of kPanel output columns, with k padded to kDepth and the columns to
+// kGroup. A panel is [k][column]. In bf16 it is [k / 2][column][2], so that a word holds two
+// neighbours in k. In MXFP4 a byte holds them, and the panel ends in its [k / 32][column] scales.
+//
+// Every output is summed in fp32 in order of k, whatever the number of rows or threads. A row's
+// result therefore does not depend on the batch that it is in.
+#pragma once
+
+#include "runtime.h"
+
+namespace cairn {
+
+constexpr int kPanel = 2 * kLanes;
+// These are GROUP and DEPTH in _panels.py.
+constexpr int kGroup = 64, kDepth = 32;
+
+struct Product {
+  const void* x;
+  Type x_type;
+  i64 x_stride;
+  const void* weight;  // One matrix, or a stack of them.
+  Type weight_type;
+  i64 columns, depth;
+  const void* bias;  // Null, or of x's type.
+  void* out;
+  Type out_type;
+  i64 out_stride;
+};
+
+// Rows that meet one matrix of the stack. The offsets are in elements.
+struct Part {
+  i64 matrix, rows, x_offset, out_offset;
+};
+
+void multiply_parts(const Product& product, const Part* parts, i64 count);
+
+}  // namespace cairn

@@ -1,0 +1,121 @@
+// Choosing each token's experts, sorting the tokens by expert, and summing the experts' answers.
+#include <numeric>
+
+#include "runtime.h"
+
+namespace cairn {
+namespace {
+
+struct Route {
+  const float* logits;
+  const float* bias;  // May be null.
+  float* weights;
+  std::int32_t* chosen;
+  i64 tokens, experts, top_k, groups, top_groups, sigmoid, renormalize;
+  double scale;
+};
+
+// The first of the largest, which it strikes out. Without one, as among NaNs, it is 0.
+i64 take_best(float* scores, i64 count) {
+  i64 best = 0;
+  float top = -kInfinity;
+  for (i64 at = 0; at < count; ++at)
+    if (scores[at] > top) top = scores[best = at];
+  scores[best] = -kInfinity;
+  return best;
+}
+
+void strike_out_groups(const Route& a, float* ranks, float* merits) {
+  const i64 size = a.experts / a.groups;
+  for (i64 group = 0; group < a.groups; ++group) {
+    float first = -kInfinity, second = -kInfinity;
+    for (const float* rank = ranks + group * size; rank < ranks + (group + 1) * size; ++rank) {
+      second = std::max(second, std::min(first, *rank));
+      first = std::max(first, *rank);
+    }
+    merits[group] = a.bias && size > 1 ? first + second : first;
+  }
+  for (i64 kept = 0; kept < a.top_groups; ++kept) take_best(merits, a.groups);
+  for (i64 group = 0; group < a.groups; ++group)
+    if (merits[group] != -kInfinity) std::fill_n(ranks + group * size, size, -kInfinity);
+}
+
+void route_token(const Route& a, i64 token) {
+  static thread_local Scratch scratch;
+  float* const scores = scratch.reserve(2 * a.experts + a.groups);
+  float* const ranks = scores + a.experts;
+  const float* logits = a.logits + token * a.experts;
+  const float top = *std::max_element(logits, logits + a.experts);
+  for (i64 at = 0; at < a.experts; at += kLanes) {
+    const Floats logit = load(logits + at, a.experts - at);
+    store(scores + at, a.sigmoid ? sigmoid(logit) : exp(logit - top), a.experts - at);
+  }
+  const float mass = a.sigmoid ? 1 : std::accumulate(scores, scores + a.experts, 0.0f);
+  for (i64 at = 0; at < a.experts; ++at) ranks[at] = (scores[at] /= mass) + (a.bias ? a.bias[at] : 0);
+  if (a.top_groups < a.groups) strike_out_groups(a, ranks, ranks + a.experts);
+
+  float* const weights = a.weights + token * a.top_k;
+  for (i64 k = 0; k < a.top_k; ++k)
+    weights[k] = scores[a.chosen[token * a.top_k + k] = take_best(ranks, a.experts)];
+  const float total = a.renormalize ? std::accumulate(weights, weights + a.top_k, 1e-20f) : 1;
+  for (i64 k = 0; k < a.top_k; ++k) weights[k] = weights[k] / total * (float)a.scale;
+}
+
+void route(const Route& a) {
+  parallel_rows(a.tokens, 8 * a.experts * a.top_k, [&](i64 token) { route_token(a, token); });
+}
+
+struct Dispatch {
+  const char* x;
+  i64 row_bytes;
+  const std::int32_t* chosen;
+  char* rows;
+  std::int32_t* places;
+  i64* counts;
+  i64 tokens, top_k, experts;
+};
+
+void dispatch(const Dispatch& a) {
+  const i64 choices = a.tokens * a.top_k;
+  std::fill_n(a.counts, a.experts, 0);
+  for (i64 at = 0; at < choices; ++at) a.places[at] = a.counts[a.chosen[at]]++;
+  std::vector<i64> starts(a.experts);
+  std::exclusive_scan(a.counts, a.counts + a.experts, starts.begin(), i64{0});
+  parallel_rows(choices, a.row_bytes / 8, [&](i64 at) {
+    a.places[at] += starts[a.chosen[at]];
+    std::memcpy(a.rows + a.places[at] * a.row_bytes, a.x + at / a.top_k * a.row_bytes, a.row_bytes);
+  });
+}
+
+struct Combine {
+  const void* rows;
+  const std::int32_t* places;
+  const float* weights;
+  const void* shared;  // May be null.
+  void* out;
+  Type type;
+  i64 tokens, top_k, width;
+};
+
+void combine(const Combine& a) {
+  with_type(a.type, [&](auto element) {
+    using T = decltype(element);
+    parallel_rows(a.tokens, a.top_k * a.width / 4, [&](i64 token) {
+      for (i64 at = 0; at < a.width; at += kLanes) {
+        const i64 left = a.width - at;
+        Floats sum = a.shared ? load((const T*)a.shared + token * a.width + at, left) : Floats{};
+        for (i64 k = token * a.top_k; k < (token + 1) * a.top_k; ++k)
+          sum = fused(splat(a.weights[k]), load((const T*)a.rows + a.places[k] * a.width + at, left), sum);
+        store((T*)a.out + token * a.width + at, sum, left);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+CAIRN_KERNEL(route, Route)
+CAIRN_KERNEL(dispatch, Dispatch)
+CAIRN_KERNEL(combine, Combine)
+
+}  // namespace cairn

@@ -1,0 +1,14 @@
+"""Where a config.json that transformers wrote says less than vLLM's DeepSeek class reads."""
+
+from typing import Any
+
+# transformers builds these into the format. vLLM would take their absence for softmax routing.
+_IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
+
+
+def complete_routing(config: Any) -> None:
+    for key, value in _IMPLIED.get(config.model_type, {}).items():
+        setattr(config, key, getattr(config, key, value))
+    # vLLM limits the choice to groups whatever the method.
+    if getattr(config, "topk_method", None) == "greedy":
+        config.n_group = config.topk_group = 1

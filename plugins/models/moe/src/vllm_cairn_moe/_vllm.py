@@ -1,0 +1,142 @@
+"""What takes the place of vLLM's expert layers.
+
+These subclass vLLM's only so that its registry takes them: its constructors choose CUDA kernels.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from vllm_cairn import StartupError
+from vllm_cairn.ops import Activation, gate
+from vllm_cairn_moe import ops
+from vllm_cairn_moe.experts import Experts
+
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_tanh": "gelu_tanh"}
+_PLAIN_ROUTERS = "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"
+
+
+class _Gate(GateLinear):
+    """Scores experts in fp32: rounded to 16 bits, close scores tie."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **(options | {"params_dtype": torch.float32}))
+
+    def forward(self, x: Tensor) -> Any:
+        return super(GateLinear, self).forward(x)
+
+
+class _Routed(Experts, RoutedExperts):  # type: ignore[misc]
+    shared_expert_online_loader = None
+
+    def __init__(
+        self, prefix: str, dtype: torch.dtype, config: Any, quant_config: Any, **options: Any
+    ) -> None:
+        activation, scoring = config.activation.value, options["scoring_func"]
+        _refuse(
+            {
+                f"the activation {activation}": activation not in _ACTIVATIONS,
+                f"{scoring} scores": scoring not in ("softmax", "sigmoid"),
+                "biases": config.has_bias,
+                "a limit on the activation": options["swiglu_limit"],
+                "weights on their inputs": options["apply_router_weight_on_input"],
+                "routing by token id": options.get("hash_indices_table") is not None,
+                "transposed matrices": options.get("is_fused_checkpoint_transposed"),
+            }
+        )
+        gate_name, up_name, down_name = (
+            options[f"ckpt_{each}_proj_name"] for each in ("gate", "up", "down")
+        )
+        super().__init__(
+            config.num_experts,
+            config.hidden_dim,
+            config.intermediate_size,
+            lambda x: gate(x, _ACTIVATIONS[activation]),
+            (gate_name, up_name, down_name),
+            quant_config,
+            prefix,
+        )
+        grouped = options["use_grouped_topk"]
+        self.routing = ops.Routing(
+            top_k=config.experts_per_token,
+            scoring=scoring,
+            renormalize=bool(options["renormalize"]),
+            scale=options["routed_scaling_factor"],
+            bias=options["e_score_correction_bias"],
+            groups=options["num_expert_group"] if grouped else 1,
+            top_groups=options["topk_group"] if grouped else 1,
+        )
+
+
+class _Layer(MoERunner):
+    def __init__(
+        self,
+        layer_name: str,
+        moe_config: Any,
+        router: Any,
+        routed_experts: _Routed,
+        gate: nn.Module | None,
+        shared_experts: nn.Module | None,
+        routed_scaling_factor: float,
+        **options: Any,
+    ) -> None:
+        nn.Module.__init__(self)
+        _refuse(
+            {
+                type(router).__name__: type(router).__name__ not in _PLAIN_ROUTERS,
+                "a fused shared expert": options["shared_expert_gate"],
+                "projections around them": options["routed_input_transform"]
+                or options["routed_output_transform"],
+            }
+        )
+        self.layer_name, self.moe_config = layer_name, moe_config
+        self.routed_experts, self.gate, self._shared = routed_experts, gate, shared_experts
+        self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
+        # To stay in range, such a model keeps its whole fp16 residual divided by the factor.
+        guarded = getattr(options.get("routed_scale_mode"), "name", "") == "OUTPUT_FP16_GUARD"
+        if guarded and moe_config.in_dtype is torch.float16:
+            self._routed_scale, self._shared_scale = 1.0, 1 / routed_scaling_factor
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
+        return (f"routed_experts.{name}" for name in self.routed_experts.load_weights(weights))
+
+    def process_weights_after_loading(self) -> None:
+        routing = self.routed_experts.routing
+        self._routing = attrs.evolve(
+            routing,
+            scale=routing.scale * self._routed_scale,
+            bias=None if routing.bias is None else routing.bias.data.float(),
+        )
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
+    ) -> Tensor:
+        x = hidden_states
+        shared = ops.start_shared(partial(self._run_shared, x)) if self._shared else None
+        logits = router_logits if self.gate is None else self.gate(x)[0]
+        result: Tensor = self.routed_experts(x, logits, self._routing, shared)
+        return result
+
+    def _run_shared(self, x: Tensor) -> Tensor:
+        assert self._shared is not None
+        answer: Tensor = self._shared(x)
+        return answer if self._shared_scale == 1 else answer * self._shared_scale
+
+
+def _refuse(uses: Mapping[str, object]) -> None:
+    for what, used in uses.items():
+        if used:
+            raise StartupError(
+                f"The model's experts use {what}, which vllm-cairn-moe does not implement.",
+                "Serve another model.",
+            )
+
+
+REPLACEMENTS: dict[str, type] = {"GateLinear": _Gate, "MoERunner": _Layer, "RoutedExperts": _Routed}

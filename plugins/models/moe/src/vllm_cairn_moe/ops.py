@@ -1,0 +1,116 @@
+"""The portable definitions of an expert layer's steps."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import attrs
+import torch
+from torch.nn import functional
+
+from vllm_cairn.capture import outside_graph
+from vllm_cairn.kernels import Composite, Operation
+from vllm_cairn.ops import Weight
+
+
+@attrs.frozen
+class Routing:
+    """How a token gets its `top_k` experts.
+
+    They are ranked by score plus `bias` (fp32), within the `top_groups` best of `groups` equal runs
+    of experts. A group counts as its best expert, or with a bias as the sum of its two best. The
+    weights are the scores alone, made to sum to 1 if `renormalize`, times `scale`.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    renormalize: bool
+    scale: float = 1.0
+    bias: torch.Tensor | None = None
+    groups: int = 1
+    top_groups: int = 1
+
+
+@Operation
+def route(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's fp32 weights and int32 experts, the best first."""
+    scores = logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
+    ranks = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        grouped = ranks.unflatten(1, (routing.groups, -1))
+        counted = 1 if routing.bias is None else min(2, grouped.shape[2])
+        merits = grouped.topk(counted).values.sum(-1)
+        barred = merits.topk(routing.groups - routing.top_groups, largest=False).indices
+        penalties = torch.zeros_like(merits).scatter(1, barred, -torch.inf)
+        ranks = (grouped + penalties[..., None]).flatten(1)
+    chosen = ranks.topk(routing.top_k).indices
+    weights = scores.gather(1, chosen)
+    if routing.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * routing.scale, chosen.int()
+
+
+@Operation
+def dispatch(
+    x: torch.Tensor, chosen: torch.Tensor, experts: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Copy each token once for each choice, in the order of the experts and then of the tokens.
+
+    Returns those rows, the int32 row of each choice, and the int64 number of rows of each expert.
+    """
+    choices = chosen.flatten().long()
+    order = choices.float().argsort(stable=True)  # Ascend sorts integers on a slower unit.
+    numbers = torch.arange(len(order), device=x.device)
+    places = torch.empty_like(order).scatter(0, order, numbers)
+    counts = choices.new_zeros(experts).scatter_add(0, choices, torch.ones_like(choices))
+    return x[order // chosen.shape[1]], places.int(), counts
+
+
+@Operation
+def pack_experts(stack: torch.Tensor) -> Weight:
+    """Store loaded [experts, rows, columns] matrices for `grouped_linear`."""
+    return Weight(stack, stack.shape[1], stack.shape[2], stack.dtype)
+
+
+@Operation
+def grouped_linear(x: torch.Tensor, weight: Weight, counts: torch.Tensor) -> torch.Tensor:
+    """Multiply each expert's rows of `x` by its matrix."""
+    out = x.new_empty(len(x), weight.rows)
+    outside_graph(multiply_by_expert, x, weight.data.__getitem__, counts, out)
+    return out
+
+
+def multiply_by_expert(
+    x: torch.Tensor,
+    matrix_of: Callable[[int], torch.Tensor],
+    counts: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """The portable product of any weight format. It waits for the device once, for the counts."""
+    for expert, rows in _spans(counts.tolist()):
+        out[rows] = functional.linear(x[rows], matrix_of(expert))
+
+
+def _spans(counts: list[int]) -> Iterator[tuple[int, slice]]:
+    start = 0
+    for expert, count in enumerate(counts):
+        if count:
+            yield expert, slice(start, start := start + count)
+
+
+@Operation
+def combine(
+    rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, shared: torch.Tensor | None
+) -> torch.Tensor:
+    """The weighted sum of each token's rows, plus `shared`."""
+    answers = rows[places.long()].unflatten(0, weights.shape)
+    total = (answers.float() * weights[..., None]).sum(1)
+    return (total if shared is None else total + shared).to(rows.dtype)
+
+
+@Composite
+def start_shared(work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """Start the shared experts' `work`. The function returned gives its result.
+
+    A device may run it beside whatever comes before that call.
+    """
+    return work

@@ -1,0 +1,77 @@
+"""A tiny checkpoint of each architecture with experts, latent attention or recurrent layers."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.moonshot import tiny_k3
+from vllm_cairn_testkit.reference import Reference
+
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 40}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 48,
+    "q_lora_rank": 24,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "moe_intermediate_size": 48,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.7,
+}
+_DEEPSEEK = _LATENT | {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 8.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+    },
+}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+}
+_DELTA_NET = _HYBRID | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+
+_CONFIGS: dict[str, dict[str, Any]] = {
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK,
+    "mamba2": {
+        **{"num_heads": 8, "intermediate_size": 128, "state_size": 32, "n_groups": 2},
+        "time_step_limit": (0.3, 1.5),
+    },
+    "qwen3_next": _DELTA_NET | _SHARED,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED,
+    "kimi_linear": {
+        **_LATENT,
+        **_HYBRID,
+        **{"q_lora_rank": None, "num_local_experts": 8, "linear_num_heads": 4},
+        "linear_head_dim": 16,
+    },
+}
+
+ARCHITECTURES = (*_CONFIGS, "kimi_k3")
+"""Their model types."""
+
+
+def tiny_architecture(folder: Path, model_type: str, **config: Any) -> tuple[str, Reference]:
+    """Save one of `ARCHITECTURES`, with changes to its `config`. Returns its path and oracle."""
+    if model_type == "kimi_k3":
+        return str(folder), Reference(tiny_k3(folder, **config))
+    path = tiny_checkpoint(folder, model_type, **(_CONFIGS[model_type] | config))
+    return path, Reference(path)
