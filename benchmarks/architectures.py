@@ -131,7 +131,9 @@ def growth(model_type: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", default=[*MODELS, "growth"], choices=[*MODELS, "growth"])
+    parser.add_argument(
+        "--only", nargs="+", default=[*MODELS, "growth"], choices=[*MODELS, "growth"]
+    )
     options = parser.parse_args()
     os.environ.update(PRIVATE_ENVIRONMENT, VLLM_LOGGING_LEVEL="ERROR")
 

@@ -1,5 +1,6 @@
 """A start that fails ends in one message, with the cause and the remedy."""
 
+from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.servers import server
 
 
@@ -12,6 +13,11 @@ def test_a_feature_whose_plugin_is_absent(tiny_llama):
     message = last_words(tiny_llama, CAIRN_PLUGINS="cpu")
     assert "needs 'decoder' attention" in message
     assert "vllm-cairn-paged" in message
+
+
+def test_an_architecture_whose_plugin_is_absent(tmp_path):
+    model, _ = tiny_architecture(tmp_path, "kimi_k3")
+    assert "vllm-cairn-kimi-k3" in last_words(model, CAIRN_PLUGINS="-kimi_k3")
 
 
 def test_a_flag_whose_plugin_is_absent(tiny_llama):

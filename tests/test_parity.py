@@ -4,7 +4,7 @@ import pytest
 from vllm import SamplingParams
 
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
-from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.engines import engine, generate, portable_operations, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import CRAMPED, errors_by_scenario, random_prompt
 
@@ -22,7 +22,7 @@ def test_fp32_matches_transformers(model, replayed, request):
     print(model, "replayed" if replayed else "eager", errors)
 
     assert all(error < TOLERANCE for error in errors.values()), errors
-    assert not [name for name, calls in counters["kernels"].items() if "portable" in calls]
+    assert portable_operations(counters) == []
     assert counters["kernels"]["paged_attention"]["cpu"] > 0
     if replayed:
         assert counters["graph_replays"] > 50

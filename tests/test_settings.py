@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from vllm_cairn import StartupError
 from vllm_cairn_cpu import _host
+from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.engines import engine, generate, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
@@ -143,9 +144,17 @@ def test_a_feature_without_a_plugin_is_refused(tiny_llama, arguments, named):
     assert named in refusal(tiny_llama, **arguments)
 
 
-def test_a_model_that_needs_a_plugin_is_refused(tmp_path):
-    model = tiny_checkpoint(tmp_path, "qwen3_moe", num_experts=2, num_experts_per_tok=1)
-    assert "mixture-of-experts" in refusal(model)
+@pytest.mark.parametrize(
+    ("architecture", "plugins", "package"),
+    [
+        ("qwen3_moe", "cpu,paged", "vllm-cairn-moe"),
+        ("deepseek_v3", "cpu,moe,paged", "vllm-cairn-mla"),
+        ("qwen3_5_text", "cpu,paged", "vllm-cairn-mamba"),
+    ],
+)
+def test_a_model_whose_plugin_is_absent(tmp_path, monkeypatch, architecture, plugins, package):
+    monkeypatch.setenv("CAIRN_PLUGINS", plugins)
+    assert package in refusal(tiny_architecture(tmp_path, architecture)[0])
 
 
 def test_without_the_graphs_plugin(tiny_llama, monkeypatch):

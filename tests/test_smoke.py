@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 import vllm
 
+from vllm_cairn_testkit.architectures import check_architecture, tiny_architecture
 from vllm_cairn_testkit.engines import engine, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import CRAMPED, errors_by_scenario
@@ -17,6 +19,12 @@ def test_both_kinds_of_cache_match_transformers(tiny_windowed):
         errors = errors_by_scenario(llm, Reference(tiny_windowed))
         assert statistics(llm)["graph_replays"] > 50
     assert all(error < TOLERANCE for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v3", "qwen3_5_text"])
+def test_latent_caches_and_recurrent_states_match_transformers(tmp_path, architecture):
+    counters = check_architecture(*tiny_architecture(tmp_path, architecture))
+    assert counters["graph_replays"] > 50
 
 
 def test_a_script_with_the_worker_in_a_process_of_its_own(tiny_llama):

@@ -1,11 +1,16 @@
 """A tiny checkpoint of each architecture with experts, latent attention or recurrent layers."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vllm import LLM
+
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.engines import engine, statistics
 from vllm_cairn_testkit.moonshot import tiny_k3
-from vllm_cairn_testkit.reference import Reference
+from vllm_cairn_testkit.reference import TOLERANCE, Reference
+from vllm_cairn_testkit.scenarios import CRAMPED, errors_at_state_edges, errors_by_scenario
 
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 40}
@@ -75,3 +80,29 @@ def tiny_architecture(folder: Path, model_type: str, **config: Any) -> tuple[str
         return str(folder), Reference(tiny_k3(folder, **config))
     path = tiny_checkpoint(folder, model_type, **(_CONFIGS[model_type] | config))
     return path, Reference(path)
+
+
+def check_architecture(path: str, reference: Reference, **arguments: Any) -> dict[str, Any]:
+    """Assert that an fp32 engine matches in `errors_by_scenario`. Returns its `statistics`."""
+    return _check(errors_by_scenario, path, reference, arguments)
+
+
+def check_states(path: str, reference: Reference, **arguments: Any) -> dict[str, Any]:
+    """The same for `errors_at_state_edges`."""
+    uncached = {"enable_prefix_caching": False}
+    return _check(errors_at_state_edges, path, reference, uncached | arguments)
+
+
+def _check(
+    compare: Callable[[LLM, Reference], dict[str, float]],
+    path: str,
+    reference: Reference,
+    arguments: dict[str, Any],
+) -> dict[str, Any]:
+    # vLLM would take K3's own tokenizer class, whatever the checkpoint has.
+    with engine(path, **(CRAMPED | {"tokenizer_mode": "hf"} | arguments)) as llm:
+        errors = compare(llm, reference)
+        counters = statistics(llm)
+    print(errors)
+    assert all(error < TOLERANCE for error in errors.values()), errors
+    return counters

@@ -52,6 +52,11 @@ def statistics(llm: LLM) -> dict[str, Any]:
     return counters
 
 
+def portable_operations(counters: dict[str, Any]) -> list[str]:
+    """Those that some call in `statistics` ran without a kernel."""
+    return sorted(name for name, calls in counters["kernels"].items() if "portable" in calls)
+
+
 def preemptions(llm: LLM) -> int:
     metric: Any = next(m for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
     return int(metric.value)

@@ -19,7 +19,7 @@ class Reference:
             self._model = AutoModelForCausalLM.from_pretrained(
                 model, dtype=torch.float32, attn_implementation="eager"
             )
-        self.vocabulary: int = self._model.config.vocab_size
+        self.vocabulary: int = self._model.config.get_text_config().vocab_size
 
     @torch.inference_mode()
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:

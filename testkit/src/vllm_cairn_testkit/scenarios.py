@@ -2,9 +2,12 @@
 
 import random
 from typing import Any
+from unittest import mock
 
+import torch
 from vllm import LLM, SamplingParams
 
+from vllm_cairn.states import RecurrentLayer, StateIndex
 from vllm_cairn_testkit.engines import generate, preemptions
 from vllm_cairn_testkit.reference import Reference
 
@@ -53,3 +56,39 @@ def errors_by_scenario(llm: LLM, reference: Reference) -> dict[str, float]:
     assert preemptions(llm) > before, "no request was preempted"
 
     return {name: reference.worst_error(outputs) for name, outputs in runs.items()}
+
+
+def errors_at_state_edges(llm: LLM, reference: Reference) -> dict[str, float]:
+    """The same for rows of one token that do not decode, in slots that were left full of NaN.
+
+    Turn prefix caching off: with it, vLLM cuts chunks at the edges of blocks.
+    """
+    params = SamplingParams(max_tokens=5, ignore_eos=True, logprobs=5, seed=0)
+    # The lengths of the prompts, and the start of the last one's row of one token.
+    cases = {
+        "one-token prompt": ([1], 0),
+        "one-token first chunk": ([_CHUNK - 1, 9], 0),
+        "one-token last chunk": ([_CHUNK + 1], _CHUNK),
+    }
+    errors = {}
+    for name, (lengths, start) in cases.items():
+        assert llm.apply_model(_poison_states)[0], "the model has no recurrent layer"
+        prompts = [random_prompt(length, reference.vocabulary, length) for length in lengths]
+        with mock.patch.object(
+            StateIndex, "update", autospec=True, side_effect=StateIndex.update
+        ) as update:
+            outputs = generate(llm, prompts, params)
+        rows = [row for call in update.call_args_list for row in call.args[1].rows if row.request]
+        seen = {(row.request.prompt_length, row.start, row.count) for row in rows}
+        assert (lengths[-1], start, 1) in seen, f"there was no {name}"
+        errors[name] = reference.worst_error(outputs)
+    return errors
+
+
+@torch.inference_mode()
+def _poison_states(model: torch.nn.Module) -> int:
+    layers = [layer for layer in model.modules() if isinstance(layer, RecurrentLayer)]
+    for layer in layers:
+        for part in layer.states.parts:
+            part[1:] = torch.nan  # Block 0 is no request's.
+    return len(layers)

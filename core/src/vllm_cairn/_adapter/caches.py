@@ -21,7 +21,9 @@ class Caches:
         self._device = device
         self._config = device.settings.vllm_config
         self._paged = {name: each for name, each in layers.items() if isinstance(each, PagedLayer)}
-        self._recurrent = {n: each for n, each in layers.items() if isinstance(each, RecurrentLayer)}
+        self._recurrent = {
+            n: each for n, each in layers.items() if isinstance(each, RecurrentLayer)
+        }
         self._shared = self._share_pages() if self._recurrent else None
         self._indexes: dict[object, RowIndex] = {}
         self._by_scheduler_block: list[torch.Tensor] = []

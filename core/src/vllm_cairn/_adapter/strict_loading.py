@@ -121,12 +121,16 @@ def _files(config: VllmConfig, tensor: str) -> str:
     folder = Path(model.model)
     if not folder.is_dir():
         cache = config.load_config.download_dir
-        place = {"revision": model.revision, "cache_dir": cache, "local_files_only": True}
-        folder = Path(snapshot_download(model.model, **place))  # type: ignore[call-overload]
+        folder = Path(
+            snapshot_download(
+                model.model, revision=model.revision, cache_dir=cache, local_files_only=True
+            )
+        )
 
     def likeness(file: Path) -> int:
         with safe_open(file, "pt") as opened:
             names = opened.keys()
-        return max((len(commonprefix([tensor, name])) for name in names), default=0)
+        shared = (commonprefix([tensor, name]) for name in names)  # noqa: RUF071  (Not paths.)
+        return max(map(len, shared), default=0)
 
     return str(max(sorted(folder.glob("*.safetensors")), key=likeness, default=folder))

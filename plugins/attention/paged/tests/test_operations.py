@@ -9,24 +9,18 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache, PageIndex
 from vllm_cairn.checks import row_over
-from vllm_cairn.kernels import install_kernels, kernel_calls
 from vllm_cairn.step import Batch
-from vllm_cairn_cpu import _host
-from vllm_cairn_cpu._kernels import kernels_of
-from vllm_cairn_cpu._native import Library, library_path
+from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_paged._layer import PagedAttention
 from vllm_cairn_testkit.devices import plain_device
 
 SCHEDULER_BLOCK = 32
 
 
-@pytest.fixture(params=["definition", *_host.instruction_sets()])
+@pytest.fixture(params=IMPLEMENTATIONS)
 def implementation(request):
-    native = request.param != "definition"
-    install_kernels(kernels_of(Library(library_path(request.param), threads=3)) if native else [])
-    yield
-    assert list(kernel_calls()["paged_attention"]) == ["cpu" if native else "portable"]
-    install_kernels([])
+    with running_only(request.param):
+        yield
 
 
 def layer_with_poisoned_cache(shape):
@@ -110,7 +104,7 @@ def test_attention(dtype, heads, kv_heads, widths, window, soft_cap):
 
 
 @pytest.mark.usefixtures("implementation")
-@pytest.mark.parametrize("implementation", _host.instruction_sets(), indirect=True)
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS[1:], indirect=True)
 @pytest.mark.parametrize("window", [None, 70])
 def test_the_kernel_gives_the_same_bits_however_a_text_is_chunked(window):
     shape = AttentionShape(6, 2, 32, 32, 0.3, torch.float32, window)

@@ -14,7 +14,6 @@ from vllm_cairn_ascend._options import INERT_KEYS, INERT_VARIABLES, AscendOption
 
 # Keys that vllm-ascend's tutorials launch with, and that have no effect here.
 TUTORIALS = {
-    "multistream_overlap_shared_expert": True,
     "ascend_compilation_config": {"enable_npugraph_ex": True, "fuse_norm_quant": False},
     "recompute_scheduler_enable": True,
     "enable_shared_expert_dp": True,
@@ -31,7 +30,6 @@ TUTORIALS = {
     "c8_enable_reshape_optim": True,
     "enable_sparse_sfa_c8": True,
     "eplb_config": {},
-    "enable_mlapo": True,
     "enable_weight_nz_layout": True,
     "enable_npu_graph_ex": True,
 }
@@ -59,7 +57,7 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
         monkeypatch.setenv(name, "1")
     said = dict(line.split(" has no effect: ") for line in warnings_for(TUTORIALS))
     assert set(said) == {*TUTORIALS, *variables}
-    assert "mixture-of-experts" in said["enable_fused_mc2"]
+    assert "one card" in said["enable_fused_mc2"]
 
 
 def test_working_keys_warn_only_on_another_device(warnings_for, monkeypatch):
@@ -76,6 +74,13 @@ def test_the_key_outranks_its_variable(monkeypatch):
     assert mode({}) == 1
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
     assert (mode({}), mode({"weight_nz_mode": 0})) == (2, 0)
+
+    def fused(given):
+        return settings_for(given).options(AscendOptions).mlapo()
+
+    assert not fused({})
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_MLAPO", "1")
+    assert (fused({}), fused({"enable_mlapo": False})) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import pytest
 
-EVERYTHING_ON = '{"weight_nz_mode": 2, "weight_prefetch_config": {"enabled": true}}'
+EVERYTHING_ON = json.dumps(
+    {"weight_nz_mode": 2, "weight_prefetch_config": {"enabled": True}, "enable_mlapo": True}
+)
 
 
 @pytest.fixture(scope="module")

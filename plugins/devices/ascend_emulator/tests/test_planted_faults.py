@@ -7,7 +7,7 @@ import torch_npu
 from vllm import SamplingParams
 
 from vllm_cairn_ascend import _capture
-from vllm_cairn_ascend._kernels import attention
+from vllm_cairn_ascend._kernels import _fused_attention as attention
 from vllm_cairn_testkit.engines import engine, generate
 from vllm_cairn_testkit.reference import Reference
 from vllm_cairn_testkit.scenarios import random_prompt
@@ -67,7 +67,7 @@ def test_cumulative_kv_lengths(compare, monkeypatch):
 
 
 def test_a_misspelt_operator_argument(compare, monkeypatch):
-    monkeypatch.setattr(attention, "_visibility", lambda window: {"spars_mode": 3})
+    monkeypatch.setattr(attention, "visibility", lambda mask, window: {"spars_mode": 3})
     with pytest.raises(RuntimeError, match="spars_mode"):
         compare()
 

@@ -63,7 +63,10 @@ template <class T>
 class Attender {
  public:
   Attender(const Attention& a, const Task& task)
-      : a_(a), pages_(a.pages), task_(task), count_(task.tokens * a.group),
+      : a_(a),
+        pages_(a.pages),
+        task_(task),
+        count_(task.tokens * a.group),
         blocks_(a.blocks + task.row * a.blocks_stride),
         first_position_(a.lengths[task.row] - (a.query_starts[task.row + 1] - task.first_token)) {
     static thread_local Scratch scratch;
@@ -144,7 +147,8 @@ class Attender {
       // The first queries to meet a block find it in memory, where the next one is not adjacent.
       if (first == 0) {
         prefetch(values_at(key), kBlock * value_width);
-        if (key + kBlock <= position(count_ - 1)) prefetch(keys_at(key + kBlock), kBlock * key_width);
+        if (key + kBlock <= position(count_ - 1))
+          prefetch(keys_at(key + kBlock), kBlock * key_width);
       }
       Floats sum[Rows][kVectors] = {};
       accumulate(sum, queries_ + first * key_width, key_width, keys_at(key), kBlock, key_width);

@@ -21,7 +21,8 @@ void situ(const Situ& a) {
     parallel_rows(a.rows, 4 * a.width, [&](i64 row) {
       const T* x = (const T*)a.x + 2 * row * a.width;
       for (i64 at = 0; at < a.width; at += kLanes) {
-        const Floats control = load(x + at, a.width - at), value = load(x + a.width + at, a.width - at);
+        const Floats control = load(x + at, a.width - at),
+                     value = load(x + a.width + at, a.width - at);
         store((T*)a.out + row * a.width + at,
               limited(control, a.control_limit) * sigmoid(control) * limited(value, a.value_limit),
               a.width - at);
@@ -47,11 +48,14 @@ void mix_token(const MixResiduals& a, i64 token) {
   const i64 start = token * a.width;
   for (i64 at = 0; at < a.width && a.update; at += kLanes) {
     const i64 left = a.width - at;
-    store((T*)a.total + start + at,
-          load((const T*)a.running + start + at, left) + load((const T*)a.update + start + at, left), left);
+    store(
+        (T*)a.total + start + at,
+        load((const T*)a.running + start + at, left) + load((const T*)a.update + start + at, left),
+        left);
   }
   const auto entry = [&](i64 number) {
-    return start + (number < a.entries ? (const T*)a.bank + number * a.tokens * a.width : (const T*)a.total);
+    return start + (number < a.entries ? (const T*)a.bank + number * a.tokens * a.width
+                                       : (const T*)a.total);
   };
   static thread_local Scratch scratch;
   float* const shares = scratch.reserve(a.entries + 1);
@@ -66,7 +70,8 @@ void mix_token(const MixResiduals& a, i64 token) {
   }
   const float top = *std::max_element(shares, shares + a.entries + 1);
   float mass = 0;
-  for (i64 number = 0; number <= a.entries; ++number) mass += shares[number] = std::exp(shares[number] - top);
+  for (i64 number = 0; number <= a.entries; ++number)
+    mass += shares[number] = std::exp(shares[number] - top);
   for (i64 at = 0; at < a.width; at += kLanes) {
     Floats sum = {};
     for (i64 number = 0; number <= a.entries; ++number)

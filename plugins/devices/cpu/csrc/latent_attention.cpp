@@ -46,10 +46,12 @@ class Attender {
       score();
       weigh(key);
       // No further than `end`: a stale value could be NaN, which a weight of zero does not hide.
-      add(std::min<i64>(kBlock, end - key), latents_of(blocks[std::min(key + kBlock, end - 1) / kBlock]));
+      add(std::min<i64>(kBlock, end - key),
+          latents_of(blocks[std::min(key + kBlock, end - 1) / kBlock]));
     }
     for (i64 query = 0; query < task_.count; ++query) {
-      for (i64 w = 0; w < rank_; ++w) latents_[w] = end ? sums_[w * kStrip + query] / masses_[query] : 0;
+      for (i64 w = 0; w < rank_; ++w)
+        latents_[w] = end ? sums_[w * kStrip + query] / masses_[query] : 0;
       for (i64 w = 0; w < rank_; w += kLanes) store(head_of(a_.out, query) + w, load(latents_ + w));
     }
   }
@@ -69,9 +71,10 @@ class Attender {
     for (i64 query = 0; query < task_.count; ++query) {
       convert(head_of(a_.query, query), latents_, rank_);
       convert(head_of(a_.rotary, query), latents_ + rank_, turned_);
-      for (i64 w = 0; w < rank_ + turned_; ++w) queries_[w * kStrip + query] = latents_[w] * (float)a_.scale;
-      positions_[query] = a_.lengths[task_.row] - a_.query_starts[task_.row + 1] +
-                          (task_.first + query) / a_.heads;
+      for (i64 w = 0; w < rank_ + turned_; ++w)
+        queries_[w * kStrip + query] = latents_[w] * (float)a_.scale;
+      positions_[query] =
+          a_.lengths[task_.row] - a_.query_starts[task_.row + 1] + (task_.first + query) / a_.heads;
     }
   }
 

@@ -36,7 +36,8 @@ void grouped_linear(const GroupedLinear& a) {
   std::vector<Part> parts;
   for (i64 matrix = 0, row = 0; matrix < a.matrices; row += a.counts[matrix++])
     if (a.counts[matrix])
-      parts.push_back({matrix, a.counts[matrix], row * a.product.x_stride, row * a.product.out_stride});
+      parts.push_back(
+          {matrix, a.counts[matrix], row * a.product.x_stride, row * a.product.out_stride});
   multiply_parts(a.product, parts.data(), parts.size());
 }
 
@@ -57,7 +58,8 @@ void embed(const Embed& a) {
     parallel_rows(a.count, 16 * a.width, [&](i64 row) {
       // Never read outside the table. A request with such a token is refused before this.
       const i64 token = std::clamp<i64>(a.tokens[row], 0, a.vocabulary - 1);
-      const W* values = (const W*)a.weight + token / kPanel * kPanel * depth + token % kPanel * kRun;
+      const W* values =
+          (const W*)a.weight + token / kPanel * kPanel * depth + token % kPanel * kRun;
       for (i64 k = 0; k < a.width; k += kLanes) {
         W gathered[kLanes];
         for (int lane = 0; lane < kLanes; ++lane)

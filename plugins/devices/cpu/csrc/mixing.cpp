@@ -24,7 +24,8 @@ struct Convolve {
 
 template <class T>
 void convolve_row(const Convolve& a, i64 row, i64 from, i64 to) {
-  const i64 first = a.query_starts[row], count = a.query_starts[row + 1] - first, past = a.width - 1;
+  const i64 first = a.query_starts[row], count = a.query_starts[row + 1] - first,
+            past = a.width - 1;
   T* const window = (T*)a.windows + a.blocks[row] * a.window_stride;
   // The window's tokens come before the row's.
   const auto input = [&](i64 at) {
@@ -42,11 +43,13 @@ void convolve_row(const Convolve& a, i64 row, i64 from, i64 to) {
 }
 
 void convolve(const Convolve& a) {
-  const i64 rows = live_rows(a.query_starts, a.tokens), cuts = divide_up(a.channels, kChannelsPerTask);
+  const i64 rows = live_rows(a.query_starts, a.tokens),
+            cuts = divide_up(a.channels, kChannelsPerTask);
   with_type(a.type, [&](auto element) {
     parallel_for(cuts * rows, [&](i64 task) {
       const i64 from = task / rows * kChannelsPerTask;
-      convolve_row<decltype(element)>(a, task % rows, from, std::min(a.channels, from + kChannelsPerTask));
+      convolve_row<decltype(element)>(a, task % rows, from,
+                                      std::min(a.channels, from + kChannelsPerTask));
     });
   });
 }
@@ -67,10 +70,12 @@ template <class T>
 void gate_token(const Gates& a, i64 token) {
   for (i64 c = 0; c < a.channels; c += kLanes) {
     const i64 left = a.channels - c;
-    const Floats x = load((const T*)a.forget + token * a.forget_stride + c, left) + load(a.bias + c, left);
+    const Floats x =
+        load((const T*)a.forget + token * a.forget_stride + c, left) + load(a.bias + c, left);
     const Floats rate = load(a.rate + c, left);
     Floats step = {};
-    if (a.floor == 0) step = -larger(splat(-a.most_step), -larger(splat(a.least_step), softplus(x)));
+    if (a.floor == 0)
+      step = -larger(splat(-a.most_step), -larger(splat(a.least_step), softplus(x)));
     store(a.log_decay + token * a.channels + c,
           a.floor == 0 ? -rate * step : (float)a.floor * sigmoid(rate * x), left);
     if (!a.write) store(a.strength + token * a.heads + c, step, left);
@@ -83,7 +88,8 @@ void gate_token(const Gates& a, i64 token) {
 
 void gates(const Gates& a) {
   with_type(a.type, [&](auto element) {
-    parallel_rows(a.tokens, 4 * a.channels, [&](i64 token) { gate_token<decltype(element)>(a, token); });
+    parallel_rows(a.tokens, 4 * a.channels,
+                  [&](i64 token) { gate_token<decltype(element)>(a, token); });
   });
 }
 

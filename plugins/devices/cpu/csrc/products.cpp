@@ -7,7 +7,9 @@ namespace {
 constexpr i64 kRowBlockBytes = 256 << 10;
 
 // Two bf16, which are multiplied as they are. Inputs are then packed as such pairs too.
-struct Pair { std::uint32_t bits; };
+struct Pair {
+  std::uint32_t bits;
+};
 
 template <class W>
 CAIRN_INLINE Floats weights_at(const W* panel, int k, int half) {
@@ -76,7 +78,8 @@ const void* widen_panel(const std::uint8_t* codes, i64 depth) {
       const Floats scale = (Floats)(widen(scales + group * kPanel + column) << 23);
       for (i64 pair = group * kDepth / 2; pair < (group + 1) * kDepth / 2; ++pair) {
         const Words both = widen(codes + pair * kPanel + column);
-        const Words even = (Words)(from_fp4(both) * scale), odd = (Words)(from_fp4(both >> 4) * scale);
+        const Words even = (Words)(from_fp4(both) * scale),
+                    odd = (Words)(from_fp4(both >> 4) * scale);
         store(wide + pair * kPanel + column, (Floats)(even >> 16 | (odd & 0xffff0000)));
       }
     }
@@ -96,20 +99,25 @@ template <class W>
 class Multiplier {
  public:
   Multiplier(const Product& a, const Part* parts, i64 count)
-      : a_(a), fp4_(a.weight_type == Type::kFp4), depth_(round_up(a.depth, kDepth) / kPerElement),
+      : a_(a),
+        fp4_(a.weight_type == Type::kFp4),
+        depth_(round_up(a.depth, kDepth) / kPerElement),
         panels_(round_up(a.columns, kGroup) / kPanel),
-        panel_bytes_(fp4_ ? round_up(a.depth, kDepth) * kPanel * 17 / 32 : depth_ * kPanel * sizeof(W)),
+        panel_bytes_(fp4_ ? round_up(a.depth, kDepth) * kPanel * 17 / 32
+                          : depth_ * kPanel * sizeof(W)),
         jobs_(planned()) {
     const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kTileRows * depth_));
     i64 rows = 0;
     jobs_.clear();
     for (const Part* part = parts; part < parts + count; ++part) {
       if (part->rows == 0) continue;
-      const i64 tiles = divide_up(part->rows, kTileRows), blocks = divide_up(tiles, tiles_per_block);
+      const i64 tiles = divide_up(part->rows, kTileRows),
+                blocks = divide_up(tiles, tiles_per_block);
       jobs_.push_back({*part, tiles, blocks, rows, tiles_, tasks_});
       rows += part->rows;
       tiles_ += tiles;
-      tasks_ += is_few(*part) ? panels_ / streams(part->rows) : blocks * divide_up(a.columns, kPanel);
+      tasks_ +=
+          is_few(*part) ? panels_ / streams(part->rows) : blocks * divide_up(a.columns, kPanel);
     }
     static thread_local Scratch scratch;
     packed_ = scratch.reserve(rows * depth_);
@@ -122,9 +130,12 @@ class Multiplier {
     });
     parallel_for(tasks_, [&](i64 task) {
       const Job& job = job_of(task, &Job::first_task);
-      if (!is_few(job)) multiply_many(job, task - job.first_task);
-      else if (job.rows == 1) multiply_few<1>(job, task - job.first_task);
-      else multiply_few<2>(job, task - job.first_task);
+      if (!is_few(job))
+        multiply_many(job, task - job.first_task);
+      else if (job.rows == 1)
+        multiply_few<1>(job, task - job.first_task);
+      else
+        multiply_few<2>(job, task - job.first_task);
     });
   }
 
@@ -142,7 +153,7 @@ class Multiplier {
 
   bool is_few(const Part& part) const { return part.rows <= 2 && !fp4_; }
 
-  const Job& job_of(i64 index, i64 Job::*first) const {
+  const Job& job_of(i64 index, i64 Job::* first) const {
     return *std::partition_point(jobs_.rbegin(), jobs_.rend(),
                                  [&](const Job& job) { return job.*first > index; });
   }
@@ -151,7 +162,9 @@ class Multiplier {
     return (const char*)a_.weight + (job.matrix * panels_ + panel) * panel_bytes_;
   }
 
-  float* inputs_of(const Job& job, i64 row) const { return packed_ + (job.first_row + row) * depth_; }
+  float* inputs_of(const Job& job, i64 row) const {
+    return packed_ + (job.first_row + row) * depth_;
+  }
 
   void pack_tile(const Job& job, i64 tile) const {
     const i64 first = job.start(tile), height = job.height(tile);
@@ -161,9 +174,12 @@ class Multiplier {
         for (i64 k = 0; k < depth_; k += kLanes) {
           const i64 left = std::max<i64>(0, a_.depth - k * kPerElement);
           Floats values = {};
-          if constexpr (kPerElement == 1) values = load(x + k, left);
-          else if (left >= 2 * kLanes) values = read<Floats>(x + 2 * k);
-          else std::memcpy(&values, x + 2 * k, left * sizeof(Bf16));
+          if constexpr (kPerElement == 1)
+            values = load(x + k, left);
+          else if (left >= 2 * kLanes)
+            values = read<Floats>(x + 2 * k);
+          else
+            std::memcpy(&values, x + 2 * k, left * sizeof(Bf16));
           store(inputs_of(job, first) + k * height + row * kLanes, values);
         }
       }

@@ -40,7 +40,10 @@ template <class T, class S>
 class Head {
  public:
   Head(const Recur& a, i64 row, i64 head)
-      : a_(a), head_(head), keys_(a.key_width), values_(a.value_width),
+      : a_(a),
+        head_(head),
+        keys_(a.key_width),
+        values_(a.value_width),
         skip_(a.skip ? a.skip[head] : 0),
         state_((S*)a.state + a.blocks[row] * a.state_stride + head * keys_ * values_) {
     static thread_local Scratch scratch;
@@ -78,7 +81,8 @@ class Head {
       for (i64 k = 0; k < keys_; k += kLanes)
         store(state + k, fused(splat(update), load(key_ + k), load(state + k) * load(decay_ + k)));
     }
-    for (i64 v = 0; v < values_; v += kLanes) store(a_.out.at<T>(token, head_) + v, load(line_ + v));
+    for (i64 v = 0; v < values_; v += kLanes)
+      store(a_.out.at<T>(token, head_) + v, load(line_ + v));
   }
 
   void run_chunks(i64 first, i64 stop) {
@@ -164,7 +168,8 @@ class Head {
         return t + row < count ? load(answers[t + row] + i * kLanes) : Floats{};
       });
       accumulate(sum, faded_queries_ + t * keys_, keys_, state, kStrip, keys_);
-      accumulate(sum, query_overlaps_[t], kChunk, updates[0], kStrip, std::min<i64>(count, t + kStripRows));
+      accumulate(sum, query_overlaps_[t], kChunk, updates[0], kStrip,
+                 std::min<i64>(count, t + kStripRows));
       store_sums(sum, answers[t], kStrip);
     }
     for (int t = 0; t < count; ++t)
@@ -196,7 +201,8 @@ template <class T, class S>
 void recur_head(const Recur& a, i64 row, i64 head) {
   const i64 first = a.query_starts[row], stop = a.query_starts[row + 1];
   if (a.blocks[row] == 0) {
-    for (i64 token = first; token < stop; ++token) std::fill_n(a.out.at<T>(token, head), a.value_width, T{});
+    for (i64 token = first; token < stop; ++token)
+      std::fill_n(a.out.at<T>(token, head), a.value_width, T{});
     return;
   }
   [[maybe_unused]] const FlushSubnormals flush;
@@ -211,8 +217,10 @@ void recur(const Recur& a) {
     // The heads go outside, so that each thread has its share of a long row.
     const i64 rows = live_rows(a.query_starts, a.tokens);
     parallel_for(a.heads * rows, [&](i64 task) {
-      if (a.state_type == Type::kFloat) recur_head<T, float>(a, task % rows, task / rows);
-      else recur_head<T, T>(a, task % rows, task / rows);
+      if (a.state_type == Type::kFloat)
+        recur_head<T, float>(a, task % rows, task / rows);
+      else
+        recur_head<T, T>(a, task % rows, task / rows);
     });
   });
 }

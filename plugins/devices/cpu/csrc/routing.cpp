@@ -51,7 +51,8 @@ void route_token(const Route& a, i64 token) {
     store(scores + at, a.sigmoid ? sigmoid(logit) : exp(logit - top), a.experts - at);
   }
   const float mass = a.sigmoid ? 1 : std::accumulate(scores, scores + a.experts, 0.0f);
-  for (i64 at = 0; at < a.experts; ++at) ranks[at] = (scores[at] /= mass) + (a.bias ? a.bias[at] : 0);
+  for (i64 at = 0; at < a.experts; ++at)
+    ranks[at] = (scores[at] /= mass) + (a.bias ? a.bias[at] : 0);
   if (a.top_groups < a.groups) strike_out_groups(a, ranks, ranks + a.experts);
 
   float* const weights = a.weights + token * a.top_k;
@@ -105,7 +106,8 @@ void combine(const Combine& a) {
         const i64 left = a.width - at;
         Floats sum = a.shared ? load((const T*)a.shared + token * a.width + at, left) : Floats{};
         for (i64 k = token * a.top_k; k < (token + 1) * a.top_k; ++k)
-          sum = fused(splat(a.weights[k]), load((const T*)a.rows + a.places[k] * a.width + at, left), sum);
+          sum = fused(splat(a.weights[k]),
+                      load((const T*)a.rows + a.places[k] * a.width + at, left), sum);
         store((T*)a.out + token * a.width + at, sum, left);
       }
     });

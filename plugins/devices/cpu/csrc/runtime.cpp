@@ -65,7 +65,8 @@ class Pool {
     announce();
     work(0);
     door_.fetch_and(~kOpen);
-    while (!spin_briefly([this] { return door_.load(std::memory_order_acquire) == 0; })) {}
+    while (!spin_briefly([this] { return door_.load(std::memory_order_acquire) == 0; })) {
+    }
   }
 
  private:
@@ -114,7 +115,8 @@ class Pool {
       seen = section_;
       if (stopping_) return;
       int door = door_.load();
-      while ((door & kOpen) && !door_.compare_exchange_weak(door, door + 1)) {}
+      while ((door & kOpen) && !door_.compare_exchange_weak(door, door + 1)) {
+      }
       if (door & kOpen) {
         work(id);
         --door_;

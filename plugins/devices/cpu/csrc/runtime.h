@@ -38,7 +38,9 @@ struct Heads {
   i64 token_stride, head_stride;
 
   template <class T>
-  T* at(i64 token, i64 head) const { return (T*)data + token * token_stride + head * head_stride; }
+  T* at(i64 token, i64 head) const {
+    return (T*)data + token * token_stride + head * head_stride;
+  }
 };
 
 // The number of rows that a step of `tokens` has.
@@ -57,7 +59,9 @@ class Scratch {
   }
 
  private:
-  struct alignas(64) Line { float values[16]; };
+  struct alignas(64) Line {
+    float values[16];
+  };
   std::vector<Line> lines_;
 };
 

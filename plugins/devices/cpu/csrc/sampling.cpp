@@ -62,14 +62,16 @@ void truncate_row(const Truncate& a, i64 row) {
 
   float floor = std::max(peak + std::log(min_p), std::numeric_limits<float>::lowest());
   if (top_k > 0 && top_k < count)
-    floor = cutoff(logits, count, peak, floor, [](i64) { return 1.0f; }, [&](double) { return top_k; });
+    floor =
+        cutoff(logits, count, peak, floor, [](i64) { return 1.0f; }, [&](double) { return top_k; });
   if (top_p < 1) {
     static thread_local Scratch scratch;
     float* const shares = scratch.reserve(count);
     for (i64 at = 0; at < count; at += kLanes)
       store(shares + at, exp(load(logits + at, count - at) - peak));
-    floor = cutoff(logits, count, peak, floor, [&](i64 token) { return shares[token]; },
-                   [&](double total) { return top_p * total; });
+    floor = cutoff(
+        logits, count, peak, floor, [&](i64 token) { return shares[token]; },
+        [&](double total) { return top_p * total; });
   }
   for (i64 at = 0; at < count; at += kLanes) {
     const Floats value = load(logits + at, count - at);
@@ -102,7 +104,9 @@ i64 draw_row(const Draw& a, i64 row) {
   if (!a.keys || a.keys[2 * row] < 0) return likeliest;
 
   const std::uint32_t first_key = a.keys[2 * row], second_key = a.keys[2 * row + 1];
-  const auto bits_of = [&](i64 token) { return scramble(scramble(token + first_key) ^ second_key); };
+  const auto bits_of = [&](i64 token) {
+    return scramble(scramble(token + first_key) ^ second_key);
+  };
   const auto noisy = [&](i64 token) {
     const float uniform = std::min((bits_of(token) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
     return logits[token] - std::log(-std::log1p(-uniform));

@@ -42,8 +42,12 @@ typedef std::uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 typedef std::uint8_t Bytes __attribute__((vector_size(kLanes)));
 
-struct Bf16 { std::uint16_t bits; };
-struct Half { std::uint16_t bits; };
+struct Bf16 {
+  std::uint16_t bits;
+};
+struct Half {
+  std::uint16_t bits;
+};
 
 // The numbers are those of DTYPES in _native.py. Only a packed weight can be kFp4.
 enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2, kFp4 = 3 };
@@ -51,16 +55,21 @@ enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2, kFp4 = 3 };
 // Calls `body` with a value of the C++ type that `type` names.
 template <class Body>
 CAIRN_INLINE void with_type(Type type, Body body) {
-  if (type == Type::kFloat) body(float{});
-  else if (type == Type::kBf16) body(Bf16{});
-  else body(Half{});
+  if (type == Type::kFloat)
+    body(float{});
+  else if (type == Type::kBf16)
+    body(Bf16{});
+  else
+    body(Half{});
 }
 
 // Calls `body` with `count`, which is from 1 to Most, as a compile-time constant.
 template <int Most, class Body>
 CAIRN_INLINE void with_count(i64 count, Body body) {
-  if (count == Most) body(std::integral_constant<int, Most>{});
-  else if constexpr (Most > 1) with_count<Most - 1>(count, body);
+  if (count == Most)
+    body(std::integral_constant<int, Most>{});
+  else if constexpr (Most > 1)
+    with_count<Most - 1>(count, body);
 }
 
 constexpr i64 divide_up(i64 value, i64 step) { return (value + step - 1) / step; }
@@ -92,8 +101,12 @@ CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps
 CAIRN_INLINE Words widen(Shorts x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 CAIRN_INLINE Floats from_half(Shorts x) { return _mm512_cvtph_ps((__m256i)x); }
 CAIRN_INLINE Shorts to_half(Floats x) { return (Shorts)_mm512_cvtps_ph(x, 0); }
-CAIRN_INLINE Words widen(const std::uint8_t* x) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(x)); }
-CAIRN_INLINE Floats from_fp4(Words x) { return _mm512_permutexvar_ps((__m512i)x, load(kFp4Values)); }
+CAIRN_INLINE Words widen(const std::uint8_t* x) {
+  return (Words)_mm512_cvtepu8_epi32(read<__m128i>(x));
+}
+CAIRN_INLINE Floats from_fp4(Words x) {
+  return _mm512_permutexvar_ps((__m512i)x, load(kFp4Values));
+}
 CAIRN_INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
 
 // On some of these processors, one instruction multiplies pairs of bf16 and adds them in fp32.
@@ -129,7 +142,9 @@ CAIRN_INLINE float sum_of(Floats x) {
 
 CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
 CAIRN_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
-CAIRN_INLINE Words widen(const std::uint8_t* x) { return __builtin_convertvector(read<Bytes>(x), Words); }
+CAIRN_INLINE Words widen(const std::uint8_t* x) {
+  return __builtin_convertvector(read<Bytes>(x), Words);
+}
 
 CAIRN_INLINE Floats from_fp4(Words x) {
   Floats values;
@@ -198,7 +213,8 @@ CAIRN_INLINE void store(T* to, Floats value, i64 left) {
 
 template <class T>
 void convert(const T* from, float* to, i64 count) {
-  for (i64 at = 0; at < count; at += kLanes) store(to + at, load(from + at, count - at), count - at);
+  for (i64 at = 0; at < count; at += kLanes)
+    store(to + at, load(from + at, count - at), count - at);
 }
 
 CAIRN_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
@@ -215,7 +231,8 @@ CAIRN_INLINE Floats exp(Floats x) {
   // After this sum, the nearest integer to x / ln 2 sits in the low bits of the mantissa.
   const Floats shifted = fused(bounded, splat(1.44269504f), splat(0x1.8p23f));
   const Floats twos = shifted - 0x1.8p23f;
-  const Floats rest = fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), bounded));
+  const Floats rest =
+      fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), bounded));
   Floats series = splat(1.0f / 720);
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
     series = fused(series, rest, splat(term));

@@ -28,7 +28,7 @@ def scan(state: Tensor, *inputs: Tensor, corrects: bool) -> tuple[Tensor, Tensor
 def _chunked(x: Tensor, size: int) -> Tensor:
     """As [chunks, heads, tokens, width]. A token of zeros leaves the state as it is."""
     padded = functional.pad(x, (0, 0, 0, 0, 0, -len(x) % size))
-    return padded.unflatten(0, (-1, size)).transpose(1, 2)
+    return torch.unflatten(padded, 0, (-1, size)).transpose(1, 2)
 
 
 def _scan_chunks(state: Tensor, *inputs: Tensor, corrects: bool) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,9 @@ def _index(device: Device, counts: Sequence[int]) -> StateIndex:
     return index
 
 
-def _with_states(step: Callable[[torch.Tensor], torch.Tensor], before: torch.Tensor) -> torch.Tensor:
+def _with_states(
+    step: Callable[[torch.Tensor], torch.Tensor], before: torch.Tensor
+) -> torch.Tensor:
     """The real rows' results, and all the states after the step."""
     states = before.clone()
     return torch.cat([step(states)[:-1].flatten(), states.flatten()])

@@ -13,6 +13,8 @@ from vllm_cairn_mamba.recurrences import DeltaRule, RecurrenceShape, SelectiveSc
 
 
 class _GatedDeltaNet(QwenGatedDeltaNetAttention):
+    conv1d: Any
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         _require_silu(self.activation)
@@ -43,6 +45,8 @@ class _GatedDeltaNet(QwenGatedDeltaNetAttention):
 
 
 class _Mamba2(MambaMixer2):
+    conv1d: Any
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         _require_silu(self.activation)
@@ -66,7 +70,9 @@ class _Mamba2(MambaMixer2):
         projected = self.in_proj(hidden_states)[0]
         if mup_vector is not None:
             projected = projected * mup_vector
-        gate, mixed, step = projected.split([self.intermediate_size, self.conv_dim, self.num_heads], 1)
+        gate, mixed, step = projected.split(
+            [self.intermediate_size, self.conv_dim, self.num_heads], 1
+        )
         out = self.recurrence(mixed, step).flatten(1)
         if not self.use_rms_norm:
             return self.out_proj(self.norm(out, gate))[0]
@@ -83,4 +89,7 @@ def _require_silu(activation: str) -> None:
         )
 
 
-REPLACEMENTS: dict[str, type] = {"QwenGatedDeltaNetAttention": _GatedDeltaNet, "MambaMixer2": _Mamba2}
+REPLACEMENTS: dict[str, type] = {
+    "QwenGatedDeltaNetAttention": _GatedDeltaNet,
+    "MambaMixer2": _Mamba2,
+}

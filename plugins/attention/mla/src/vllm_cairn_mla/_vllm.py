@@ -80,7 +80,7 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
             out = attention(*self._project(positions, hidden_states, llama_4_scaling)).flatten(1)
         if gate := getattr(layers, "g_proj", None):
             out = out * gate(hidden_states)[0].sigmoid()
-        return out if skip_o_proj else layers.o_proj(out)[0]  # type: ignore[no-any-return]
+        return out if skip_o_proj else layers.o_proj(out)[0]
 
     def _project(self, positions: Tensor, x: Tensor, scaling: Tensor | None) -> tuple[Tensor, ...]:
         layers, shape, rank = self._layers, self._shape, self._query_rank

@@ -56,7 +56,9 @@ def _attend_rows(
         if length := index.host_lengths[row]:
             latents, keys = read_cache(cache, row, 0, length)
             both = torch.cat([latents, keys], dim=-1)
-            out[start:stop] = span_attention.portable(queries[start:stop], both, latents, scale, True)[0]
+            out[start:stop] = span_attention.portable(
+                queries[start:stop], both, latents, scale, True
+            )[0]
         else:
             out[start:stop] = 0
 
@@ -95,7 +97,7 @@ class Projections:
     """All that lies between a hidden state and its absorbed query, for a device to fuse.
 
     The matrices are [outputs, inputs]. `key_up` is [heads, width without rotation, latent width].
-    `angles` is as for `rotate`, with adjacent pairs.
+    `angles` is as for `rotate`, with adjacent pairs. Any other `format` is a device's own.
     """
 
     query_down: Tensor
@@ -106,6 +108,7 @@ class Projections:
     key_up: Tensor
     angles: Tensor
     epsilon: float
+    format: str = "plain"
 
 
 @Composite
@@ -136,4 +139,4 @@ def preprocess(
 
 def unpaired(x: Tensor) -> Tensor:
     """The even channels, and then the odd ones."""
-    return x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+    return torch.unflatten(x, -1, (-1, 2)).transpose(-1, -2).flatten(-2)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
     from vllm_cairn.settings import Settings
+    from vllm_cairn.step import Stage
 
 
 def _device_class() -> type[Device]:
@@ -44,6 +45,16 @@ def cairn_kernels(device: Device) -> list[Kernel]:
     from vllm_cairn_ascend._kernels import kernels_of
 
     return kernels_of(device)
+
+
+@hookimpl
+def cairn_stages(settings: Settings, device: Device) -> list[Stage]:
+    if device.torch_type != "npu":
+        return []
+    from vllm_cairn_ascend._unused import FusionReport
+
+    report = FusionReport(settings.options(_options.AscendOptions))
+    return [report] if report.warnings else []
 
 
 @hookimpl

@@ -15,6 +15,7 @@ import torch
 import torch_npu
 
 from vllm_cairn.capture import Graph, GraphPool
+from vllm_cairn_ascend._side_streams import join_side_streams
 
 _log = logging.getLogger("vllm.cairn.ascend")
 
@@ -66,12 +67,9 @@ class AclGraph(Graph):
 
 
 class AclGraphPool(GraphPool):
-    """`join_streams` brings back any work that kernels have put on other streams."""
-
     capturing: "AclGraphPool | None" = None
 
-    def __init__(self, join_streams: Callable[[], None]) -> None:
-        self._join_streams = join_streams
+    def __init__(self) -> None:
         self._memory = torch_npu.npu.graph_pool_handle()
         self._stream = torch_npu.npu.Stream()  # The default stream cannot be captured.
         self._update_stream = torch_npu.npu.Stream()
@@ -82,7 +80,7 @@ class AclGraphPool(GraphPool):
         # Operators prepare themselves at their first call for a shape, which a capture cannot hold.
         self._graph: AclGraph | None = None
         work()
-        self._join_streams()
+        join_side_streams()
         torch_npu.npu.synchronize()
 
         graph = self._graph = AclGraph()
@@ -135,7 +133,7 @@ class AclGraphPool(GraphPool):
         self._segment.graph.capture_begin(pool=self._memory)
 
     def _end_segment(self, graph: AclGraph) -> None:
-        self._join_streams()
+        join_side_streams()
         self._segment.graph.capture_end()
         graph.steps.append(self._segment.replay)
 

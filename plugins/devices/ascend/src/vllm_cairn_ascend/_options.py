@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _log = logging.getLogger("vllm.cairn.ascend")
 
 _NZ_VARIABLE = "VLLM_ASCEND_ENABLE_NZ"
+_MLAPO_VARIABLE = "VLLM_ASCEND_ENABLE_MLAPO"
 
 
 @attrs.frozen
@@ -27,6 +28,8 @@ class WeightPrefetch:
 @attrs.frozen
 class AscendOptions:
     enable_cpu_binding: bool = False
+    enable_mlapo: bool | None = None
+    multistream_overlap_shared_expert: bool = False
     weight_nz_mode: Literal[0, 1, 2] | None = None
     weight_prefetch_config: WeightPrefetch = WeightPrefetch()
 
@@ -34,16 +37,23 @@ class AscendOptions:
         """Which weights get the NZ format: 0 none, 1 quantized ones, 2 16-bit ones too."""
         if self.weight_nz_mode is not None:
             return self.weight_nz_mode
-        given = os.environ.get(_NZ_VARIABLE, "1")
-        if given not in ("0", "1", "2"):
-            raise StartupError(f"{_NZ_VARIABLE} is '{given}'.", "It must be 0, 1 or 2.")
-        return int(given)
+        return _variable(_NZ_VARIABLE, default=1, largest=2)
+
+    def mlapo(self) -> bool:
+        if self.enable_mlapo is not None:
+            return self.enable_mlapo
+        return bool(_variable(_MLAPO_VARIABLE, default=0, largest=1))
+
+
+def _variable(name: str, default: int, largest: int) -> int:
+    *others, last = choices = [str(number) for number in range(largest + 1)]
+    if (given := os.environ.get(name, str(default))) not in choices:
+        raise StartupError(f"{name} is '{given}'.", f"It must be {', '.join(others)} or {last}.")
+    return int(given)
 
 
 _NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
-_NO_EXPERTS = "Cairn serves no mixture-of-experts model"
 _NO_SPARSE = "Cairn serves no model with sparse attention"
-_NO_MLA = "Cairn serves no model with latent attention"
 _ONE_CARD = "Cairn runs a model on one card"
 _STOCK_SCHEDULER = "Cairn uses vLLM's own scheduler"
 
@@ -51,15 +61,13 @@ INERT_KEYS = {
     "ascend_compilation_config": _NO_COMPILER,
     "ascend_fusion_config": _NO_COMPILER,
     "enable_npu_graph_ex": _NO_COMPILER,
-    "multistream_overlap_shared_expert": _NO_EXPERTS,
-    "enable_shared_expert_dp": _NO_EXPERTS,
-    "enable_fused_mc2": _NO_EXPERTS,
-    "eplb_config": _NO_EXPERTS,
+    "enable_shared_expert_dp": _ONE_CARD,
+    "enable_fused_mc2": _ONE_CARD,
+    "eplb_config": _ONE_CARD,
     "enable_dsa_cp": _NO_SPARSE,
     "enable_sparse_li_c8": _NO_SPARSE,
     "enable_sparse_sfa_c8": _NO_SPARSE,
     "c8_enable_reshape_optim": _NO_SPARSE,
-    "enable_mlapo": _NO_MLA,
     "enable_flashcomm1": _ONE_CARD,
     "finegrained_tp_config": _ONE_CARD,
     "enable_reduce_sample": _ONE_CARD,
@@ -71,8 +79,7 @@ INERT_KEYS = {
 }
 
 INERT_VARIABLES = {
-    "VLLM_ASCEND_ENABLE_FUSED_MC2": _NO_EXPERTS,
-    "VLLM_ASCEND_ENABLE_MLAPO": _NO_MLA,
+    "VLLM_ASCEND_ENABLE_FUSED_MC2": _ONE_CARD,
     "VLLM_ASCEND_BALANCE_SCHEDULING": _STOCK_SCHEDULER,
     "VLLM_ASCEND_ENABLE_FLASHCOMM1": _ONE_CARD,
     "VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE": "the fused top-k and top-p operator is always used",
@@ -92,10 +99,11 @@ def review(settings: Settings, on_ascend: bool) -> None:
     variables = [name for name in os.environ if name.startswith("VLLM_ASCEND_")]
     reasons |= {name: "Cairn does not know it" for name in variables if name not in reasons}
     if on_ascend:
-        options.nz_mode()
+        options.nz_mode(), options.mlapo()  # A wrong value is refused before any worker starts.
         reasons.pop(_NZ_VARIABLE, None)
+        reasons.pop(_MLAPO_VARIABLE, None)
     else:
-        working = [*attrs.fields_dict(AscendOptions), _NZ_VARIABLE]
+        working = [*attrs.fields_dict(AscendOptions), _NZ_VARIABLE, _MLAPO_VARIABLE]
         reasons |= dict.fromkeys(working, "the device is not an Ascend card")
 
     given = [*settings.vllm_config.additional_config, *variables]  # type: ignore[misc]

@@ -14,9 +14,8 @@ from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
 from vllm_cairn_ascend._binding import bind_to_card
 from vllm_cairn_ascend._capture import AclGraphPool
-from vllm_cairn_ascend._kernels.attention import BLOCK
+from vllm_cairn_ascend._kernels._fused_attention import BLOCK
 from vllm_cairn_ascend._options import AscendOptions
-from vllm_cairn_ascend._prefetch import Prefetcher
 from vllm_cairn_ascend._transfers import Transfers
 
 __all__ = ["AscendDevice"]
@@ -41,9 +40,7 @@ class AscendDevice(Device):
         torch_npu.npu.empty_cache()
         self._free_at_start = torch_npu.npu.mem_get_info()[0]
         self._transfers = Transfers(self.torch_device)
-        options = settings.options(AscendOptions)
-        self.prefetcher = Prefetcher() if options.weight_prefetch_config.enabled else None
-        if options.enable_cpu_binding:
+        if settings.options(AscendOptions).enable_cpu_binding:
             bind_to_card(local_rank)
 
     def _open_card(self) -> None:
@@ -124,7 +121,7 @@ class AscendDevice(Device):
                 "torch_npu cannot capture graphs with TASK_QUEUE_ENABLE=2.",
                 "Set it to 1, or start with --enforce-eager.",
             )
-        return AclGraphPool(self.prefetcher.join if self.prefetcher else lambda: None)
+        return AclGraphPool()
 
     def start_profile(self, name: str) -> Callable[[], None]:
         config = self.settings.vllm_config.profiler_config

@@ -17,7 +17,13 @@ from vllm_cairn_ascend_emulator._memory import (
 )
 
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
-_READS_NZ = {*_PRODUCTS, "npu::npu_format_cast", "npu::npu_prefetch"}
+# The positions of the arguments that an operator takes in no other format.
+_NEEDS_NZ = {"npu::npu_mla_prolog_v3": (1, 2, 4)}
+_READS_NZ = {
+    *_PRODUCTS,
+    *_NEEDS_NZ,
+    *("npu::npu_format_cast", "npu::npu_grouped_matmul", "npu::npu_prefetch"),
+}
 _INDEXING = {"aten::index", "aten::_index_put_impl_"}
 _ALLOCATING = {"aten::empty", "aten::empty_strided"}
 
@@ -72,7 +78,7 @@ def execute(
         return to_device(poison(results[0]))
     if tasks is None:
         _graphs.run(_graphs.Task(name, launch, reads, writes))
-    elif written and all(tensor.numel() for tensor in written):
+    elif written and all(tensor.numel() for tensor in written) and _returns_no_new(operator):
         # Its outputs exist already, so it need not run to show their shapes.
         targets = [
             alias for alias in aliases if any(originals.get(id(alias)) is t for t in written)
@@ -80,7 +86,11 @@ def execute(
         count = len(operator._schema.returns)
         results.append(tuple(targets[:count]) if count > 1 else targets[0] if count else None)
     else:
+        # It runs only to show its shapes, so what it writes in place is undone.
+        saved = [(alias, alias.clone()) for alias in map(to_host, written) if alias.numel()]
         launch()
+        for alias, values in saved:
+            alias.copy_(values)
 
     for alias in aliases:
         original = originals.get(id(alias))
@@ -128,8 +138,15 @@ def _written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     return list(_tensors([given.get(name) for name in names]))
 
 
+def _returns_no_new(operator: Any) -> bool:
+    schema = operator._schema
+    return schema.overload_name == "out" or all(each.alias_info for each in schema.returns)
+
+
 def _check(operator: Any, args: Sequence[Any], inputs: Sequence[torch.Tensor]) -> None:
     name = operator._schema.name
+    if any(allocation_of(args[position]).format != NZ for position in _NEEDS_NZ.get(name, ())):
+        raise RuntimeError(f"{name} takes its large matrices in the NZ format only.")
     for position, tensor in enumerate(inputs):
         if on_device(tensor):
             if allocation_of(tensor).format == NZ and name not in _READS_NZ:

@@ -11,11 +11,14 @@ import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from vllm_cairn import StartupError
-from vllm_cairn_ascend_emulator import (
-    _attention,  # noqa: F401  (It adds its operators to the table.)
+from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators to the table.)
+    _attention,
     _collectives,
+    _delta_rule,
     _dispatch,
+    _experts,
     _graphs,
+    _projections,
     _recording,
     _runtime,
     _streams,

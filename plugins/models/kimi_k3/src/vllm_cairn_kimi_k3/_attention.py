@@ -85,7 +85,11 @@ class GatedLatentAttention(nn.Module):
 
     def __init__(self, config: KimiConfig, engine: VllmConfig, prefix: str) -> None:
         super().__init__()
-        hidden, heads, make = config.hidden_size, config.num_attention_heads, Linears(engine, prefix)
+        hidden, heads, make = (
+            config.hidden_size,
+            config.num_attention_heads,
+            Linears(engine, prefix),
+        )
         plain, shared, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         latent, rank = config.kv_lora_rank, config.q_lora_rank
         self._shape = LatentShape(heads, latent, plain, shared, value, (plain + shared) ** -0.5)

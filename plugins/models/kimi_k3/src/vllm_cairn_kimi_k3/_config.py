@@ -39,7 +39,9 @@ class KimiConfig:
             )
         layers = range(config.num_hidden_layers)
         if linear := config.linear_attn_config:
-            self.kda = KdaConfig(**{k: linear[k] for k in attrs.fields_dict(KdaConfig) if k in linear})
+            self.kda = KdaConfig(
+                **{k: linear[k] for k in attrs.fields_dict(KdaConfig) if k in linear}
+            )
             self.recurrent = [layer + 1 in linear["kda_layers"] for layer in layers]
         elif kinds := getattr(config, "layer_types", None):
             self.kda = KdaConfig(

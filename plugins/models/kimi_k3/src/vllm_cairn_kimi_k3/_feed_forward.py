@@ -62,7 +62,9 @@ class Mixture(nn.Module):
         )
         if self._latent:
             make = Linears(engine, prefix)
-            self.routed_expert_down_proj = make.whole("routed_expert_down_proj", hidden, self._latent)
+            self.routed_expert_down_proj = make.whole(
+                "routed_expert_down_proj", hidden, self._latent
+            )
             self.routed_expert_up_proj = make.whole("routed_expert_up_proj", self._latent, hidden)
             normed = config.latent_moe_use_norm
             self.routed_expert_norm = (

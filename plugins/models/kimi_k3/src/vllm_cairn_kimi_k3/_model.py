@@ -105,7 +105,9 @@ class KimiForCausalLM(nn.Module):
         intermediate_tensors: object = None,
         inputs_embeds: Tensor | None = None,
     ) -> Any:
-        return self.model(self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds)
+        return self.model(
+            self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        )
 
     def compute_logits(self, hidden_states: Tensor) -> Any:
         return self.logits_processor(self.lm_head, hidden_states)

@@ -1,5 +1,7 @@
 """The residual stream. In K3, a sublayer attends over the sums of earlier blocks of layers."""
 
+from typing import cast
+
 import attrs
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import RMSNorm
@@ -53,4 +55,4 @@ class Entrance(nn.Module):
             stream.bank[stream.banked] = running
             stream.banked += 1
         stream.running, stream.update = None if self._banks else running, None
-        return normed
+        return cast(Tensor, normed)

@@ -50,7 +50,12 @@ def _combine(device: Device) -> Callable[[], torch.Tensor]:
 
 _ROUTINGS: dict[str, dict[str, Any]] = {
     "softmax, renormalized": {"scoring": "softmax", "renormalize": True},
-    "softmax, in groups": {"scoring": "softmax", "renormalize": False, "groups": 8, "top_groups": 2},
+    "softmax, in groups": {
+        "scoring": "softmax",
+        "renormalize": False,
+        "groups": 8,
+        "top_groups": 2,
+    },
     "sigmoid, biased, in groups": {
         **{"scoring": "sigmoid", "renormalize": True, "biased": True, "scale": 2.5},
         **{"groups": 8, "top_groups": 3},

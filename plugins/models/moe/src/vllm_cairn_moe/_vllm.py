@@ -5,7 +5,7 @@ These subclass vLLM's only so that its registry takes them: its constructors cho
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -27,13 +27,14 @@ class _Gate(GateLinear):
     """Scores experts in fp32: rounded to 16 bits, close scores tie."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **(options | {"params_dtype": torch.float32}))
+        options["params_dtype"] = torch.float32
+        super().__init__(*arguments, **options)
 
     def forward(self, x: Tensor) -> Any:
         return super(GateLinear, self).forward(x)
 
 
-class _Routed(Experts, RoutedExperts):  # type: ignore[misc]
+class _Routed(Experts, RoutedExperts):
     shared_expert_online_loader = None
 
     def __init__(
@@ -108,7 +109,7 @@ class _Layer(MoERunner):
         return (f"routed_experts.{name}" for name in self.routed_experts.load_weights(weights))
 
     def process_weights_after_loading(self) -> None:
-        routing = self.routed_experts.routing
+        routing = cast(_Routed, self.routed_experts).routing
         self._routing = attrs.evolve(
             routing,
             scale=routing.scale * self._routed_scale,

@@ -27,7 +27,7 @@ class ExpertFormat(ABC):
 
     @abstractmethod
     def tensors(self, columns: int) -> Mapping[str, tuple[int, torch.dtype]]:
-        """What a checkpoint has for a matrix, by last name: the width of each row, and the dtype."""
+        """What a checkpoint has for a matrix, by last name: each row's width, and the dtype."""
 
     @abstractmethod
     def pack(self, stacks: Mapping[str, Tensor]) -> GroupedProduct:
@@ -67,7 +67,9 @@ class Experts(nn.Module):
         self._format = _format_of(self, quant_config, prefix)
         for stack, rows, columns in ("w13", 2 * inner_width, width), ("w2", width, inner_width):
             for name, (row_width, dtype) in self._format.tensors(columns).items():
-                parameter: Any = nn.Parameter(torch.empty(count, rows, row_width, dtype=dtype), False)
+                parameter: Any = nn.Parameter(
+                    torch.empty(count, rows, row_width, dtype=dtype), False
+                )
                 parameter.weight_loader = self._load_shard
                 self.register_parameter(f"{stack}_{name}", parameter)
 
@@ -100,7 +102,9 @@ class Experts(nn.Module):
         return ops.combine(rows, places, weights, shared() if shared else None)
 
     def _pack(self, prefix: str) -> GroupedProduct:
-        names = [name for name, _ in self.named_parameters(recurse=False) if name.startswith(prefix)]
+        names = [
+            name for name, _ in self.named_parameters(recurse=False) if name.startswith(prefix)
+        ]
         stacks = {name.removeprefix(prefix): self.get_parameter(name).data for name in names}
         for name in names:
             delattr(self, name)

@@ -33,7 +33,9 @@ class Routing:
 @Operation
 def route(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's fp32 weights and int32 experts, the best first."""
-    scores = logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
+    scores = (
+        logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
+    )
     ranks = scores if routing.bias is None else scores + routing.bias
     if routing.top_groups < routing.groups:
         grouped = ranks.unflatten(1, (routing.groups, -1))
@@ -102,7 +104,7 @@ def combine(
     rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, shared: torch.Tensor | None
 ) -> torch.Tensor:
     """The weighted sum of each token's rows, plus `shared`."""
-    answers = rows[places.long()].unflatten(0, weights.shape)
+    answers = rows[places.long()].view(*weights.shape, -1)
     total = (answers.float() * weights[..., None]).sum(1)
     return (total if shared is None else total + shared).to(rows.dtype)
 

@@ -2,15 +2,28 @@
 
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_ascend._kernels import attention, linear, rowwise, sampling
+from vllm_cairn_ascend._kernels import (
+    attention,
+    experts,
+    latent,
+    linear,
+    recurrent,
+    rowwise,
+    sampling,
+)
 from vllm_cairn_ascend._options import AscendOptions
+from vllm_cairn_ascend._prefetch import Prefetcher
 
 
 def kernels_of(device: Device) -> list[Kernel]:
-    nz = device.settings.options(AscendOptions).nz_mode() == 2
+    options = device.settings.options(AscendOptions)
+    nz = options.nz_mode() == 2
     return [
-        *linear.kernels(nz, getattr(device, "prefetcher", None)),
+        *linear.kernels(nz, Prefetcher() if options.weight_prefetch_config.enabled else None),
         *attention.kernels(device),
+        *experts.kernels(nz, options.multistream_overlap_shared_expert),
+        *latent.kernels(device, options.mlapo()),
+        *recurrent.KERNELS,
         *rowwise.KERNELS,
         *sampling.KERNELS,
     ]

@@ -9,20 +9,22 @@ _FLOATS = torch.float16, torch.bfloat16, torch.float32
 
 
 def _rms_norm(x: torch.Tensor, scale: torch.Tensor, epsilon: float) -> torch.Tensor:
-    normed: torch.Tensor = torch_npu.npu_rms_norm(x, scale, epsilon)[0]
-    return normed
+    normed: torch.Tensor = torch_npu.npu_rms_norm(x.to(scale.dtype), scale, epsilon)[0]
+    return normed.to(x.dtype)
 
 
 def _add_rms_norm(
     x: torch.Tensor, residual: torch.Tensor, scale: torch.Tensor, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    normed, _, total = torch_npu.npu_add_rms_norm(x, residual, scale, epsilon)
-    return normed, total
+    terms = x.to(scale.dtype), residual.to(scale.dtype)
+    normed, _, total = torch_npu.npu_add_rms_norm(*terms, scale, epsilon)
+    return normed.to(x.dtype), total.to(x.dtype)
 
 
 def _takes_norm(x: torch.Tensor, scale: torch.Tensor | None, epsilon: float) -> bool:
-    fits = scale is not None and scale.dtype is x.dtype and scale.shape == x.shape[-1:]
-    return fits and x.dtype in _FLOATS and x.numel() > 0
+    if scale is None or scale.dtype not in (x.dtype, torch.float32):
+        return False
+    return scale.shape == x.shape[-1:] and x.dtype in _FLOATS and x.numel() > 0
 
 
 def _takes_added_norm(

@@ -1,7 +1,16 @@
 """The native kernels, under the names of the operations that they implement."""
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_cpu._kernels import attention, experts, kimi, latent, linear, recurrent, rowwise, sampling
+from vllm_cairn_cpu._kernels import (
+    attention,
+    experts,
+    kimi,
+    latent,
+    linear,
+    recurrent,
+    rowwise,
+    sampling,
+)
 from vllm_cairn_cpu._native import Library
 
 

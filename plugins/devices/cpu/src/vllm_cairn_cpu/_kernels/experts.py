@@ -54,7 +54,8 @@ def kernels(library: Library) -> list[Kernel]:
             "combine",
             *(rows.contiguous(), places, weights.contiguous()),
             None if shared is None else shared.to(rows.dtype).contiguous(),
-            *(out, DTYPES[rows.dtype], *weights.shape, rows.shape[1]),
+            out,
+            *(DTYPES[rows.dtype], *weights.shape, rows.shape[1]),
         )
         return out
 

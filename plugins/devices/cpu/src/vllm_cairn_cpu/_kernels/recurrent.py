@@ -21,8 +21,18 @@ def kernels(library: Library) -> list[Kernel]:
         x, out = by_rows(x), torch.empty(x.shape, dtype=x.dtype)
         library.launch(
             "convolve",
-            *(x, x.stride(0), taps.contiguous(), bias, windows, windows.stride(0)),
-            *(out, DTYPES[x.dtype], index.blocks, index.query_starts, *x.shape, len(taps)),
+            *(x, x.stride(0), taps.contiguous()),
+            bias,
+            *(windows, windows.stride(0)),
+            *(
+                out,
+                DTYPES[x.dtype],
+                index.blocks,
+                index.query_starts,
+                len(x),
+                x.shape[1],
+                len(taps),
+            ),
         )
         return out
 

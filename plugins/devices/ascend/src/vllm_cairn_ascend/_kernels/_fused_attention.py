@@ -1,0 +1,88 @@
+"""Launching fused infer attention in the TND layout, eagerly or as a task of a graph."""
+
+from bisect import bisect_left
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_cairn.caches import PagedCache, PageIndex
+from vllm_cairn.device import Device
+from vllm_cairn_ascend._capture import AclGraphPool, borrowed
+from vllm_cairn_ascend._kernels._nz import HALVES
+
+BLOCK = 128
+
+_MOST_ROWS = 4096
+# The operator wants a mask of this size for any lengths.
+_MASK_SIZE = 2048
+_CAUSAL, _BAND = 3, 4
+
+
+def causal_mask(device: Device) -> Tensor:
+    return device.upload(np.triu(np.ones((_MASK_SIZE, _MASK_SIZE), np.int8), k=1))
+
+
+def visibility(mask: Tensor, window: int | None = None) -> dict[str, Any]:
+    """The arguments that hide later keys, and those before the `window`."""
+    if window is None:
+        return {"atten_mask": mask, "sparse_mode": _CAUSAL}
+    # A window counts the query's own token, and pre_tokens does not.
+    return {"atten_mask": mask, "sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
+
+
+def takes_pages(query: Tensor, cache: PagedCache) -> bool:
+    return (
+        query.dtype in HALVES
+        and query.dtype is cache.keys.dtype
+        and cache.keys.is_contiguous()
+        and cache.values.is_contiguous()
+        and cache.index.block_size == BLOCK
+        and len(cache.index.lengths) <= _MOST_ROWS
+    )
+
+
+def attend_pages(index: PageIndex, out: Tensor, query: Tensor, **arguments: Any) -> None:
+    """Fill the contiguous `out`, for the step's first rows or for all. `arguments` has the rest."""
+    pool = AclGraphPool.capturing
+    if pool:  # A graph keeps the most rows that its tokens could be in, so only numbers change.
+        rows = min(len(query), len(index.lengths))
+    else:
+        rows = bisect_left(index.host_query_starts, len(query))
+    inputs = query.contiguous(), arguments.pop("key"), arguments.pop("value")
+    fixed: dict[str, Any] = arguments | {
+        "block_table": index.blocks[:rows],
+        "block_size": BLOCK,
+        "input_layout": "TND",
+        "num_heads": query.shape[1],
+    }
+    attend = torch_npu.npu_fused_infer_attention_score
+    if pool is None:
+        out.copy_(attend(*inputs, **fixed, **_lengths(index, rows))[0])
+        return
+
+    workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+        *inputs, **fixed, **_lengths(index, rows)
+    )
+    kept = [borrowed(each) for each in inputs]
+    if "query_rope" in fixed:
+        fixed["query_rope"] = borrowed(fixed["query_rope"])
+    unused_lse = torch.empty(1, dtype=torch.float32, device=query.device)
+    fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), unused_lse]}
+    pool.record_task(lambda: attend.out(*kept, **fixed, **_lengths(index, rows)))
+
+
+def _lengths(index: PageIndex, rows: int) -> dict[str, list[int]]:
+    """Queries are counted cumulatively, and paged keys per row. Rows to spare are empty."""
+    ends, spare = index.host_query_starts[1:], rows - len(index.host_lengths)
+    # Padding attends to block 0. Captures and warm-ups are nothing but padding, and without keys
+    # they would show CANN a case that no real step is like.
+    spans = zip(index.host_lengths, pairwise(index.host_query_starts), strict=True)
+    keys = [length or stop - start for length, (start, stop) in spans]
+    return {
+        "actual_seq_lengths": ends[:rows] + ends[-1:] * spare,
+        "actual_seq_lengths_kv": keys[:rows] + [0] * spare,
+    }

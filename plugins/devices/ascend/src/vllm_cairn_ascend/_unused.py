@@ -1,0 +1,30 @@
+"""Telling the user of a fusion that was asked for, and that nothing in the model takes."""
+
+import logging
+from collections.abc import Callable
+
+from vllm_cairn.kernels import kernel_calls
+from vllm_cairn.step import Batch, Stage
+from vllm_cairn_ascend._options import AscendOptions
+
+_log = logging.getLogger("vllm.cairn.ascend")
+
+
+class FusionReport(Stage):
+    def __init__(self, options: AscendOptions) -> None:
+        self.warnings: dict[str, str] = {}
+        """By the operation whose kernel the option adds."""
+        if options.multistream_overlap_shared_expert:
+            self.warnings["start_shared"] = (
+                "multistream_overlap_shared_expert has no effect: the model has no shared experts."
+            )
+        if options.mlapo():
+            self.warnings["fuse_projections"] = (
+                "enable_mlapo has no effect: the operator takes only DeepSeek V3's latent "
+                "attention, in bfloat16, with a --block-size that is a multiple of 128."
+            )
+
+    def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
+        rehearse(Batch().padded([1]))
+        for operation in self.warnings.keys() - kernel_calls().keys():
+            _log.warning(self.warnings.pop(operation))
