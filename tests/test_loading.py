@@ -71,7 +71,7 @@ def test_a_missing_or_misshapen_tensor(checkpoints, tmp_path, architecture, name
         ("deepseek_v3", "model.layers.1.self_attn.surplus.weight"),
         ("deepseek_v3", "model.layers.1.self_attn.o_proj.bias"),
         ("deepseek_v3", "model.layers.1.mlp.experts.16.up_proj.weight"),
-        ("deepseek_v3", "model.layers.3.input_layernorm.weight"),
+        ("deepseek_v3", "model.layers.7.input_layernorm.weight"),
         ("qwen3_5_text", "model.layers.1.linear_attn.surplus"),
         ("kimi_k3", "language_model.model.layers.1.self_attn.surplus.weight"),
         ("kimi_k3", "language_model.model.layers.2.block_sparse_moe.experts.8.w2.weight"),

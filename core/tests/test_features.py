@@ -12,7 +12,7 @@ from vllm_cairn._adapter import features
 def has_path(config_class, path):
     name, _, rest = path.partition(".")
     fields = {field.name: field.type for field in dataclasses.fields(config_class)}
-    if not rest:
+    if not rest or name == "hf_text_config":  # The rest is then the checkpoint's.
         return name in fields or hasattr(config_class, name)
     choices = typing.get_args(fields[name]) or [fields[name]]
     return has_path(next(filter(dataclasses.is_dataclass, choices)), rest)

@@ -84,7 +84,8 @@ def tiny_architecture(folder: Path, model_type: str, **config: Any) -> tuple[str
 
 def check_architecture(path: str, reference: Reference, **arguments: Any) -> dict[str, Any]:
     """Assert that an fp32 engine matches in `errors_by_scenario`. Returns its `statistics`."""
-    return _check(errors_by_scenario, path, reference, arguments)
+    cached = {"enable_prefix_caching": True}  # Not vLLM's default for a model without attention.
+    return _check(errors_by_scenario, path, reference, cached | arguments)
 
 
 def check_states(path: str, reference: Reference, **arguments: Any) -> dict[str, Any]:

@@ -60,7 +60,10 @@ def _asks_for_graphs(compilation: Any) -> object:
 
 FEATURES = (
     # First, because its package brings the others that it needs.
-    _model("kimi", "A Kimi model", "hf_text_config.is_linear_attn", "vllm-cairn-kimi-k3"),
+    attrs.evolve(
+        _model("kimi", "A Kimi model", "hf_text_config.model_type", "vllm-cairn-kimi-k3"),
+        is_on=lambda model_type: model_type == "kimi_linear",
+    ),
     Feature(
         "graphs",
         "Graph capture (cudagraph_mode or capture sizes)",

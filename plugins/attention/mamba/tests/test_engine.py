@@ -45,7 +45,7 @@ def test_the_comparison_notices_a_wrong_state_in_the_prefix_cache(mamba2):
             if hasattr(layer, "state_parts"):
                 layer.states.parts[0].zero_()
 
-    with engine(path, **CRAMPED) as llm:
+    with engine(path, enable_prefix_caching=True, **CRAMPED) as llm:
         generate(llm, [prompt], params)
         llm.apply_model(clear_the_recurrences)
         outputs = generate(llm, [prompt], params)

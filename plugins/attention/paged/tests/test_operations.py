@@ -59,7 +59,7 @@ def run(shape, texts, steps):
         pieces = [[part[done[n] : done[n] + counts[n]] for part in texts[n]] for n in live]
         inputs = [torch.cat(parts) for parts in zip(*pieces, make_text(shape, 2), strict=True)]
         out = torch.full((view.size, shape.heads, shape.value_width), torch.nan, dtype=shape.dtype)
-        layer(*inputs, out)
+        layer.attend(*inputs, out)
         *results, padding = out.split([row.count for row in view.rows])
         assert not padding.any()
         for number, result in zip(live, results, strict=True):

@@ -16,20 +16,27 @@ from vllm_cairn_testkit.architectures import check_architecture, check_states, t
 from vllm_cairn_testkit.engines import engine, generate, portable_operations, statistics
 from vllm_cairn_testkit.scenarios import random_prompt
 
-TOLERANCES = {"float16": 0.06, "bfloat16": 0.5}
+TOLERANCES = {"float16": 0.06, "bfloat16": 0.25}
 OVERLAP = {"multistream_overlap_shared_expert": True}
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4}
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 DEEPSEEK = LATENT | {
     **{"num_hidden_layers": 2, "n_routed_experts": 4, "num_experts_per_tok": 4},
-    **{"n_group": 1, "topk_group": 1},
+    **{"n_group": 1, "topk_group": 1, "head_dim": 64},
 }
 DELTA_NET = EXPERTS | {
     **{"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128},
 }
-K3 = LATENT | {"num_experts": 4, "num_experts_per_token": 4}
+SHALLOW_K3 = {
+    "num_hidden_layers": 3,
+    "linear_attn_config": {
+        **{"kda_layers": [1, 3], "full_attn_layers": [2], "short_conv_kernel_size": 4},
+        **{"num_heads": 4, "head_dim": 16, "use_full_rank_gate": True, "gate_lower_bound": -0.2},
+    },
+}
+K3 = LATENT | SHALLOW_K3 | {"num_experts": 4, "num_experts_per_token": 4}
 
 MOE = {"route", "dispatch", "grouped_linear", "combine"}
 MLA = {"per_head", "latent_attention", "span_attention", "cache_write"}
@@ -101,7 +108,8 @@ def test_the_fused_preprocessing_shares_the_cache_with_the_plain_one(tmp_path, m
 
 
 def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path):
-    model = tiny_architecture(tmp_path, "kimi_k3", mxfp4=True, num_expert_group=2, topk_group=1)
+    sizes = SHALLOW_K3 | {"num_expert_group": 2, "topk_group": 1}
+    model = tiny_architecture(tmp_path, "kimi_k3", mxfp4=True, **sizes)
     graphs = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [8]}
     counted = check_architecture(*model, compilation_config=graphs, additional_config=OVERLAP)
     assert list(counted["kernels"]["route"]) == ["ascend"]

@@ -73,12 +73,13 @@ def test_conversions_are_exact_for_every_value(dtype):
     def same(actual, expected):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
-    one = ops.pack_weight(torch.ones(1, 1), True)
+    # The second row keeps the matrix in fp32: products of bf16 pairs flush subnormals to zero.
+    one = ops.pack_weight(torch.tensor([[1.0], [1.0001]]), True)
     narrow = torch.arange(2**16).to(torch.int16).view(dtype)[:, None]
-    same(ops.linear(narrow, one, None, torch.float32), narrow.float())
+    same(ops.linear(narrow, one, None, torch.float32)[:, :1], narrow.float())
     midpoints = (narrow[1:].float() + narrow[:-1].float()) / 2
     wide = torch.cat([midpoints, midpoints * 1.0001, midpoints * 0.9999, torch.tensor([[65520.0]])])
-    same(ops.linear(wide, one, None, dtype), wide.to(dtype))
+    same(ops.linear(wide, one, None, dtype)[:, :1], wide.to(dtype))
 
 
 @every_dtype

@@ -85,6 +85,8 @@ def execute(
         ]
         count = len(operator._schema.returns)
         results.append(tuple(targets[:count]) if count > 1 else targets[0] if count else None)
+        if all(_is_new_index(tensor) for tensor in written):
+            launch()  # An operator that runs to show its shapes may index by these.
     else:
         # It runs only to show its shapes, so what it writes in place is undone.
         saved = [(alias, alias.clone()) for alias in map(to_host, written) if alias.numel()]
@@ -136,6 +138,10 @@ def _written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     # torch_npu's schemas do not mark `out` as written.
     names = [a.name for a in schema.arguments if a.is_write or a.name == "out"]
     return list(_tensors([given.get(name) for name in names]))
+
+
+def _is_new_index(tensor: torch.Tensor) -> bool:
+    return not tensor.is_floating_point() and allocation_of(tensor).writer is None
 
 
 def _returns_no_new(operator: Any) -> bool:
