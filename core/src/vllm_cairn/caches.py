@@ -113,7 +113,7 @@ class RowIndex:
 
     def update(self, view: Batch) -> None:
         """Describe the rows of `view`. The runner does this before each forward pass."""
-        self._device.upload(view.query_starts, self.query_starts[: len(view.rows) + 1])
+        self._device.upload(view.query_starts, self.query_starts)
         self.host_query_starts = view.query_starts.tolist()
         self.longest_row = max(row.count for row in view.rows)
 
@@ -175,7 +175,7 @@ class PageIndex(RowIndex):
         table = (owned[:, :, None] * len(self._parts) + self._parts).reshape(len(lengths), -1)
 
         upload = self._device.upload
-        upload(table, self.blocks[: table.shape[0], : table.shape[1]])
-        upload(slots, self.slots[: len(slots)])
-        upload(np.array(lengths, np.int32), self.lengths[: len(lengths)])
+        upload(table, self.blocks)
+        upload(slots, self.slots)
+        upload(np.array(lengths, np.int32), self.lengths)
         self.host_lengths = lengths

@@ -80,9 +80,15 @@ class Device(ABC):
         return CacheLayout(block_size)
 
     def upload(self, values: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
-        """Put `values` on the device, without waiting. The caller does not change them later."""
+        """Put `values` on the device, without waiting. The caller does not change them later.
+
+        They fill the start of each dimension of `into`, which may be larger, and is returned.
+        """
         source = torch.from_numpy(values)
-        return source.to(self.torch_device) if into is None else into.copy_(source)
+        if into is None:
+            return source.to(self.torch_device)
+        into[tuple(map(slice, values.shape))].copy_(source)
+        return into
 
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
         """Start copying to the host. The function returned waits, once, for all of `tensors`."""

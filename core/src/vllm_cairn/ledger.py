@@ -87,6 +87,8 @@ class Ledger:
         self.spare_row = settings.max_requests
         shape = (self.spare_row + 1, settings.max_length + 1)
         self.tokens = device.allocate(4 * shape[0] * shape[1]).view(torch.int32).view(shape)
+        self._flat = self.tokens.view(-1)  # One index is cheaper than two, on every device.
+        self._width = shape[1]
         self._free_rows = list(reversed(range(settings.max_requests)))
         self._requests: dict[str, Request] = {}
         self._uncommitted: list[tuple[Sequence[Request], torch.Tensor]] = []
@@ -118,22 +120,23 @@ class Ledger:
         """Append a token to each request, at the next `admit`, unless it has left by then."""
         self._uncommitted.append((requests, tokens))
 
+    def read(self, rows: np.ndarray, positions: np.ndarray) -> torch.Tensor:
+        """The tokens at these places."""
+        return self._flat.index_select(0, self._device.upload(rows * self._width + positions))
+
     def _settle(self) -> None:
         for requests, tokens in self._uncommitted:
-            places = np.zeros((2, len(requests)), np.int64)
+            places = [self.spare_row * self._width] * len(requests)
             for number, request in enumerate(requests):
                 if self._requests.get(request.id) is request:
-                    places[:, number] = request.row, request.length
+                    places[number] = request.row * self._width + request.length
                     request.length += 1
-                else:
-                    places[0, number] = self.spare_row
-            rows, positions = self._device.upload(places)
-            self.tokens[rows, positions] = tokens.to(torch.int32)
+            self._flat.scatter_(0, self._device.upload(np.array(places)), tokens.int())
         self._uncommitted.clear()
 
     def _seat(self, arrival: Arrival) -> Request:
         row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed
-        self._device.upload(np.array(arrival.tokens, np.int32), self.tokens[row, :length])
+        self._device.upload(np.array(arrival.tokens, np.int32), self.tokens[row])
         return Request(
             id=arrival.id,
             row=row,

@@ -86,4 +86,4 @@ class StateIndex(RowIndex):
             elif (earlier := int(owned[(row.start - 1) // self._block_size])) != block:
                 for part in self._memory:
                     part[block].copy_(part[earlier])
-        self._device.upload(np.array(self.host_blocks, np.int32), self.blocks[: len(view.rows)])
+        self._device.upload(np.array(self.host_blocks, np.int32), self.blocks)

@@ -1,7 +1,7 @@
 """The default runner: admit, plan, lay out, forward, sample, commit."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -23,11 +23,12 @@ class GenerationRunner(Runner):
         self._stages = parts.stages
         self.ledger = Ledger(parts.device)
         self._scorer = PromptScorer(parts.device, parts.model, self.ledger.tokens)
-        self._tokens, self._positions = torch.zeros(
+        buffers = torch.zeros(
             (2, parts.device.settings.max_tokens),
             dtype=torch.int64,
             device=parts.device.torch_device,
         )
+        self._inputs = cache(lambda size: buffers[:, :size].unbind())
         self._started: tuple[Batch, torch.Tensor] | None = None
 
     def start(self, schedule: Schedule) -> None:
@@ -86,11 +87,11 @@ class GenerationRunner(Runner):
         return run(batch)
 
     def _forward(self, view: Batch) -> torch.Tensor:
-        tokens, positions = self._tokens[: view.size], self._positions[: view.size]
+        tokens, positions = self._inputs(view.size)
         spare = self.ledger.spare_row
         owners = np.array([row.request.row if row.request else spare for row in view.rows])
         self._device.upload(view.positions, positions)
-        tokens.copy_(self.ledger.tokens[self._device.upload(owners[view.token_rows]), positions])
+        tokens.copy_(self.ledger.read(owners[view.token_rows], view.positions))
         for index in self._model.indexes:
             index.update(view)
 

@@ -74,7 +74,7 @@ class KeyedSampler(Sampler):
         alternatives = logprobs.best_tokens(values, widest)
         for draw, ids in zip(draws, named, strict=True):
             if ids:
-                self._upload(np.array(ids, np.int64), alternatives[draw.index, : len(ids)])
+                self._upload(np.array(ids, np.int64), alternatives[draw.index])
         return alternatives
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from vllm_cairn_cpu import _host
+from vllm_cairn_cpu import _host, _memory
 
 
 @pytest.fixture
@@ -102,3 +102,13 @@ if os.fork() == 0:
 assert os.wait()[1] == 0
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_small_matrices_share_a_region_until_the_last_is_gone():
+    shelf = _memory._Shelf()
+    first, second = shelf.take(1000).fill_(1), shelf.take(70)
+    assert second.data_ptr() == first.data_ptr() + 1024
+    del first
+    assert not second.any()
+    del second
+    assert shelf._region() is None

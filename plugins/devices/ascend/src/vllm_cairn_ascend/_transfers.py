@@ -18,11 +18,14 @@ class Transfers:
     def upload(self, values: np.ndarray, into: torch.Tensor | None) -> torch.Tensor:
         source = torch.from_numpy(values)
         staged = source.to(source.dtype if into is None else into.dtype).contiguous().pin_memory()
-        if into is not None and into.is_contiguous():
-            return into.copy_(staged, non_blocking=True)
-        # Only a plain copy is sure not to block, so strides are left to the card.
-        arrived = staged.to(self._device, non_blocking=True)
-        return arrived if into is None else into.copy_(arrived)
+        if into is None:
+            return staged.to(self._device, non_blocking=True)
+        target = into[tuple(map(slice, values.shape))]
+        if target.is_contiguous():
+            target.copy_(staged, non_blocking=True)
+        else:  # Only a plain copy is sure not to block, so strides are left to the card.
+            target.copy_(staged.to(self._device, non_blocking=True))
+        return into
 
     def download(self, tensors: Sequence[torch.Tensor]) -> Callable[[], list[np.ndarray]]:
         """On a stream of its own, so that the next step's work need not queue behind it."""

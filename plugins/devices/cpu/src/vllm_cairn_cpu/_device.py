@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from vllm_cairn import StartupError
@@ -78,6 +79,13 @@ class CpuDevice(Device):
 
     def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
         return attention.cache_layout(shape, block_size)
+
+    def upload(self, values: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
+        # The weights have just flushed every cache, so less code is faster: numpy has far less.
+        if into is None:
+            return torch.from_numpy(values)
+        into.numpy()[tuple(map(slice, values.shape))] = values
+        return into
 
     def synchronize(self) -> None:
         """Every operation has finished when it returns."""

@@ -47,7 +47,9 @@ class GraphStage(Stage):
 
     def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         bucket = self._captured_for(batch)
-        return proceed(bucket.fill(batch))[: batch.size] if bucket else proceed(batch)
+        if bucket is None or bucket.size == batch.size:
+            return proceed(batch)
+        return proceed(bucket.fill(batch))[: batch.size]
 
     def forward(self, view: Batch, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
         if bucket := self._capturing:

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from vllm_cairn.ops import Weight
-from vllm_cairn_cpu._memory import allocate
+from vllm_cairn_cpu._memory import allocate_weights
 from vllm_cairn_cpu._native import DTYPES, Field
 
 GROUP, DEPTH = 64, 32
@@ -32,7 +32,7 @@ def pack(matrices: torch.Tensor, lanes: int) -> Weight:
         dtype = torch.bfloat16
     depth = columns + -columns % DEPTH
     sizes = [(len(piece) + -len(piece) % GROUP) * depth for piece in slices]
-    packed = allocate(sum(sizes) * dtype.itemsize).view(dtype)
+    packed = allocate_weights(sum(sizes) * dtype.itemsize).view(dtype)
     run = 2 if dtype is torch.bfloat16 else 1
     for source, target in zip(slices, packed.split(sizes), strict=True):
         padded = functional.pad(source, (0, depth - columns, 0, -len(source) % GROUP))
@@ -44,7 +44,9 @@ def pack(matrices: torch.Tensor, lanes: int) -> Weight:
 def pack_fp4(codes: torch.Tensor, scales: torch.Tensor, lanes: int) -> torch.Tensor:
     """A stack of MXFP4 matrices."""
     count, rows, width = len(codes), codes.shape[1], codes.shape[2] + scales.shape[2]
-    packed = allocate(count * (rows + -rows % GROUP) * width).view(count, -1, width, 2 * lanes)
+    packed = allocate_weights(count * (rows + -rows % GROUP) * width).view(
+        count, -1, width, 2 * lanes
+    )
     for target, *parts in zip(packed, codes, scales, strict=True):
         padded = functional.pad(torch.cat(parts, dim=1), (0, 0, 0, -rows % GROUP))
         target.copy_(padded.view(-1, 2 * lanes, width).mT)
