@@ -124,8 +124,7 @@ def test_dummy_weights(tiny_llama):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size"),
-        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size"),
+        ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"enable_lora": True}, "--enable-lora"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
@@ -155,6 +154,18 @@ def test_a_feature_without_a_plugin_is_refused(tiny_llama, arguments, named):
 def test_a_model_whose_plugin_is_absent(tmp_path, monkeypatch, architecture, plugins, package):
     monkeypatch.setenv("CAIRN_PLUGINS", plugins)
     assert package in refusal(tiny_architecture(tmp_path, architecture)[0])
+
+
+def test_without_the_pipeline_plugin(tiny_llama, monkeypatch):
+    monkeypatch.setenv("CAIRN_PLUGINS", "-pp")
+    assert "vllm-cairn-pp" in refusal(tiny_llama, pipeline_parallel_size=2)
+
+
+def test_a_tensor_parallel_size_that_cannot_work(tmp_path):
+    model = tiny_checkpoint(tmp_path, "llama", intermediate_size=102)
+    message = refusal(model, tensor_parallel_size=4)
+    assert "intermediate_size is 102" in message
+    assert "nearest that works is --tensor-parallel-size 2" in message
 
 
 def test_without_the_graphs_plugin(tiny_llama, monkeypatch):

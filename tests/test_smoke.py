@@ -27,6 +27,12 @@ def test_latent_caches_and_recurrent_states_match_transformers(tmp_path, archite
     assert counters["graph_replays"] > 50
 
 
+def test_four_ranks_of_a_hybrid_with_experts_match_transformers(tmp_path):
+    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    counters = check_architecture(*tiny_architecture(tmp_path, "qwen3_5_moe_text"), **layout)
+    assert counters["pipeline_bytes_sent"] > 0
+
+
 def test_a_script_with_the_worker_in_a_process_of_its_own(tiny_llama):
     program = f"""
 import torch, vllm

@@ -20,14 +20,14 @@ def device():
     return plain_device(max_requests=2, max_tokens=16, max_length=24)
 
 
-def test_a_commit_takes_effect_at_the_next_admit(device):
+def test_a_commit_takes_effect_when_its_request_next_runs(device):
     ledger = Ledger(device)
     ledger.admit(Schedule({}, [arrival("a", [5, 6])]))
     request = ledger["a"]
     ledger.commit([request], torch.tensor([7]))
     assert request.length == 2
 
-    ledger.admit(Schedule({}, progress=[Progress("a", 2, [[9]])]))
+    ledger.admit(Schedule({"a": 1}, progress=[Progress("a", 2, [[9]])]))
     assert (request.length, request.computed, request.blocks[0].tolist()) == (3, 2, [1, 9])
     assert ledger.tokens[request.row, :3].tolist() == [5, 6, 7]
 
@@ -39,11 +39,31 @@ def test_a_result_for_a_row_that_was_reused_is_dropped(device, successor):
     old = ledger["a"]
     ledger.admit(Schedule({}, [arrival(successor, [1, 2, 3])], departures=["a"]))
     ledger.commit([old], torch.tensor([99]))
-    ledger.admit(Schedule({}))
+    ledger.admit(Schedule({successor: 1}))
 
     new = ledger[successor]
     assert new.row == old.row
     assert (new.length, ledger.tokens[new.row, :4].tolist()) == (3, [1, 2, 3, 0])
+
+
+def test_a_result_is_not_waited_for_until_it_is_needed_or_old(device):
+    ledger, waited = Ledger(device), []
+    ledger.admit(Schedule({}, [arrival("a", [5]), arrival("b", [6])]))
+
+    def commit(name):
+        ledger.commit([ledger[name]], torch.tensor([7]), [lambda: waited.append(name)])
+
+    commit("a")
+    ledger.admit(Schedule({"b": 1}))
+    commit("b")
+    assert waited == []
+    ledger.admit(Schedule({"a": 1}))
+    assert (waited, ledger["a"].length, ledger["b"].length) == (["a"], 2, 1)
+    commit("a")
+    ledger.admit(Schedule({"c": 1}, [arrival("c", [5])], departures=["a", "b"]))
+    commit("c")
+    ledger.admit(Schedule({}))
+    assert waited == ["a", "b"]
 
 
 def test_rows_are_returned_and_unknown_departures_ignored(device):

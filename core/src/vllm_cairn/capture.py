@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 
@@ -40,7 +41,7 @@ class GraphPool(ABC):
         """Have each replay of the graph being recorded call `function(*arguments)` here."""
 
 
-def outside_graph(function: Callable[..., None], *arguments: object) -> None:
+def outside_graph(function: Callable[..., Any], *arguments: object) -> None:
     """Call `function(*arguments)`, and have a graph being captured call it anew at each replay.
 
     This is for work whose control flow depends on host values. The function writes its results

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
     from vllm_cairn.loading import WeightLoader
-    from vllm_cairn.runner import Runner, RunnerParts
+    from vllm_cairn.runner import Model, Runner, RunnerParts
     from vllm_cairn.sampling import LogitsFilter, Sampler
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
@@ -148,7 +148,7 @@ def cairn_sampler(
 
 
 @_hookspec
-def cairn_stages(settings: Settings, device: Device) -> Iterable[Stage]:
+def cairn_stages(settings: Settings, device: Device, model: Model) -> Iterable[Stage]:
     """Wrappers around each step's layout and forward pass. They nest by `Stage.order`."""
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -72,6 +73,13 @@ class Request:
     blocks: list[np.ndarray]
 
 
+@attrs.frozen
+class _Result:
+    requests: Sequence[Request]
+    tokens: torch.Tensor
+    waits: Sequence[Callable[[], object]]
+
+
 class Ledger:
     """Lengths change only in `admit` and through `commit`. Tokens stay on the device."""
 
@@ -91,7 +99,8 @@ class Ledger:
         self._width = shape[1]
         self._free_rows = list(reversed(range(settings.max_requests)))
         self._requests: dict[str, Request] = {}
-        self._uncommitted: list[tuple[Sequence[Request], torch.Tensor]] = []
+        self._uncommitted: deque[_Result] = deque()
+        self._in_flight: int = settings.vllm_config.max_concurrent_batches
         # Seeded alike on every rank, so that all agree on the requests without a seed.
         self._seeds = random.Random(settings.vllm_config.model_config.seed)
 
@@ -107,7 +116,7 @@ class Ledger:
             # A request that was aborted while it waited never had a row.
             if request := self._requests.pop(request_id, None):
                 self._free_rows.append(request.row)
-        self._settle()
+        self._settle(schedule.counts)
         for arrival in schedule.arrivals:
             self._requests[arrival.id] = self._seat(arrival)
         for progress in schedule.progress:
@@ -116,23 +125,44 @@ class Ledger:
             for group, gained in enumerate(progress.new_blocks or ()):
                 request.blocks[group] = np.append(request.blocks[group], np.array(gained, np.int32))
 
-    def commit(self, requests: Sequence[Request], tokens: torch.Tensor) -> None:
-        """Append a token to each request, at the next `admit`, unless it has left by then."""
-        self._uncommitted.append((requests, tokens))
+    def commit(
+        self,
+        requests: Sequence[Request],
+        tokens: torch.Tensor,
+        waits: Sequence[Callable[[], object]] = (),
+    ) -> None:
+        """Append a token to each request before it runs again, unless it has left by then.
+
+        Only then are the `waits` called, after which `tokens` must hold its values.
+        """
+        self._uncommitted.append(_Result(requests, tokens, waits))
 
     def read(self, rows: np.ndarray, positions: np.ndarray) -> torch.Tensor:
         """The tokens at these places."""
         return self._flat.index_select(0, self._device.upload(rows * self._width + positions))
 
-    def _settle(self) -> None:
-        for requests, tokens in self._uncommitted:
-            places = [self.spare_row * self._width] * len(requests)
-            for number, request in enumerate(requests):
-                if self._requests.get(request.id) is request:
-                    places[number] = request.row * self._width + request.length
-                    request.length += 1
-            self._flat.scatter_(0, self._device.upload(np.array(places)), tokens.int())
-        self._uncommitted.clear()
+    def _settle(self, running: Mapping[str, int]) -> None:
+        """Results go in by age. One that nothing needs may still be on its way, so it stays."""
+        queue = self._uncommitted
+        while len(queue) > self._in_flight or any(
+            request.id in running and self._is_here(request)
+            for result in queue
+            for request in result.requests
+        ):
+            self._append(queue.popleft())
+
+    def _append(self, result: _Result) -> None:
+        for wait in result.waits:
+            wait()
+        places = [self.spare_row * self._width] * len(result.requests)
+        for number, request in enumerate(result.requests):
+            if self._is_here(request):
+                places[number] = request.row * self._width + request.length
+                request.length += 1
+        self._flat.scatter_(0, self._device.upload(np.array(places)), result.tokens.int())
+
+    def _is_here(self, request: Request) -> bool:
+        return self._requests.get(request.id) is request
 
     def _seat(self, arrival: Arrival) -> Request:
         row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed

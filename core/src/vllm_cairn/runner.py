@@ -24,9 +24,15 @@ class Model(ABC):
     indexes: Sequence[RowIndex]
     """The indexes of its caches, to be updated before each `forward`."""
 
+    inlet: torch.Tensor | None = None
+    """In a pipeline's later stages: [max tokens, width], where `forward` reads its inputs."""
+
+    has_head: bool = True
+    """False in a pipeline's earlier stages, which have no `logits`."""
+
     @abstractmethod
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """The final hidden state of each token."""
+        """The final hidden state of each token, or its row of the next stage's `inlet`."""
 
     @abstractmethod
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

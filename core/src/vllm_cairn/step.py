@@ -93,6 +93,13 @@ class Stage:
         """
         return proceed()
 
+    def share(self, tokens: torch.Tensor) -> Callable[[], object]:
+        """Start copying a step's `tokens` to the ranks without a head, where they are still empty.
+
+        The function returned is called before they are read, and waits for them.
+        """
+        return lambda: None
+
     def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
         """Prepare for serving, once the caches exist. `rehearse` runs a step of padding rows."""
 

@@ -10,6 +10,7 @@ from vllm_cairn.settings import Settings
 def plain_device(max_requests: int, max_tokens: int, max_length: int) -> PlainDevice:
     """A device that belongs to no engine."""
     config: Any = SimpleNamespace(
+        max_concurrent_batches=2,
         model_config=SimpleNamespace(max_model_len=max_length, seed=0),
         scheduler_config=SimpleNamespace(
             max_num_seqs=max_requests, max_num_batched_tokens=max_tokens

@@ -38,7 +38,9 @@ def runner(device: Device, model: Model) -> tuple[Runner, RunnerParts]:
     site = {"settings": device.settings, "device": device}
     filters = composed.ordered("cairn_logits_filters", **site)
     sampler = composed.one("cairn_sampler", "sampler", filters=filters, **site)
-    parts = RunnerParts(device, model, sampler, composed.ordered("cairn_stages", **site))
+    parts = RunnerParts(
+        device, model, sampler, composed.ordered("cairn_stages", model=model, **site)
+    )
     return composed.one("cairn_runner", "runner", parts=parts), parts
 
 

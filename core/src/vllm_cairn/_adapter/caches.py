@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
+from vllm.distributed import get_pp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_cairn._adapter import cache_contract
+from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn._adapter.shared_pages import SharedPage, attention_planes
 from vllm_cairn.caches import PagedCache, PagedLayer, PageIndex, RowIndex, lay_out_pages
 from vllm_cairn.device import Device
@@ -24,7 +27,7 @@ class Caches:
         self._recurrent = {
             n: each for n, each in layers.items() if isinstance(each, RecurrentLayer)
         }
-        self._shared = self._share_pages() if self._recurrent else None
+        self._shared = self._share_pages()
         self._indexes: dict[object, RowIndex] = {}
         self._by_scheduler_block: list[torch.Tensor] = []
 
@@ -52,7 +55,9 @@ class Caches:
     def allocate(self, plan: KVCacheConfig) -> None:
         """Place every layer where vLLM's planner put it. Its groups overlay one allocation."""
         self._forget()
-        memory = self._device.allocate(max(tensor.size for tensor in plan.kv_cache_tensors))
+        memory = self._device.allocate(
+            max((each.size for each in plan.kv_cache_tensors), default=0)
+        )
         groups = {
             name: (number, cache_contract.block_size_of(group))
             for number, group in enumerate(plan.kv_cache_groups)
@@ -69,7 +74,7 @@ class Caches:
         settings, block_size = self._device.settings, self._config.cache_config.block_size
         blocks = settings.max_tokens // block_size + settings.max_requests + 1
         sizes = {name: blocks * self._page_bytes(name) for name in self._paged | self._recurrent}
-        memory = self._device.allocate(max(sizes.values()))
+        memory = self._device.allocate(max(sizes.values(), default=0))
         for name, size in sizes.items():
             self._bind([name], memory[None, :size], blocks, 0, block_size)
 
@@ -83,9 +88,15 @@ class Caches:
         for plane in self._by_scheduler_block:
             plane[target].copy_(plane[source])
 
-    def _share_pages(self) -> SharedPage:
-        shapes = [layer.cache_shape for layer in self._paged.values()]
-        states = [layer.state_parts for layer in self._recurrent.values()]
+    def _share_pages(self) -> SharedPage | None:
+        # Block numbers hold for the whole pipeline, though a stage may have one kind of layer.
+        def of_all_stages(own: list[Any]) -> list[Any]:
+            return list(chain.from_iterable(from_every_rank(own, get_pp_group())))
+
+        shapes = of_all_stages([layer.cache_shape for layer in self._paged.values()])
+        states = of_all_stages([layer.state_parts for layer in self._recurrent.values()])
+        if not states:
+            return None
         page, cache = SharedPage.fit(self._device, shapes, states), self._config.cache_config
         if page.block_size != cache.block_size:
             _log.info("Blocks hold %d tokens, to be as large as a state.", page.block_size)

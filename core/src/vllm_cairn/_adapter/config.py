@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from vllm_cairn._adapter import features
+from vllm_cairn._adapter import features, layouts
 from vllm_cairn._compose import composition
 from vllm_cairn._compose.options import read_options
 from vllm_cairn.device import Device
@@ -63,6 +63,7 @@ def apply_defaults(config: VllmConfig) -> None:
             f"The model is quantized by '{method}', which no plugin in use provides.",
             "Serve a float checkpoint without --quantization, or install a plugin that does.",
         )
+    layouts.refuse_uneven_split(config)
     list(composed.call("cairn_configure", settings=settings, device_class=device_class()))
     if config.compilation_config.cudagraph_mode is None:
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE

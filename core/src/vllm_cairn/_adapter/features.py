@@ -72,8 +72,14 @@ FEATURES = (
         _asks_for_graphs,
         "vllm-cairn-graphs",
     ),
-    _flag("tp", "--tensor-parallel-size", "parallel_config.tensor_parallel_size", 1),
-    _flag("pp", "--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", 1),
+    Feature(
+        "pp",
+        "--pipeline-parallel-size",
+        "parallel_config.pipeline_parallel_size",
+        "Or start without it.",
+        lambda stages: stages > 1,
+        "vllm-cairn-pp",
+    ),
     _flag("dp", "--data-parallel-size", "parallel_config.data_parallel_size", 1),
     _flag("ep", "--enable-expert-parallel", "parallel_config.enable_expert_parallel"),
     _flag(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
@@ -12,6 +13,7 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn._adapter.attention import attach_attention
+from vllm_cairn._adapter.boundaries import Inlet, packed
 from vllm_cairn._adapter.strict_loading import load_strictly
 from vllm_cairn._compose import composition
 from vllm_cairn._engine import layers
@@ -68,14 +70,25 @@ class VllmModel(Model):
         # vLLM reads the head's matrix directly when it is to be applied in another dtype.
         layers.pack_float_weights(self.module, model_config.head_dtype == model_config.dtype)
         self.indexes = ()
+        self.has_head = get_pp_group().is_last_rank
+        self._inlet = None if get_pp_group().is_first_rank else Inlet(self.module, device)
+        self.inlet = self._inlet.buffer if self._inlet else None
         reserved = getattr(model_config, "masked_token_ids", None)  # New in vLLM 0.35.
         self._reserved = device.upload(np.array(reserved, np.int64)) if reserved else None
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        with set_forward_context(None, self._config, num_tokens=len(tokens)):
-            hidden: torch.Tensor = self.module(
-                input_ids=tokens, positions=positions, intermediate_tensors=None, inputs_embeds=None
+        received = self._inlet.unpacked(len(tokens)) if self._inlet else None
+        with (
+            set_forward_context(None, self._config, num_tokens=len(tokens)),
+            torch.compiler.set_stance("force_eager"),  # vLLM marks a few helpers for Inductor.
+        ):
+            outputs = self.module(
+                input_ids=tokens,
+                positions=positions,
+                intermediate_tensors=received,
+                inputs_embeds=None,
             )
+        hidden: torch.Tensor = outputs if self.has_head else packed(outputs)
         return hidden
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -88,6 +88,14 @@ class CairnPlatform(Platform):
         return "vllm_cairn._adapter.attention.CairnBackend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_cairn._adapter.communicator.CairnCommunicator"
+
+    @classmethod
+    def get_kv_cache_config_builder_cls(cls, vllm_config: VllmConfig) -> str:
+        return "vllm_cairn._adapter.cache_builder.CacheBuilder"
+
+    @classmethod
     def import_kernels(cls) -> None:
         """Skip vLLM's CUDA extensions."""
 

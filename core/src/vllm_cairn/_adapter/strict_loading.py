@@ -17,7 +17,9 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
 
+from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import Tensors, WeightLoader
 
@@ -48,8 +50,9 @@ def load_strictly(
         return  # The weights came from elsewhere, as with --load-format dummy.
 
     used = {name for names in watch.sources.values() for name in names}
+    read_by_all: Counter[str] = sum(from_every_rank(watch.read, get_tp_group()), Counter())
     for name, shape in watch.shapes.items():
-        if 0 < watch.read[name] < shape.numel():
+        if 0 < read_by_all[name] < shape.numel():
             raise refuse(name, "is larger than its place in the model")
         if name.endswith(".bias") and name not in used and name[:-4] + "weight" in used:
             raise refuse(name, "has no place in the model")

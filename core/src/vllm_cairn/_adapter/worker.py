@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -132,31 +133,36 @@ class CairnWorker(WorkerBase):
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
-        # vLLM parks a step's exception and starts the next step, whose error would hide it.
-        if self._failure:
-            raise self._failure
         self._profiler.step()
         if blocks := scheduler_output.new_block_ids_to_zero:
             self._caches.zero(blocks)
         for copy in scheduler_output.kv_cache_block_copies or ():
             self._caches.copy(copy.src_block_id, copy.dst_block_id)
-        try:
+        with self._stepping():
             self._runner.start(messages.read_schedule(scheduler_output))
-        except Exception as error:
-            self._failure = error
-            raise
         return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> messages.PendingOutput:
+        with self._stepping():
+            return messages.PendingOutput(
+                self._runner.finish(messages.read_grammars(grammar_output))
+            )
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        # vLLM parks a step's exception and starts the next step, whose error would hide it.
         if self._failure:
             raise self._failure
         try:
-            wait = self._runner.finish(messages.read_grammars(grammar_output))
+            yield
         except Exception as error:
             self._failure = error
-            raise
-        return messages.PendingOutput(wait)
+            if self.parallel_config.world_size == 1:
+                raise
+            # vLLM hears one rank alone, which would wait for this one. It does notice an exit.
+            _log.exception("Rank %d failed in a step.", self.rank)
+            raise SystemExit(1) from error
 
     @torch.inference_mode()
     def execute_dummy_batch(self) -> None:

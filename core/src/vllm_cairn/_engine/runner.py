@@ -40,7 +40,7 @@ class GenerationRunner(Runner):
     def finish(self, grammars: Mapping[str, np.ndarray]) -> Callable[[], StepOutput]:
         assert self._started is not None, "finish() follows a start() that had tokens"
         (batch, hidden), self._started = self._started, None
-        prompts = self._scorer.score(batch, hidden)
+        prompts = self._scorer.score(batch, hidden) if self._model.has_head else {}
         sampled = self._sample(batch, hidden, grammars)
 
         def wait() -> StepOutput:
@@ -64,6 +64,8 @@ class GenerationRunner(Runner):
         full_rows, rest = divmod(settings.max_tokens, settings.max_length)
         counts = [settings.max_length] * full_rows + [rest] * bool(rest)
         hidden = self._run(Batch().padded(counts[: settings.max_requests]))
+        if not self._model.has_head:
+            return
         logits = self._model.logits(hidden[: settings.max_requests])
         # A top-k this large makes any device sort the vocabulary.
         params = SamplingParams(top_p=0.9, top_k=logits.shape[1] - 1, logprobs=1)
@@ -109,7 +111,9 @@ class GenerationRunner(Runner):
             if row.request is not None and row.stop >= row.request.arrival_length:
                 draws.append(Draw(len(draws), row.request, row.stop))
                 last_tokens.append(stop - 1)
-        if not draws:
+        if draws and not self._model.has_head:
+            self._commit(draws, hidden.new_empty(len(draws), dtype=torch.int64))
+        if not draws or not self._model.has_head:
             return lambda: ({}, None)
 
         upload = self._device.upload
@@ -121,7 +125,7 @@ class GenerationRunner(Runner):
             words = np.stack([grammars[draw.request.id] for draw in bound])
             apply_grammars(logits, upload(np.array([d.index for d in bound])), upload(words))
         chosen, reported = self._sampler.sample(logits, draws, self.ledger.tokens)
-        self.ledger.commit([draw.request for draw in draws], chosen)
+        self._commit(draws, chosen)
 
         download = self._device.download(chosen, *(reported or ()))
 
@@ -131,3 +135,7 @@ class GenerationRunner(Runner):
             return by_request, values or None
 
         return wait
+
+    def _commit(self, draws: list[Draw], tokens: torch.Tensor) -> None:
+        waits = [stage.share(tokens) for stage in self._stages]
+        self.ledger.commit([draw.request for draw in draws], tokens, waits)

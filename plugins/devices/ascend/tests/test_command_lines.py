@@ -57,7 +57,7 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
         monkeypatch.setenv(name, "1")
     said = dict(line.split(" has no effect: ") for line in warnings_for(TUTORIALS))
     assert set(said) == {*TUTORIALS, *variables}
-    assert "one card" in said["enable_fused_mc2"]
+    assert "parallelism" in said["enable_fused_mc2"]
 
 
 def test_working_keys_warn_only_on_another_device(warnings_for, monkeypatch):

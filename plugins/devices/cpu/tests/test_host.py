@@ -112,3 +112,14 @@ def test_small_matrices_share_a_region_until_the_last_is_gone():
     assert not second.any()
     del second
     assert shelf._region() is None
+
+
+@pytest.mark.parametrize(
+    ("ranks", "threads", "share"), [(3, 2, [2, 3]), (3, 4, None), (9, 1, None)]
+)
+def test_ranks_keep_to_their_own_cores_if_there_are_enough(monkeypatch, ranks, threads, share):
+    bound = {}
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    monkeypatch.setattr(os, "sched_setaffinity", bound.__setitem__)
+    _host.keep_to_share(1, ranks, threads)
+    assert bound.get(0) == share

@@ -18,7 +18,7 @@ class _GatedDeltaNet(QwenGatedDeltaNetAttention):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         _require_silu(self.activation)
-        heads = self.num_v_heads, self.num_k_heads
+        heads = self.num_v_heads // self.tp_size, self.num_k_heads // self.tp_size
         widths = self.head_k_dim, self.head_v_dim, self.conv_kernel_size
         self.recurrence = DeltaRule(RecurrenceShape(*heads, *widths, *self.get_state_dtype()[:2]))
 
@@ -38,7 +38,8 @@ class _GatedDeltaNet(QwenGatedDeltaNetAttention):
     def _project(self, x: Tensor) -> tuple[Tensor, ...]:
         vectors, gates = self.in_proj_qkvz(x)[0], self.in_proj_ba(x)[0]
         if not self.gqa_interleaved_layout:
-            return *vectors.split([self.conv_dim, self.value_dim], dim=1), *gates.chunk(2, dim=1)
+            widths = [self.conv_dim // self.tp_size, self.value_dim // self.tp_size]
+            return *vectors.split(widths, dim=1), *gates.chunk(2, dim=1)
         # Qwen3-Next keeps together all that belongs to one key head.
         *mixed, gate, write, forget = self.fix_query_key_value_ordering(vectors, gates)
         return torch.cat([each.flatten(1) for each in mixed], dim=1), gate, write, forget
@@ -50,7 +51,8 @@ class _Mamba2(MambaMixer2):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         _require_silu(self.activation)
-        heads = self.num_heads, self.n_groups
+        self._groups = self.n_groups // self.tp_size
+        heads = self.num_heads // self.tp_size, self._groups
         widths = self.ssm_state_size, self.head_dim, self.conv_kernel_size
         shape = RecurrenceShape(*heads, *widths, *self.get_state_dtype()[:2])
         self.recurrence = SelectiveScan(shape)
@@ -63,7 +65,7 @@ class _Mamba2(MambaMixer2):
         forgetting = ops.Forgetting(-self.A, self.dt_bias.float(), step_limits=limits)
         self.recurrence.take_weights(self.conv1d.weight, self.conv1d.bias, forgetting, self.D)
         if self.use_rms_norm:
-            self._scale = self.norm.weight.float().view(self.n_groups, -1)
+            self._scale = self.norm.weight.float().view(self._groups, -1)
         del self.conv1d  # It poses as a linear layer, and must not be packed as one.
 
     def forward(self, hidden_states: Tensor, mup_vector: Tensor | None = None) -> Any:
@@ -71,12 +73,13 @@ class _Mamba2(MambaMixer2):
         if mup_vector is not None:
             projected = projected * mup_vector
         gate, mixed, step = projected.split(
-            [self.intermediate_size, self.conv_dim, self.num_heads], 1
+            [self.tped_intermediate_size, self.tped_conv_size, self.tped_dt_size], 1
         )
         out = self.recurrence(mixed, step).flatten(1)
-        if not self.use_rms_norm:
+        # A model's only group is on every rank, and its norm then spans them.
+        if not self.use_rms_norm or self.norm.n_groups < self.tp_size:
             return self.out_proj(self.norm(out, gate))[0]
-        out, gate = (each.unflatten(1, (self.n_groups, -1)) for each in (out, gate))
+        out, gate = (each.unflatten(1, (self._groups, -1)) for each in (out, gate))
         gated = ops.gated_norm(out, gate, self._scale, self.norm.variance_epsilon, "silu_first")
         return self.out_proj(gated.flatten(1))[0]
 

@@ -54,23 +54,23 @@ def _variable(name: str, default: int, largest: int) -> int:
 
 _NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
 _NO_SPARSE = "Cairn serves no model with sparse attention"
-_ONE_CARD = "Cairn runs a model on one card"
+_PLAIN_LAYOUTS = "Cairn has only plain tensor and pipeline parallelism"
 _STOCK_SCHEDULER = "Cairn uses vLLM's own scheduler"
 
 INERT_KEYS = {
     "ascend_compilation_config": _NO_COMPILER,
     "ascend_fusion_config": _NO_COMPILER,
     "enable_npu_graph_ex": _NO_COMPILER,
-    "enable_shared_expert_dp": _ONE_CARD,
-    "enable_fused_mc2": _ONE_CARD,
-    "eplb_config": _ONE_CARD,
+    "enable_shared_expert_dp": _PLAIN_LAYOUTS,
+    "enable_fused_mc2": _PLAIN_LAYOUTS,
+    "eplb_config": _PLAIN_LAYOUTS,
     "enable_dsa_cp": _NO_SPARSE,
     "enable_sparse_li_c8": _NO_SPARSE,
     "enable_sparse_sfa_c8": _NO_SPARSE,
     "c8_enable_reshape_optim": _NO_SPARSE,
-    "enable_flashcomm1": _ONE_CARD,
-    "finegrained_tp_config": _ONE_CARD,
-    "enable_reduce_sample": _ONE_CARD,
+    "enable_flashcomm1": _PLAIN_LAYOUTS,
+    "finegrained_tp_config": _PLAIN_LAYOUTS,
+    "enable_reduce_sample": _PLAIN_LAYOUTS,
     "recompute_scheduler_enable": _STOCK_SCHEDULER,
     "enable_balance_scheduling": _STOCK_SCHEDULER,
     "scheduler_config": _STOCK_SCHEDULER,
@@ -79,9 +79,9 @@ INERT_KEYS = {
 }
 
 INERT_VARIABLES = {
-    "VLLM_ASCEND_ENABLE_FUSED_MC2": _ONE_CARD,
+    "VLLM_ASCEND_ENABLE_FUSED_MC2": _PLAIN_LAYOUTS,
     "VLLM_ASCEND_BALANCE_SCHEDULING": _STOCK_SCHEDULER,
-    "VLLM_ASCEND_ENABLE_FLASHCOMM1": _ONE_CARD,
+    "VLLM_ASCEND_ENABLE_FLASHCOMM1": _PLAIN_LAYOUTS,
     "VLLM_ASCEND_ENABLE_TOPK_OPTIMIZE": "the fused top-k and top-p operator is always used",
 }
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from vllm_cairn_ascend_emulator import _graphs
 from vllm_cairn_ascend_emulator._dispatch import mapped
-from vllm_cairn_ascend_emulator._memory import on_device, to_host
+from vllm_cairn_ascend_emulator._memory import allocation_of, on_device, to_host
 
 _COLLECTIVES = (
     "_allgather_base_",
@@ -35,8 +35,6 @@ def register(library: torch.library.Library) -> None:
 
 
 def _on_host(operator: Any, *args: Any) -> Any:
-    if _graphs.recording() is not None:
-        raise RuntimeError("Collectives in a capture are not emulated.")
     originals = {}
 
     def down(value: Any) -> Any:
@@ -47,4 +45,14 @@ def _on_host(operator: Any, *args: Any) -> Any:
         return host
 
     host_args = mapped(args, down)
+    reads = [allocation_of(tensor) for tensor in originals.values()]
+
+    def finish() -> None:
+        result = operator(*host_args)
+        (result[-1] if isinstance(result, tuple) else result).wait()
+
+    if (tasks := _graphs.recording()) is None:
+        _graphs.run(_graphs.Task(str(operator), lambda: None, reads))
+    else:  # It runs now as well, on values that mean nothing: torch wants its handle.
+        tasks.append(_graphs.Task(str(operator), finish, reads))
     return mapped(operator(*host_args), lambda value: originals.get(id(value), value))

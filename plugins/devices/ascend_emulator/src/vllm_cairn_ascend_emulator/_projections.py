@@ -69,5 +69,7 @@ def mla_prolog(
     kv_cache.flatten(0, 1)[cache_index] = rms_norm(ckv, gamma_ckv, rmsnorm_epsilon_ckv)[0]
     kr_cache.flatten(0, 1)[cache_index] = rope(kr)
     query = product(qc.transpose(0, 1), uk).transpose(0, 1).contiguous()
-    unused = (x.new_empty(0, dtype=kind) for kind in (torch.float32, x.dtype, torch.float32))
+    # These are for quantization. By CANN's release, they are empty or hold one meaningless value.
+    kinds = torch.float32, x.dtype, torch.float32
+    unused = (x.new_full((1,), torch.nan, dtype=kind) for kind in kinds)
     return query, rope(qr), *unused

@@ -37,7 +37,10 @@ class CpuDevice(Device):
                 f"cpu_isa is '{options.cpu_isa}', which this processor cannot run.",
                 f"Remove it from --additional-config, or choose from: {', '.join(runnable)}.",
             )
-        self._threads = options.cpu_threads or _host.cores()
+        self._ranks: int = settings.vllm_config.parallel_config.local_world_size
+        self._threads = options.cpu_threads or max(1, _host.cores() // self._ranks)
+        if self._ranks > 1:
+            _host.keep_to_share(local_rank, self._ranks, self._threads)
         torch.set_num_threads(self._threads)
         _openmp.stop_spinning(os.getpid())
         try:
@@ -61,11 +64,11 @@ class CpuDevice(Device):
     ) -> int:
         if utilization is None:
             # The machine has other work, and a processor serves few requests at once anyway.
-            available = _host.available_memory()
-            modest = min(_DEFAULT_CACHE_LIMIT, available // 4)
+            available = _host.available_memory() // self._ranks
+            modest = min(_DEFAULT_CACHE_LIMIT // self._ranks, available // 4)
             return max(modest, min(one_context, available * 3 // 4))
         rehearse()
-        return int(utilization * _host.total_memory()) - _host.peak_memory()
+        return int(utilization * _host.total_memory()) // self._ranks - _host.peak_memory()
 
     def allocate(self, size: int) -> torch.Tensor:
         # The pages are taken later, when running out would kill the engine in mid-service.

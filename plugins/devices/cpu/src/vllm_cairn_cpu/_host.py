@@ -37,6 +37,13 @@ def cores(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def keep_to_share(rank: int, ranks: int, threads: int) -> None:
+    """Give this thread, and those that it starts, one rank's run of the cores, if it suffices."""
+    allowed = sorted(os.sched_getaffinity(0))
+    if threads <= (each := len(allowed) // ranks):
+        os.sched_setaffinity(0, allowed[rank * each : (rank + 1) * each])
+
+
 def total_memory(root: Path = Path("/")) -> int:
     limits = [limit for group in _cgroups(root, "memory") for limit in _memory_limits(group)]
     return min([int(psutil.virtual_memory().total), *limits])

@@ -8,8 +8,9 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateDtypeCalculator
 
+from vllm_cairn.collectives import tensor_group
 from vllm_cairn_kimi_k3._config import KimiConfig
-from vllm_cairn_kimi_k3._parts import Linears, vector
+from vllm_cairn_kimi_k3._parts import Linears, split_vector, vector
 from vllm_cairn_mamba.ops import Forgetting, gated_norm
 from vllm_cairn_mamba.recurrences import DeltaRule, RecurrenceShape
 from vllm_cairn_mla.attention import LatentAttention, LatentShape
@@ -38,17 +39,18 @@ class DeltaAttention(nn.Module):
         self.o_proj = make.narrowing("o_proj", heads * width, hidden)
 
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (
-            _holding(vector(heads * width, 1, kda.short_conv_kernel_size)) for _ in "qkv"
+            _holding(split_vector(heads * width, 1, kda.short_conv_kernel_size)) for _ in "qkv"
         )
         self.o_norm = _holding(vector(width))
-        self.dt_bias, self.A_log = vector(heads * width), vector(heads)
+        self.dt_bias, self.A_log = split_vector(heads * width), split_vector(heads)
         self.A_log.weight_loader = _load_rates
 
         cache = engine.cache_config
         dtypes = MambaStateDtypeCalculator.kda_state_dtype(
             engine.model_config.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
         )
-        shape = RecurrenceShape(heads, heads, width, width, kda.short_conv_kernel_size, *dtypes[:2])
+        own = len(self.A_log)
+        shape = RecurrenceShape(own, own, width, width, kda.short_conv_kernel_size, *dtypes[:2])
         self.recurrence = DeltaRule(shape)
 
     def process_weights_after_loading(self) -> None:
@@ -75,9 +77,11 @@ def _holding(weight: nn.Parameter) -> Any:
 
 def _load_rates(parameter: nn.Parameter, tensor: Tensor) -> None:
     """Kimi Linear stores one for each head in four dimensions, and K3 pads them to 128."""
-    if tensor.numel() not in (len(parameter), max(len(parameter), 128)):
-        raise ValueError(f"it must have {len(parameter)} values")
-    parameter.data.copy_(tensor.flatten()[: len(parameter)].clone())
+    group = tensor_group()
+    heads = len(parameter) * group.size
+    if tensor.numel() not in (heads, max(heads, 128)):
+        raise ValueError(f"it must have {heads} values")
+    parameter.data.copy_(tensor.flatten()[:heads].chunk(group.size)[group.rank].clone())
 
 
 class GatedLatentAttention(nn.Module):
@@ -92,7 +96,8 @@ class GatedLatentAttention(nn.Module):
         )
         plain, shared, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         latent, rank = config.kv_lora_rank, config.q_lora_rank
-        self._shape = LatentShape(heads, latent, plain, shared, value, (plain + shared) ** -0.5)
+        own = heads // tensor_group().size
+        self._shape = LatentShape(own, latent, plain, shared, value, (plain + shared) ** -0.5)
         self._low_rank, self._gated = rank is not None, config.mla_use_output_gate
         if self._low_rank:
             self.q_a_proj = make.whole("q_a_proj", hidden, rank)

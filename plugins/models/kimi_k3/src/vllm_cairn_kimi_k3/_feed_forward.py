@@ -10,6 +10,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
+from vllm_cairn.collectives import tensor_group
 from vllm_cairn.ops import gate
 from vllm_cairn_kimi_k3._config import KimiConfig
 from vllm_cairn_kimi_k3._parts import Linears, vector
@@ -26,11 +27,13 @@ def _activation(config: KimiConfig) -> Callable[[Tensor], Tensor]:
 
 
 class Mlp(nn.Module):
-    def __init__(self, config: KimiConfig, engine: VllmConfig, prefix: str, width: int) -> None:
+    def __init__(
+        self, config: KimiConfig, engine: VllmConfig, prefix: str, width: int, summed: bool = True
+    ) -> None:
         super().__init__()
         make = Linears(engine, prefix)
         self.gate_up_proj = make.merged("gate_up_proj", config.hidden_size, [width, width])
-        self.down_proj = make.narrowing("down_proj", width, config.hidden_size)
+        self.down_proj = make.narrowing("down_proj", width, config.hidden_size, summed)
         self._activation = _activation(config)
 
     def forward(self, x: Tensor) -> Any:
@@ -55,10 +58,11 @@ class Mixture(nn.Module):
             top_groups=config.topk_group,
         )
 
+        self._group = tensor_group()
         self._latent = config.routed_expert_hidden_size
         self.experts = Experts(
             *(count, self._latent or hidden, inner, _activation(config)),
-            *(("w1", "w3", "w2"), engine.quant_config, f"{prefix}.experts"),
+            *(("w1", "w3", "w2"), engine.quant_config, f"{prefix}.experts", self._group),
         )
         if self._latent:
             make = Linears(engine, prefix)
@@ -72,13 +76,16 @@ class Mixture(nn.Module):
             )
         self.shared_experts = None
         if shared := config.num_shared_experts:
-            self.shared_experts = Mlp(config, engine, f"{prefix}.shared_experts", shared * inner)
+            self.shared_experts = Mlp(
+                config, engine, f"{prefix}.shared_experts", shared * inner, summed=False
+            )
 
     def forward(self, x: Tensor) -> Any:
         shared = start_shared(partial(self.shared_experts, x)) if self.shared_experts else None
         logits = self.gate(x)[0]
         if not self._latent:
-            return self.experts(x, logits, self._routing, shared)
+            return self._group.summed(self.experts(x, logits, self._routing, shared))
         latent = self.experts(self.routed_expert_down_proj(x)[0], logits, self._routing)
-        routed = self.routed_expert_up_proj(self.routed_expert_norm(latent))[0]
-        return routed + shared() if shared else routed
+        # The norm is not linear, so the ranks' parts are added up before it.
+        routed = self.routed_expert_up_proj(self.routed_expert_norm(self._group.summed(latent)))[0]
+        return routed + self._group.summed(shared()) if shared else routed

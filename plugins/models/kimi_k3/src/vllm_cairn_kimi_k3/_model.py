@@ -3,14 +3,23 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
-from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
+from vllm.model_executor.models.utils import (
+    AutoWeightsLoader,
+    PPMissingLayer,
+    WeightsMapper,
+    extract_layer_index,
+    make_layers,
+)
+from vllm.sequence import IntermediateTensors
 
 from vllm_cairn_kimi_k3._attention import DeltaAttention, GatedLatentAttention
 from vllm_cairn_kimi_k3._config import KimiConfig
@@ -38,21 +47,44 @@ class _Layer(nn.Module):
 
 
 class _Decoder(nn.Module):
+    """This pipeline stage's part of it."""
+
     def __init__(self, config: KimiConfig, engine: VllmConfig, prefix: str) -> None:
         super().__init__()
-        layers, period = config.num_hidden_layers, config.attn_res_block_size
-        self._bank_size = -(-layers // period) if period else 0
-        self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(
-            _Layer(config, engine, f"{prefix}.layers.{number}", number) for number in range(layers)
+        self._config, stage = config, get_pp_group()
+        self._is_last: bool = stage.is_last_rank
+        self.embed_tokens: Any = PPMissingLayer()
+        if stage.is_first_rank or (self._is_last and config.tie_word_embeddings):
+            self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
+        self._start, self._stop, self.layers = make_layers(
+            config.num_hidden_layers,
+            lambda prefix: _Layer(config, engine, prefix, extract_layer_index(prefix)),
+            f"{prefix}.layers",
         )
-        self.before_head = Entrance(config)
+        self.before_head = Entrance(config) if self._is_last else PPMissingLayer()
 
-    def forward(self, embeddings: Tensor) -> Any:
-        stream = Stream(embeddings, embeddings.new_empty(self._bank_size, *embeddings.shape))
-        for layer in self.layers:
+    def forward(self, running: Tensor, earlier: Tensor | None) -> Any:
+        """`earlier` is the bank of the stages before, as [tokens, entries, width]."""
+        stream = Stream(running, running.new_empty(self._banked(self._stop), *running.shape))
+        if earlier is not None:
+            stream.banked = earlier.shape[1]
+            stream.bank[: stream.banked] = earlier.transpose(0, 1)
+        for layer in self.layers[self._start : self._stop]:
             layer(stream)
-        return self.before_head(stream)
+        if self._is_last:
+            return self.before_head(stream)
+        assert stream.running is not None
+        total = stream.running if stream.update is None else stream.running + stream.update
+        return IntermediateTensors({"running": total, "bank": stream.bank.transpose(0, 1)})
+
+    def inputs(self, batch_size: int, dtype: torch.dtype, device: torch.device) -> Any:
+        running = torch.zeros(batch_size, self._config.hidden_size, dtype=dtype, device=device)
+        bank = running.new_zeros(batch_size, self._banked(self._start), running.shape[1])
+        return IntermediateTensors({"running": running, "bank": bank})
+
+    def _banked(self, layers: int) -> int:
+        period = self._config.attn_res_block_size
+        return -(-layers // period) if period else 0
 
 
 # The names of each entrance's norm and attention residual. The mapper applies them in this order.
@@ -85,29 +117,39 @@ class KimiForCausalLM(nn.Module):
     """Text only: K3's vision tower is not loaded, and vLLM refuses requests with images."""
 
     is_hybrid = True
+    supports_pp = True
+    takes_empty_stages = True
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         config = self._config = KimiConfig(vllm_config.model_config.hf_text_config)
         self.model = _Decoder(config, vllm_config, f"{prefix}.model".lstrip("."))
-        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
-        if config.tie_word_embeddings:
-            self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
+        self.lm_head: Any = PPMissingLayer()
+        if get_pp_group().is_last_rank:
+            self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
+            if config.tie_word_embeddings:
+                self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
         self.logits_processor = LogitsProcessor(config.vocab_size)
 
     def embed_input_ids(self, input_ids: Tensor) -> Any:
         return self.model.embed_tokens(input_ids)
 
+    def make_empty_intermediate_tensors(
+        self, batch_size: int, dtype: torch.dtype, device: torch.device
+    ) -> Any:
+        return self.model.inputs(batch_size, dtype, device)
+
     def forward(
         self,
         input_ids: Tensor,
         positions: Tensor,
-        intermediate_tensors: object = None,
+        intermediate_tensors: Any = None,
         inputs_embeds: Tensor | None = None,
     ) -> Any:
-        return self.model(
-            self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        )
+        if intermediate_tensors is not None:
+            return self.model(intermediate_tensors["running"], intermediate_tensors["bank"])
+        embedded = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
+        return self.model(embedded, None)
 
     def compute_logits(self, hidden_states: Tensor) -> Any:
         return self.logits_processor(self.lm_head, hidden_states)

@@ -11,6 +11,9 @@ from vllm.model_executor.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
+from vllm.model_executor.model_loader.weight_utils import sharded_weight_loader
+
+from vllm_cairn.collectives import tensor_group
 
 
 @attrs.frozen
@@ -29,8 +32,8 @@ class Linears:
     def merged(self, name: str, inputs: int, outputs: list[int]) -> Any:
         return MergedColumnParallelLinear(inputs, outputs, **self._options(name))
 
-    def narrowing(self, name: str, inputs: int, outputs: int) -> Any:
-        return RowParallelLinear(inputs, outputs, **self._options(name))
+    def narrowing(self, name: str, inputs: int, outputs: int, summed: bool = True) -> Any:
+        return RowParallelLinear(inputs, outputs, reduce_results=summed, **self._options(name))
 
     def _options(self, name: str) -> dict[str, Any]:
         quantization = self.engine.quant_config
@@ -40,3 +43,10 @@ class Linears:
 def vector(*shape: int) -> Any:
     """A small parameter, which stays in fp32."""
     return torch.nn.Parameter(torch.empty(shape, dtype=torch.float32), requires_grad=False)
+
+
+def split_vector(length: int, *shape: int) -> Any:
+    """This rank's share of the first dimension of a `vector`."""
+    share = vector(length // tensor_group().size, *shape)
+    share.weight_loader = sharded_weight_loader(0)
+    return share

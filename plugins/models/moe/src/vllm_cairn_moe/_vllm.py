@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_cairn import StartupError
+from vllm_cairn.collectives import Group, tensor_group
 from vllm_cairn.ops import Activation, gate
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.experts import Experts
@@ -63,6 +64,7 @@ class _Routed(Experts, RoutedExperts):
             (gate_name, up_name, down_name),
             quant_config,
             prefix,
+            tensor_group() if config.tp_size > 1 else None,
         )
         grouped = options["use_grouped_topk"]
         self.routing = ops.Routing(
@@ -100,6 +102,8 @@ class _Layer(MoERunner):
         self.layer_name, self.moe_config = layer_name, moe_config
         self.routed_experts, self.gate, self._shared = routed_experts, gate, shared_experts
         self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
+        reduces = moe_config.tp_size > 1 and not moe_config.skip_final_all_reduce
+        self._summing = tensor_group() if reduces else Group()
         # To stay in range, such a model keeps its whole fp16 residual divided by the factor.
         guarded = getattr(options.get("routed_scale_mode"), "name", "") == "OUTPUT_FP16_GUARD"
         if guarded and moe_config.in_dtype is torch.float16:
@@ -122,8 +126,7 @@ class _Layer(MoERunner):
         x = hidden_states
         shared = ops.start_shared(partial(self._run_shared, x)) if self._shared else None
         logits = router_logits if self.gate is None else self.gate(x)[0]
-        result: Tensor = self.routed_experts(x, logits, self._routing, shared)
-        return result
+        return self._summing.summed(self.routed_experts(x, logits, self._routing, shared))
 
     def _run_shared(self, x: Tensor) -> Tensor:
         assert self._shared is not None

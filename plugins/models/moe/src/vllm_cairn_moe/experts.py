@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_cairn import StartupError
+from vllm_cairn.collectives import Group
 from vllm_cairn_moe import ops
 
 __all__ = ["ExpertFormat", "Experts"]
@@ -48,6 +49,7 @@ class Experts(nn.Module):
 
     `activation` takes the gate and up projections side by side. `names` are the checkpoint's for
     the gate, up and down projections. The parameters are named as in vLLM, whose models load them.
+    The ranks of a `group` split the inner width, and the caller adds up their results.
     """
 
     def __init__(
@@ -59,9 +61,12 @@ class Experts(nn.Module):
         names: tuple[str, str, str],
         quant_config: Any,
         prefix: str,
+        group: Group | None = None,
     ) -> None:
         nn.Module.__init__(self)
         self._count = count
+        self._group = group or Group()
+        inner_width //= self._group.size
         self._activation = activation
         self._shards = dict(zip(names, ("w1", "w3", "w2"), strict=True))
         self._format = _format_of(self, quant_config, prefix)
@@ -77,7 +82,7 @@ class Experts(nn.Module):
         """Takes "7.up_proj.weight", or all experts at once as "gate_up_proj" and "down_proj"."""
         for name, tensor in weights:
             if stack := {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}.get(name):
-                _fill(self.get_parameter(stack), tensor)
+                self._load_stack(self.get_parameter(stack).data, tensor, stack == "w2_weight")
             else:
                 expert, projection, last = name.split(".")
                 shard = self._shards[projection]
@@ -110,19 +115,30 @@ class Experts(nn.Module):
             delattr(self, name)
         return self._format.pack(stacks)
 
-    @staticmethod
+    def _load_stack(self, stack: Tensor, tensor: Tensor, narrows: bool) -> None:
+        if narrows:
+            self._fill(stack, tensor, 2)
+        else:
+            for place, half in zip(stack.chunk(2, 1), tensor.chunk(2, 1), strict=True):
+                self._fill(place, half, 1)
+
     def _load_shard(
-        stack: Tensor, tensor: Tensor, name: str, shard_id: str, expert_id: int, **_: object
+        self, stack: Tensor, tensor: Tensor, name: str, shard_id: str, expert_id: int, **_: object
     ) -> bool:
         matrix = stack.data[expert_id]
-        _fill(matrix if shard_id == "w2" else matrix.chunk(2)[shard_id == "w3"], tensor)
+        if shard_id == "w2":
+            self._fill(matrix, tensor, 1)
+        else:
+            self._fill(matrix.chunk(2)[shard_id == "w3"], tensor, 0)
         return True
 
-
-def _fill(place: Tensor, tensor: Tensor) -> None:
-    if (place.shape, place.is_floating_point()) != (tensor.shape, tensor.is_floating_point()):
-        raise ValueError(f"it must be {list(place.shape)}, of {place.dtype}")
-    place.data.copy_(tensor)
+    def _fill(self, place: Tensor, tensor: Tensor, split: int) -> None:
+        """Copy this rank's share of the dimension `split`."""
+        whole = list(place.shape)
+        whole[split] *= self._group.size
+        if (whole, place.is_floating_point()) != (list(tensor.shape), tensor.is_floating_point()):
+            raise ValueError(f"it must be {whole}, of {place.dtype}")
+        place.copy_(tensor.chunk(self._group.size, split)[self._group.rank])
 
 
 def _format_of(layer: Experts, quant_config: Any, prefix: str) -> ExpertFormat:

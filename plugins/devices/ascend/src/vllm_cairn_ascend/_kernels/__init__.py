@@ -4,6 +4,7 @@ from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels import (
     attention,
+    collectives,
     experts,
     latent,
     linear,
@@ -23,6 +24,7 @@ def kernels_of(device: Device) -> list[Kernel]:
         *attention.kernels(device),
         *experts.kernels(nz, options.multistream_overlap_shared_expert),
         *latent.kernels(device, options.mlapo()),
+        *collectives.KERNELS,
         *recurrent.KERNELS,
         *rowwise.KERNELS,
         *sampling.KERNELS,
