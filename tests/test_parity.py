@@ -48,8 +48,9 @@ def test_synchronous_scheduling(tiny_llama):
     assert all(error < TOLERANCE for error in errors.values()), errors
 
 
-def test_a_model_of_vllms_transformers_backend(tmp_path):
-    model = tiny_checkpoint(tmp_path, "qwen2")
+@pytest.mark.parametrize("model_type", ["qwen2", "phi"])  # Phi's head gets a bias while loading.
+def test_a_model_of_vllms_transformers_backend(tmp_path, model_type):
+    model = tiny_checkpoint(tmp_path, model_type)
     with engine(model, model_impl="transformers", **CRAMPED) as llm:
         errors = errors_by_scenario(llm, Reference(model))
         assert statistics(llm)["graph_replays"] > 50

@@ -156,6 +156,18 @@ def test_a_model_whose_plugin_is_absent(tmp_path, monkeypatch, architecture, plu
     assert package in refusal(tiny_architecture(tmp_path, architecture)[0])
 
 
+@pytest.mark.parametrize(
+    ("architecture", "arguments", "message"),
+    [
+        ("qwen3_moe", {"model_impl": "transformers"}, "Transformers backend"),
+        ("qwen3_5_text", {"model_impl": "transformers"}, "cannot build this model"),
+        ("qwen3_5_text", {"disable_hybrid_kv_cache_manager": True}, "hybrid cache"),
+    ],
+)
+def test_a_model_that_cannot_run_in_this_way(tmp_path, architecture, arguments, message):
+    assert message in refusal(tiny_architecture(tmp_path, architecture)[0], **arguments)
+
+
 def test_without_the_pipeline_plugin(tiny_llama, monkeypatch):
     monkeypatch.setenv("CAIRN_PLUGINS", "-pp")
     assert "vllm-cairn-pp" in refusal(tiny_llama, pipeline_parallel_size=2)

@@ -25,7 +25,8 @@ class CairnBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> Any:
-        raise NotImplementedError("Cairn's runner keeps a PageIndex in place of vLLM's metadata")
+        # Cairn's runner keeps a PageIndex instead, so only a layer that rewrites them asks.
+        raise _unsupported("attention with metadata of its own, such as chunked local attention")
 
 
 class CairnImpl(AttentionImpl[Any]):

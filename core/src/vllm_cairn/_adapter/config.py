@@ -55,6 +55,9 @@ def apply_defaults(config: VllmConfig) -> None:
     """Refuse what cannot work, and let the plugins choose defaults before vLLM does."""
     from vllm.config import CUDAGraphMode
 
+    # vLLM asks again once the engine is built, when a default would undo what the caches settled.
+    if config.cache_config.num_gpu_blocks is not None:
+        return
     composed = composition.current()
     settings = settings_of(config)
     features.refuse_absent(config, composed.features())

@@ -1,5 +1,6 @@
 """Building, loading and calling one of vLLM's model classes."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +20,13 @@ from vllm_cairn._compose import composition
 from vllm_cairn._engine import layers
 from vllm_cairn.caches import PagedLayer
 from vllm_cairn.device import Device
+from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import Tensors, WeightLoader
 from vllm_cairn.runner import Model
 from vllm_cairn.settings import Settings
 from vllm_cairn.states import RecurrentLayer
+
+_log = logging.getLogger("vllm.cairn")
 
 
 class VllmWeightLoader(WeightLoader):
@@ -46,6 +50,19 @@ def _replace_layers(settings: Settings) -> list[type]:
     return list(by_name.values())
 
 
+def _build(device: Device) -> Any:
+    try:
+        with device.torch_device:
+            return initialize_model(device.settings.vllm_config)
+    except (NotImplementedError, ValueError) as error:  # How vLLM's classes decline.
+        _log.debug("Building the model failed.", exc_info=True)
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise StartupError(
+            f"vLLM's class cannot build this model here: {cause}.",
+            "Serve another model, or install a plugin that provides this one.",
+        ) from error
+
+
 class VllmModel(Model):
     module: Any
 
@@ -56,8 +73,7 @@ class VllmModel(Model):
         model_config = self._config.model_config
         replacements = _replace_layers(device.settings)
         with set_default_torch_dtype(device.settings.dtype):
-            with device.torch_device:
-                self.module = initialize_model(self._config)
+            self.module = _build(device)
             self.cached_layers: dict[str, PagedLayer | RecurrentLayer] = {
                 name: layer
                 for name, layer in self.module.named_modules()

@@ -16,6 +16,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 
@@ -23,9 +24,12 @@ from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import Tensors, WeightLoader
 
-_REMEDY = "Check that the files are whole, and that config.json belongs to them."
 _FILLS = torch.ops.aten.fill_, torch.ops.aten.zero_
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+# Checkpoints carry these, and they follow from the config or serve a quantized cache alone.
+_DISPENSABLE = re.compile(
+    r"(inv_freq|(cos|sin)_cached|(attn|attention)\.(masked_)?bias|\.(k|v|q|kv|prob)_scale)$"
+)
 
 
 def load_strictly(
@@ -33,10 +37,13 @@ def load_strictly(
 ) -> None:
     """Run `loader`, and refuse a tensor that is missing, extra or misshapen."""
     watch = _Watch(model)
+    remedy = "Check that the files are whole, and that config.json belongs to them."
+    if method := config.model_config.quantization:
+        remedy += f" If so, '{method}' does not cover all that they quantize."
 
     def refuse(name: str, fault: str) -> StartupError:
         shape = list(watch.shapes[name])
-        return StartupError(f"{name} {shape} in {_files(config, name)} {fault}.", _REMEDY)
+        return StartupError(f"{name} {shape} in {_files(config, name)} {fault}.", remedy)
 
     try:
         with watch:
@@ -49,18 +56,23 @@ def load_strictly(
     if not watch.shapes:
         return  # The weights came from elsewhere, as with --load-format dummy.
 
-    used = {name for names in watch.sources.values() for name in names}
+    # A class may leave out whole parts, such as a draft layer or another stage's layers.
+    used_parts = set(map(_part_of, watch.used))
     read_by_all: Counter[str] = sum(from_every_rank(watch.read, get_tp_group()), Counter())
     for name, shape in watch.shapes.items():
         if 0 < read_by_all[name] < shape.numel():
             raise refuse(name, "is larger than its place in the model")
-        if name.endswith(".bias") and name not in used and name[:-4] + "weight" in used:
+        if (
+            name not in watch.used
+            and _part_of(name) in used_parts
+            and not _DISPENSABLE.search(name)
+        ):
             raise refuse(name, "has no place in the model")
     if unfilled := watch.unfilled():
         if missing := [name for each in unfilled for name in watch.lacking(each, unfilled)]:
             more = f" and {len(missing) - 3} more" * (len(missing) > 3)
             names = ", ".join(missing[:3]) + more
-            raise StartupError(f"{_files(config, missing[0])} lacks {names}.", _REMEDY)
+            raise StartupError(f"{_files(config, missing[0])} lacks {names}.", remedy)
         smallest = min(watch.sources[unfilled[0]], key=lambda name: watch.shapes[name].numel())
         raise refuse(smallest, f"and the tensors beside it leave part of {unfilled[0]} empty")
 
@@ -73,6 +85,8 @@ class _Watch(TorchDispatchMode):
         self._model = model
         self._names = {_storage(each): name for name, each in model.named_parameters()}
         self._written: Counter[str] = Counter()
+        self._by_address: dict[int, str] = {}
+        self.used: set[str] = set()
         self.current: tuple[str, torch.Tensor] | None = None
         self.shapes: dict[str, torch.Size] = {}
         self.read: Counter[str] = Counter()
@@ -81,10 +95,14 @@ class _Watch(TorchDispatchMode):
     def one_by_one(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors:
             self.current, self.shapes[name] = (name, tensor), tensor.shape
+            self._by_address[tensor.data_ptr()] = name
             yield name, tensor
             self.current = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for each in tree_leaves(args):
+            if isinstance(each, torch.Tensor) and each.data_ptr() in self._by_address:
+                self.used.add(self._by_address[each.data_ptr()])
         copies = func is torch.ops.aten.copy_.default
         if (copies or func.overloadpacket in _FILLS) and _storage(args[0]) in self._names:
             parameter = self._names[_storage(args[0])]
@@ -112,6 +130,12 @@ class _Watch(TorchDispatchMode):
                 wanted = {_LAYER_NUMBER.sub(layer[0], name, 1) for name in names}
                 return sorted(wanted - set(self.shapes))
         return [] if self.sources[parameter] else [parameter]
+
+
+def _part_of(tensor: str) -> str:
+    """Its numbered layer, or else its module."""
+    layer = _LAYER_NUMBER.search(tensor)
+    return tensor[: layer.end()] if layer else tensor.rpartition(".")[0]
 
 
 def _storage(tensor: torch.Tensor) -> int:

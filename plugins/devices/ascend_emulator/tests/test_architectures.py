@@ -107,6 +107,16 @@ def test_the_fused_preprocessing_shares_the_cache_with_the_plain_one(tmp_path, m
     assert list(kernels["preprocess"]) == list(kernels["span_attention"]) == ["ascend"]
 
 
+def test_qwen3_5_with_its_published_head_size_and_fp32_state(tmp_path):
+    sizes = DELTA_NET | {"head_dim": 256, "mamba_ssm_dtype": "float32"}
+    path, reference = tiny_architecture(tmp_path, "qwen3_5_moe_text", **sizes)
+    with serving(path, "FULL_DECODE_ONLY", dtype="bfloat16") as llm:
+        outputs = chunks_hits_and_a_mixed_batch(llm)
+        assert waits_of_decode_steps(llm) == {"Event.synchronize": 4}
+        assert {"paged_attention", "recur"} <= set(portable_operations(statistics(llm)))
+    assert reference.worst_error(outputs) < TOLERANCES["bfloat16"]
+
+
 def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path):
     sizes = SHALLOW_K3 | {"num_expert_group": 2, "topk_group": 1}
     model = tiny_architecture(tmp_path, "kimi_k3", mxfp4=True, **sizes)

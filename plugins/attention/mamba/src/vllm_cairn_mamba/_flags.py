@@ -30,6 +30,11 @@ def refuse_unused_flags(settings: Settings) -> None:
             "States are kept only where a step ends, but --mamba-cache-mode is 'all'.",
             "Start without it.",
         )
+    if config.scheduler_config.disable_hybrid_kv_cache_manager:
+        raise StartupError(
+            "Recurrent states live in vLLM's hybrid cache, which is switched off.",
+            "Start without --disable-hybrid-kv-cache-manager.",
+        )
     defaults = vars(type(config.mamba_config)())
     chosen = [key for key, value in vars(config.mamba_config).items() if value != defaults[key]]
     chosen += [key for key in _BACKEND_KEYS if config.additional_config.get(key, "auto") != "auto"]

@@ -39,6 +39,11 @@ class KimiConfig:
             )
         layers = range(config.num_hidden_layers)
         if linear := config.linear_attn_config:
+            if not config.mla_use_nope:
+                raise StartupError(
+                    "mla_use_nope is not true, but Kimi's latent attention is never rotated.",
+                    "Check the model's config.json.",
+                )
             self.kda = KdaConfig(
                 **{k: linear[k] for k in attrs.fields_dict(KdaConfig) if k in linear}
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import hookimpl
+from vllm_cairn import StartupError, hookimpl
 from vllm_cairn_moe._configs import complete_routing
 
 if TYPE_CHECKING:
@@ -19,7 +19,14 @@ def cairn_features() -> list[str]:
 
 @hookimpl
 def cairn_configure(settings: Settings) -> None:
-    complete_routing(settings.vllm_config.model_config.hf_text_config)
+    model = settings.vllm_config.model_config
+    if model.is_moe and model.using_transformers_backend():
+        raise StartupError(
+            "This model would run in vLLM's Transformers backend, whose experts vllm-cairn-moe "
+            "does not implement.",
+            "Start without --model-impl transformers, or serve a model that vLLM has a class for.",
+        )
+    complete_routing(model.hf_text_config)
 
 
 @hookimpl

@@ -37,9 +37,15 @@ def kernels(library: Library) -> list[Kernel]:
         )
 
     return [
-        Kernel("cache_write", "cpu", cache_write, lambda k, v, cache: takes(cache, k, v)),
+        Kernel("cache_write", "cpu", cache_write, _takes_write),
         Kernel("paged_attention", "cpu", paged_attention, lambda q, c, _, out: takes(c, q, out)),
     ]
+
+
+def _takes_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> bool:
+    tokens, room = key.shape[0], cache.index.slots.shape[0]
+    fits = key.shape[:2] == value.shape[:2] == (tokens, cache.keys.shape[2]) and tokens <= room
+    return fits and takes(cache, key, value)
 
 
 def takes(cache: PagedCache, like_key: torch.Tensor, like_value: torch.Tensor) -> bool:
