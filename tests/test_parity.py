@@ -13,7 +13,9 @@ GPT2 = "openai-community/gpt2"
 
 
 @pytest.mark.parametrize("replayed", [False, True], ids=["eager", "replayed"])
-@pytest.mark.parametrize("model", ["tiny_qwen3", "tiny_windowed", SMOLLM2, GPT2])
+@pytest.mark.parametrize(
+    "model", ["tiny_qwen3", "tiny_windowed", SMOLLM2, pytest.param(GPT2, marks=pytest.mark.slow)]
+)
 def test_fp32_matches_transformers(model, replayed, request):
     path = request.getfixturevalue(model) if model.startswith("tiny") else model
     with engine(path, enforce_eager=not replayed, **CRAMPED) as llm:

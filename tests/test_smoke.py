@@ -33,7 +33,7 @@ def test_four_ranks_of_a_hybrid_with_experts_match_transformers(tmp_path):
     assert counters["pipeline_bytes_sent"] > 0
 
 
-@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_prefix_hits_of_a_hybrid_whose_blocks_grew_in_the_engines_own_process(tmp_path, stages):
     wide = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "max_position_embeddings": 1024}
     path, reference = tiny_architecture(tmp_path, "qwen3_5_text", **wide)

@@ -79,7 +79,10 @@ def waits_of_decode_steps(llm):
     return Counter(counters()["waits"]) - before
 
 
-@pytest.mark.parametrize("mode", ["NONE", "FULL_AND_PIECEWISE", "FULL"])
+@pytest.mark.parametrize(
+    "mode",
+    ["FULL_AND_PIECEWISE", *(pytest.param(m, marks=pytest.mark.slow) for m in ("NONE", "FULL"))],
+)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_runs_on_torch_npu_and_waits_once_a_step(tmp_path, family, mode):
     sizes, dtype, operations = FAMILIES[family]
@@ -117,6 +120,7 @@ def test_qwen3_5_with_its_published_head_size_and_fp32_state(tmp_path):
     assert reference.worst_error(outputs) < TOLERANCES["bfloat16"]
 
 
+@pytest.mark.slow
 def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path):
     sizes = SHALLOW_K3 | {"num_expert_group": 2, "topk_group": 1}
     model = tiny_architecture(tmp_path, "kimi_k3", mxfp4=True, **sizes)

@@ -63,7 +63,10 @@ def smollm2():
     return AutoTokenizer.from_pretrained(SMOLLM2).encode(topics["objects"])[:143], last_rows
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode",
+    [pytest.param(m, marks=() if m == "FULL_DECODE_ONLY" else pytest.mark.slow) for m in MODES],
+)
 def test_smollm2_in_bf16_is_about_as_close_as_transformers_own_bf16(smollm2, mode):
     text, last_rows = smollm2
     arguments = {"dtype": "bfloat16", "max_num_batched_tokens": 64, "max_num_seqs": 4}
@@ -105,7 +108,9 @@ def test_sliding_windows_and_preemption(tmp_path, mode):
     assert Reference(model).worst_error(outputs) < FP16_TOLERANCE
 
 
-@pytest.mark.parametrize("model", ["tiny_qwen3", "tiny_windowed"])
+@pytest.mark.parametrize(
+    "model", ["tiny_qwen3", pytest.param("tiny_windowed", marks=pytest.mark.slow)]
+)
 def test_shapes_outside_the_limits_take_the_portable_path_in_graphs_too(model, request):
     path = request.getfixturevalue(model)
     with engine(path, compilation_config=graphs("FULL", [8]), **CRAMPED) as llm:
