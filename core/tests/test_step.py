@@ -39,11 +39,12 @@ def test_a_result_for_a_row_that_was_reused_is_dropped(device, successor):
     old = ledger["a"]
     ledger.admit(Schedule({}, [arrival(successor, [1, 2, 3])], departures=["a"]))
     ledger.commit([old], torch.tensor([99]))
+    new = ledger[successor]
+    ledger.commit([new], torch.tensor([4]))  # Results go in by age, so this brings the stale one.
     ledger.admit(Schedule({successor: 1}))
 
-    new = ledger[successor]
     assert new.row == old.row
-    assert (new.length, ledger.tokens[new.row, :4].tolist()) == (3, [1, 2, 3, 0])
+    assert (new.length, ledger.tokens[new.row, :4].tolist()) == (4, [1, 2, 3, 4])
 
 
 def test_a_result_is_not_waited_for_until_it_is_needed_or_old(device):
