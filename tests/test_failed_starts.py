@@ -42,3 +42,8 @@ def test_a_plugin_that_fails_to_import(tiny_llama, install_plugin):
     assert "(vllm-cairn-broken 1.0) failed to import" in message
     assert "a_missing_library" in message
     assert "CAIRN_PLUGINS=-broken" in message
+
+
+def test_a_layout_that_vllm_itself_refuses(tiny_llama):
+    message = last_words(tiny_llama, "--tensor-parallel-size", "3")
+    assert "The nearest that works is --tensor-parallel-size 2." in message

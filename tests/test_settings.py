@@ -1,18 +1,20 @@
 """Engine arguments: each is honoured, or refused with its remedy."""
 
 import gzip
+from unittest import mock
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
+from vllm.v1.core import kv_cache_planning
 
-from vllm_cairn import StartupError
+from vllm_cairn._adapter.layouts import explained
 from vllm_cairn_cpu import _host
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
-from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 
 PROMPT = [5, 6, 7, 8]
@@ -24,15 +26,6 @@ def cache_bytes(llm):
     return cache.num_gpu_blocks * cache.block_size * TOKEN_BYTES
 
 
-def refusal(model, **arguments):
-    with pytest.raises(StartupError) as raised, engine(model, **arguments):
-        pass
-    return str(raised.value)
-
-
-@pytest.mark.parametrize(
-    "mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
-)
 def test_logprobs_mode(tiny_llama, mode):
     logits = Reference(tiny_llama).logits(PROMPT)
     expected = logits[-1].clone()
@@ -124,7 +117,6 @@ def test_dummy_weights(tiny_llama):
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        ({"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
         ({"enable_lora": True}, "--enable-lora"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
         ({"cpu_offload_gb": 1}, "--cpu-offload-gb"),
@@ -168,9 +160,34 @@ def test_a_model_that_cannot_run_in_this_way(tmp_path, architecture, arguments, 
     assert message in refusal(tiny_architecture(tmp_path, architecture)[0], **arguments)
 
 
-def test_without_the_pipeline_plugin(tiny_llama, monkeypatch):
-    monkeypatch.setenv("CAIRN_PLUGINS", "-pp")
-    assert "vllm-cairn-pp" in refusal(tiny_llama, pipeline_parallel_size=2)
+@pytest.mark.parametrize(
+    ("plugin", "arguments"),
+    [
+        ("pp", {"pipeline_parallel_size": 2}),
+        ("pcp", {"prefill_context_parallel_size": 2}),
+        ("dcp", {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}),
+        ("sp", {"additional_config": {"enable_flashcomm1": True}}),
+    ],
+)
+def test_without_a_layouts_plugin(tiny_llama, monkeypatch, plugin, arguments):
+    monkeypatch.setenv("CAIRN_PLUGINS", f"-{plugin}")
+    assert f"vllm-cairn-{plugin}" in refusal(tiny_llama, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "nearest"),
+    [
+        ({"tensor": 3}, "--tensor-parallel-size 2"),
+        ({"tensor": 2, "decode_context": 2}, "--decode-context-parallel-size 1"),
+        ({"tensor": 4, "decode_context": 3}, "--decode-context-parallel-size 2"),
+        ({"prefill_context": 4, "decode_context": 3}, "--decode-context-parallel-size 4"),
+    ],
+)
+def test_a_layout_that_vllm_refuses_gets_the_nearest_one(tiny_qwen3, sizes, nearest):
+    arguments = {f"{kind}_parallel_size": size for kind, size in sizes.items()}
+    with pytest.raises(ValueError, match="validation error") as caught:
+        EngineArgs(tiny_qwen3, **arguments).create_engine_config()
+    assert f"The nearest that works is {nearest}." in str(explained(caught.value))
 
 
 def test_a_tensor_parallel_size_that_cannot_work(tmp_path):
@@ -229,3 +246,16 @@ def test_the_profiler_writes_a_trace(tiny_llama, tmp_path):
         llm.stop_profile()
     (trace,) = tmp_path.glob("mine_rank0.*")
     assert b"aten::index" in gzip.decompress(trace.read_bytes())
+
+
+def test_the_cache_planner_still_needs_its_override():
+    """When vLLM takes a stage without layers by itself, delete `cache_builder.py`."""
+    empty = [mock.Mock(layer_names=[])]
+    config = mock.Mock(**{"attention_config.hisparse_config": None})
+    builder = kv_cache_planning.DefaultKVCacheConfigBuilder()
+    nothing = mock.Mock(kv_cache_tensors=[])
+    with (
+        mock.patch.object(builder, "get_kv_cache_config_from_groups", return_value=nothing),
+        pytest.raises(ValueError, match="one device backing"),
+    ):
+        kv_cache_planning._pool_bytes_per_block_from_builder(builder, config, empty)

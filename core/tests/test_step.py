@@ -4,8 +4,9 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from vllm_cairn.caches import CacheLayout, CacheShape, PageIndex, lay_out_pages
+from vllm_cairn.caches import CacheLayout, CacheShape, lay_out_pages
 from vllm_cairn.checks import row_over
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn.ledger import Arrival, Ledger, Progress, Schedule
 from vllm_cairn.step import Batch
 from vllm_cairn_testkit.devices import plain_device

@@ -1,16 +1,14 @@
-"""Paged caches: what a layer declares, how a device stores it, and where a step's tokens are."""
+"""Paged caches: what a layer declares, and how a device stores it."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 import attrs
-import numpy as np
 import torch
 
 if TYPE_CHECKING:
-    from vllm_cairn.device import Device
-    from vllm_cairn.step import Batch
+    from vllm_cairn.indexes import PageIndex
 
 
 @attrs.frozen
@@ -55,6 +53,13 @@ class PagedCache:
     values: torch.Tensor
     index: PageIndex
 
+    def held(self, row: int, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and values from `start` to `stop` of what this rank holds of a row."""
+        size = self.index.block_size
+        blocks = self.index.blocks[row, start // size : -(-stop // size)].long()
+        span = slice(start % size, start % size + stop - start)
+        return self.keys[blocks].flatten(0, 1)[span], self.values[blocks].flatten(0, 1)[span]
+
 
 class PagedLayer:
     """Gives a module of the model a paged cache."""
@@ -88,94 +93,3 @@ def lay_out_pages(
         arrange(keys, layout.key_order, shape.key_width),
         arrange(values, layout.value_order, shape.value_width),
     )
-
-
-class RowIndex:
-    """The current step's rows.
-
-    An index's tensors are int32 and never move, so a graph can read them. They have room for the
-    largest step: the live rows are those before `query_starts` reaches the step's token count.
-    """
-
-    query_starts: torch.Tensor
-    """[rows + 1]: where each row's tokens start among the step's."""
-
-    host_query_starts: list[int]
-
-    longest_row: int
-    """The most tokens in a row. A graph serves no longer row than it was captured with."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self.query_starts = self._zeros(device.settings.max_requests + 2)  # One row is padding.
-        self.host_query_starts = [0]
-        self.longest_row = 0
-
-    def update(self, view: Batch) -> None:
-        """Describe the rows of `view`. The runner does this before each forward pass."""
-        self._device.upload(view.query_starts, self.query_starts)
-        self.host_query_starts = view.query_starts.tolist()
-        self.longest_row = max(row.count for row in view.rows)
-
-    def short_rows(self, limit: int) -> int:
-        """How many rows come before the first that has more than `limit` tokens."""
-        counts = np.diff(self.host_query_starts)
-        return int(np.argmax(counts > limit)) if self.longest_row > limit else len(counts)
-
-    def _zeros(self, *shape: int) -> torch.Tensor:
-        return torch.zeros(shape, dtype=torch.int32, device=self._device.torch_device)
-
-
-class PageIndex(RowIndex):
-    """Where the current step's rows lie in the caches of one group of layers.
-
-    A padding row has length 0, and its tokens have slot -1. Its blocks are all block 0, which
-    belongs to no request.
-    """
-
-    blocks: torch.Tensor
-    """[rows, blocks]: each row's kernel blocks, in token order."""
-
-    slots: torch.Tensor
-    """[tokens]: where each of the step's tokens goes, as block * block_size + offset."""
-
-    lengths: torch.Tensor
-    """[rows]: each row's tokens in the cache, this step's included."""
-
-    host_lengths: list[int]
-
-    def __init__(self, device: Device, group: int, scheduler_block: int, block_size: int) -> None:
-        super().__init__(device)
-        self.block_size = block_size
-        self._group = group
-        self._scheduler_block = scheduler_block
-        self._parts = np.arange(scheduler_block // block_size, dtype=np.int32)
-
-        settings = device.settings
-        rows = settings.max_requests + 1
-        longest = max(settings.max_length, settings.max_tokens)
-        self.blocks = self._zeros(rows, -(-longest // scheduler_block) * len(self._parts))
-        self.slots = self._zeros(settings.max_tokens)
-        self.lengths = self._zeros(rows)
-        self.host_lengths = []
-
-    def update(self, view: Batch) -> None:
-        super().update(view)
-        lengths = [0 if row.request is None else row.stop for row in view.rows]
-        widest = -(-max(row.stop for row in view.rows) // self._scheduler_block)
-        owned = np.zeros((len(lengths), widest), np.int32)
-        for number, row in enumerate(view.rows):
-            if row.request is not None:
-                blocks = row.request.blocks[self._group][:widest]
-                owned[number, : len(blocks)] = blocks
-        column, offset = np.divmod(view.positions, self._scheduler_block)
-        slots = owned[view.token_rows, column] * self._scheduler_block + offset
-        slots[np.array(lengths)[view.token_rows] == 0] = -1
-        # Scheduler block b is made of the kernel blocks b * n to b * n + n - 1.
-        table = (owned[:, :, None] * len(self._parts) + self._parts).reshape(len(lengths), -1)
-
-        upload = self._device.upload
-        upload(table, self.blocks)
-        upload(slots, self.slots)
-        upload(np.array(lengths, np.int32), self.lengths)
-        self.host_lengths = lengths

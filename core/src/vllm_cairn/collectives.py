@@ -2,35 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import torch
 import torch.distributed as dist
-from vllm.distributed import get_tp_group
+from torch import Tensor
+from vllm.distributed import GroupCoordinator, get_tp_group, model_parallel_is_initialized
 
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite
 
-__all__ = ["Group", "all_gather", "all_reduce", "tensor_group"]
+__all__ = [
+    "Group",
+    "TokenShards",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "padded",
+    "reduce_scatter",
+    "tensor_group",
+]
 
 
 @attrs.frozen
 class Group:
-    """This process is `rank` of `size`. By default it is alone. `handle` is torch's group."""
+    """This process is `rank` of `size`. By default it is alone. `handle` is torch's group.
+
+    In an exchange, every rank's tensors have the same shapes.
+    """
 
     rank: int = 0
     size: int = 1
     handle: Any = None
 
-    def summed(self, x: torch.Tensor) -> torch.Tensor:
+    @classmethod
+    def of(cls, group: GroupCoordinator) -> Self:
+        """One of vLLM's groups."""
+        return cls(group.rank_in_group, group.world_size, group.device_group)
+
+    def summed(self, x: Tensor) -> Tensor:
         """The sum of every rank's `x`, which may be overwritten."""
         if self.size > 1:
             all_reduce(x := x.contiguous(), self)
         return x
 
-    def joined(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+    def scattered(self, x: Tensor) -> Tensor:
+        """This rank's equal run of the rows of that sum."""
+        if self.size == 1:
+            return x
+        out = x.new_empty(len(x) // self.size, *x.shape[1:])
+        reduce_scatter(x.contiguous(), self, out)
+        return out
+
+    def joined(self, x: Tensor, dim: int = 0) -> Tensor:
         """Every rank's `x`, concatenated along `dim` in the order of the ranks."""
         if self.size == 1:
             return x
@@ -38,20 +65,72 @@ class Group:
         all_gather(x.contiguous(), self, stack.flatten(0, 1))
         return stack.movedim(0, dim).flatten(dim, dim + 1)
 
+    def joined_rows(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """`joined` for several tensors of equal length, in one exchange."""
+        return tensors if self.size == 1 else _as_one(self.joined, tensors)
+
+    def exchanged(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Send row i of each tensor to rank i. Row i of each result came from there."""
+
+        def exchange(x: Tensor) -> Tensor:
+            all_to_all(x := x.contiguous(), self, out := torch.empty_like(x))
+            return out
+
+        return tensors if self.size == 1 else _as_one(exchange, tensors)
+
+
+def _as_one(exchange: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """An exchange costs more than a copy, so the tensors' rows travel side by side, as bytes."""
+    if len(tensors) == 1:
+        return [exchange(tensors[0])]
+    parts = [x.contiguous().view(-1).view(torch.int8).view(len(x), -1) for x in tensors]
+    arrived = exchange(torch.cat(parts, dim=1)).split([part.shape[1] for part in parts], dim=1)
+    return [
+        part.contiguous().view(x.dtype).view(-1, *x.shape[1:])
+        for part, x in zip(arrived, tensors, strict=True)
+    ]
+
+
+def padded(x: Tensor, rows: int, value: int = 0) -> Tensor:
+    """`x`, with as many rows of `value` after it as make `rows`."""
+    if len(x) == rows:
+        return x
+    return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), value)])
+
 
 def tensor_group() -> Group:
     """The ranks among which `--tensor-parallel-size` splits each layer."""
-    group = get_tp_group()
-    return Group(group.rank_in_group, group.world_size, group.device_group)
+    return Group.of(get_tp_group()) if model_parallel_is_initialized() else Group()
+
+
+class TokenShards(Group):
+    """A slot: the ranks that each hold a share of the tokens between attention blocks.
+
+    If it has several, they are the tensor-parallel ones, and a row-parallel layer always gives
+    finished sums for this rank's share. A module that sums over them in another way must read this
+    slot, and say so with `takes_token_shards = True`.
+    """
 
 
 @Composite
-def all_reduce(x: torch.Tensor, group: Group) -> None:
-    """Replace the contiguous `x` by its sum over the ranks."""
+def all_reduce(x: Tensor, group: Group) -> None:
+    """Replace `x` by its sum over the ranks. Here and below, all tensors are contiguous."""
     outside_graph(partial(dist.all_reduce, group=group.handle), x)
 
 
 @Composite
-def all_gather(x: torch.Tensor, group: Group, out: torch.Tensor) -> None:
-    """Fill `out` with the rows of each rank's `x` in turn. Both are contiguous."""
+def all_gather(x: Tensor, group: Group, out: Tensor) -> None:
+    """Fill `out` with the rows of each rank's `x` in turn."""
     outside_graph(partial(dist.all_gather_into_tensor, group=group.handle), out, x)
+
+
+@Composite
+def reduce_scatter(x: Tensor, group: Group, out: Tensor) -> None:
+    """Fill `out` with this rank's run of the rows of the sum."""
+    outside_graph(partial(dist.reduce_scatter_tensor, group=group.handle), out, x)
+
+
+@Composite
+def all_to_all(x: Tensor, group: Group, out: Tensor) -> None:
+    """Fill `out` with this rank's run of the rows of each rank's `x` in turn."""
+    outside_graph(partial(dist.all_to_all_single, group=group.handle), out, x)

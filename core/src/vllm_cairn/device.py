@@ -45,6 +45,7 @@ class Device(ABC):
     torch_device: torch.device
 
     def __init__(self, settings: Settings, local_rank: int) -> None:
+        """`local_rank` is the worker's place on its host, and so the number of its card."""
         self.settings = settings
         self.local_rank = local_rank
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vllm_cairn.checks import Example
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
-    from vllm_cairn.loading import WeightLoader
+    from vllm_cairn.loading import ModelEdit, WeightLoader
     from vllm_cairn.runner import Model, Runner, RunnerParts
     from vllm_cairn.sampling import LogitsFilter, Sampler
     from vllm_cairn.settings import Settings
@@ -77,6 +77,7 @@ def cairn_options() -> Iterable[type]:
 
     Every field has a default. Values are checked against the annotations and the validators;
     a field that is itself an attrs class takes a JSON object. Read them with `Settings.options`.
+    A field's `metadata={"variable": NAME}` names an environment variable, which the key outranks.
     """
 
 
@@ -117,6 +118,15 @@ def cairn_kernels(settings: Settings, device: Device) -> Iterable[Kernel]:
 
 
 @_hookspec
+def cairn_slots(settings: Settings, device: Device) -> Mapping[type, Callable[..., object]]:
+    """What to build in place of classes that are slots, with the same arguments. One role per slot.
+
+    The process groups exist by now, and the model does not. Core's slots are `PageIndex` and
+    `TokenShards`, and a plugin makes a class of its own one by building it through `slots.filled`.
+    """
+
+
+@_hookspec
 def cairn_layers(settings: Settings) -> Mapping[str, type]:
     """Subclasses that take the place of vLLM's pluggable layers, by class name. One role per name.
 
@@ -128,6 +138,11 @@ def cairn_layers(settings: Settings) -> Mapping[str, type]:
 @_hookspec
 def cairn_attention() -> Mapping[str, Callable[[AttentionShape], Attention]]:
     """Makers of attention by kind, such as "decoder" for causal attention. One role per kind."""
+
+
+@_hookspec
+def cairn_model_edits(settings: Settings, device: Device) -> Iterable[ModelEdit]:
+    """Changes to the model, before and after its weights load. They run by `ModelEdit.order`."""
 
 
 @_hookspec

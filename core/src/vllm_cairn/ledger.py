@@ -101,8 +101,10 @@ class Ledger:
         self._requests: dict[str, Request] = {}
         self._uncommitted: deque[_Result] = deque()
         self._in_flight: int = settings.vllm_config.max_concurrent_batches
-        # Seeded alike on every rank, so that all agree on the requests without a seed.
-        self._seeds = random.Random(settings.vllm_config.model_config.seed)
+        # For requests without a seed: alike on an engine's ranks, and not on another engine's.
+        config = settings.vllm_config
+        engine = config.parallel_config.data_parallel_index
+        self._seeds = random.Random(f"{config.model_config.seed} {engine}")
 
     def __getitem__(self, request_id: str) -> Request:
         return self._requests[request_id]

@@ -9,8 +9,8 @@ import attrs
 import numpy as np
 import torch
 
-from vllm_cairn.caches import RowIndex
 from vllm_cairn.device import Device
+from vllm_cairn.indexes import RowIndex
 from vllm_cairn.ledger import Schedule
 from vllm_cairn.sampling import Sampler
 from vllm_cairn.step import Batch, Stage

@@ -26,6 +26,12 @@ class Settings:
         return cast(_Options, self._options[declared])
 
     @property
+    def variables(self) -> set[str]:
+        """The environment variables that stand for options of the plugins in use."""
+        fields = (field for declared in self._options for field in attrs.fields(declared))
+        return {field.metadata["variable"] for field in fields if "variable" in field.metadata}
+
+    @property
     def dtype(self) -> torch.dtype:
         return cast("torch.dtype", self.vllm_config.model_config.dtype)
 
@@ -38,6 +44,12 @@ class Settings:
     def max_requests(self) -> int:
         """The most requests in one step."""
         return int(self.vllm_config.scheduler_config.max_num_seqs)
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows in a view: one of padding, and two for a request that ranks split."""
+        split = self.vllm_config.parallel_config.prefill_context_parallel_size > 1
+        return self.max_requests * (2 if split else 1) + 1
 
     @property
     def max_tokens(self) -> int:

@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 import torch
 
-from vllm_cairn.caches import RowIndex
+from vllm_cairn.indexes import RowIndex
 
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
@@ -52,6 +52,7 @@ class StateIndex(RowIndex):
 
     A layer reads a row's state from its block, and writes it back there. By then the block holds
     zeros for a request's first token, and otherwise the state after the row's earlier tokens.
+    The rows are those of the whole step, so the layer works on `joined` tokens.
     """
 
     blocks: torch.Tensor
@@ -63,17 +64,18 @@ class StateIndex(RowIndex):
         self, device: Device, group: int, block_size: int, memory: Sequence[torch.Tensor]
     ) -> None:
         """`memory` has the parts of all the group's layers, with the blocks first."""
-        super().__init__(device)
+        super().__init__(device, device.settings.max_rows)
         self._group = group
         self._block_size = block_size
         self._memory = memory
-        self.blocks = self._zeros(device.settings.max_requests + 1)
+        self.blocks = self._zeros(device.settings.max_rows)
         self.host_blocks = []
 
     def update(self, view: Batch) -> None:
-        super().update(view)
-        self.host_blocks = [0] * len(view.rows)
-        for number, row in enumerate(view.rows):
+        rows = view.whole
+        self._take_rows(view, rows)
+        self.host_blocks = [0] * len(rows.rows)
+        for number, row in enumerate(rows.rows):
             if row.request is None:
                 continue
             # A state lies in the block of its latest token. When it moves on, the copy that stays

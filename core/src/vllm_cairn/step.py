@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import attrs
@@ -11,6 +12,9 @@ import numpy as np
 import torch
 
 from vllm_cairn.ledger import Request
+
+SHORT_ROW = 16
+"""Rows of up to this many tokens come first in a batch, and a layer may run them together."""
 
 
 class Kind(enum.Enum):
@@ -35,18 +39,65 @@ class Row:
         return self.start + self.count
 
 
+@attrs.frozen
+class Extent:
+    """What ranks must agree on if they exchange tokens, and their batches differ."""
+
+    tokens: int = 0
+    """The most that any has."""
+
+    decoding: bool = True
+    """Whether each of their rows is a single token, and not of a prompt."""
+
+    split: bool = False
+    """Whether any has a `Split`, whose exchanges no graph holds."""
+
+
+class Split(ABC):
+    """Ranks share out the tokens of one batch, and a view has this rank's.
+
+    The view keeps the order of the rows. One of more than `SHORT_ROW` tokens may be cut, and the
+    view then has up to two pieces of it.
+    """
+
+    whole: Batch
+
+    @abstractmethod
+    def joined(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        """From tensors with a row for each token of the view, those for the whole batch."""
+
+    @abstractmethod
+    def own(self, x: torch.Tensor) -> torch.Tensor:
+        """The other way."""
+
+
 @attrs.frozen(slots=False)
 class Batch:
     """The rows of one step. Its tokens are theirs, one row after another."""
 
     rows: tuple[Row, ...] = ()
+    peers: Extent = Extent()
+    split: Split | None = None
 
     def padded(self, counts: Iterable[int]) -> Batch:
         """This batch with a padding row for each of `counts`.
 
-        A batch has room for `Settings.max_tokens` tokens, in `Settings.max_requests` + 1 rows.
+        A batch has room for `Settings.max_tokens` tokens, in `Settings.max_rows` rows.
         """
-        return Batch((*self.rows, *(Row(Kind.PADDING, None, 0, count) for count in counts)))
+        rows = *self.rows, *(Row(Kind.PADDING, None, 0, count) for count in counts)
+        return Batch(rows, self.peers, self.split)
+
+    @property
+    def whole(self) -> Batch:
+        return self.split.whole if self.split else self
+
+    @cached_property
+    def extent(self) -> Extent:
+        """Of this batch and its `peers` together."""
+        peers, rows = self.peers, self.rows
+        decoding = all(row.count == 1 and row.kind is not Kind.PREFILL for row in rows)
+        split = peers.split or self.split is not None
+        return Extent(max(peers.tokens, self.size), peers.decoding and decoding, split)
 
     @cached_property
     def size(self) -> int:
@@ -75,7 +126,11 @@ class Batch:
 
 
 class Stage:
-    """Wraps each step. A stage with a lower `order` is further out. Override what you need."""
+    """Wraps each step. A stage with a lower `order` is further out. Override what you need.
+
+    Cairn's plugins have the orders 100 (splitting prompts), 200 (agreeing with other engines),
+    900 (the pipeline) and 1000 (graphs).
+    """
 
     order: int = 0
 

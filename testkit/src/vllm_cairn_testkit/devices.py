@@ -12,6 +12,7 @@ def plain_device(max_requests: int, max_tokens: int, max_length: int) -> PlainDe
     config: Any = SimpleNamespace(
         max_concurrent_batches=2,
         model_config=SimpleNamespace(max_model_len=max_length, seed=0),
+        parallel_config=SimpleNamespace(prefill_context_parallel_size=1, data_parallel_index=0),
         scheduler_config=SimpleNamespace(
             max_num_seqs=max_requests, max_num_batched_tokens=max_tokens
         ),

@@ -1,14 +1,22 @@
-"""Real engines in the test's own process, which spares importing vLLM for each."""
+"""Real engines in the test's own process or forks of it, which spares importing vLLM for each."""
 
+import asyncio
 import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
+from uuid import uuid4
 
-from vllm import LLM, RequestOutput, SamplingParams
+import pytest
+from vllm import LLM, AsyncEngineArgs, RequestOutput, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from vllm_cairn import StartupError
+
+_PATIENCE = 600
 
 _SMALL: dict[str, Any] = {
     "dtype": "float32",
@@ -38,6 +46,60 @@ def engine(model: str, **arguments: Any) -> Iterator[LLM]:
             gc.collect()
 
 
+def refusal(model: str, **arguments: Any) -> str:
+    """The message with which such an engine refuses to start."""
+    with pytest.raises(StartupError) as caught, engine(model, **arguments):
+        pass
+    return str(caught.value)
+
+
+class Engines:
+    """Data-parallel engines, which `LLM` cannot start."""
+
+    def __init__(self, client: AsyncLLM, loop: asyncio.Runner) -> None:
+        self.client = client
+        self.run = loop.run
+
+    async def ask(self, rank: int, prompt: Sequence[int], params: SamplingParams) -> RequestOutput:
+        request: Any = {"prompt_token_ids": list(prompt)}
+        stream = self.client.generate(request, params, uuid4().hex, data_parallel_rank=rank)
+        async with asyncio.timeout(_PATIENCE):
+            return [output async for output in stream][-1]
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]
+    ) -> list[RequestOutput]:
+        """Deal the requests out in turn, from the first engine on."""
+        size = self.client.vllm_config.parallel_config.data_parallel_size
+        requests = enumerate(zip(prompts, params, strict=True))
+
+        async def together() -> list[RequestOutput]:
+            return await asyncio.gather(*(self.ask(n % size, *each) for n, each in requests))
+
+        return self.run(together())
+
+    def statistics(self) -> list[dict[str, Any]]:
+        """Those of every worker of every engine."""
+        core: Any = self.client.engine_core
+        by_engine = self.run(core.call_utility_all_async("collective_rpc", "cairn_statistics"))
+        return [worker for workers in by_engine for worker in workers]
+
+
+@contextmanager
+def engines(model: str, **arguments: Any) -> Iterator[Engines]:
+    """As `engine`, with a `data_parallel_size` among the `arguments`."""
+
+    async def start() -> AsyncLLM:
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(model, **(_SMALL | arguments)))
+
+    with asyncio.Runner() as loop:
+        client = loop.run(start())
+        try:
+            yield Engines(client, loop)
+        finally:
+            client.shutdown()
+
+
 def generate(
     llm: LLM, prompts: Sequence[Sequence[int]], params: SamplingParams | Sequence[SamplingParams]
 ) -> list[RequestOutput]:
@@ -60,3 +122,17 @@ def portable_operations(counters: dict[str, Any]) -> list[str]:
 def preemptions(llm: LLM) -> int:
     metric: Any = next(m for m in llm.get_metrics() if m.name == "vllm:num_preemptions")
     return int(metric.value)
+
+
+def tokens_by_rank(llm: LLM, module: str, prompt_length: int) -> list[int]:
+    """How many tokens of one prompt each rank's `module` is called with, in an eager engine."""
+
+    def watch(model: Any) -> None:
+        model.seen = []
+        model.get_submodule(module).register_forward_pre_hook(
+            lambda _, args: model.seen.append(args[0].shape[-2])
+        )
+
+    llm.apply_model(watch)
+    generate(llm, [[255] * prompt_length], SamplingParams(max_tokens=1))
+    return llm.apply_model(lambda model: sum(model.seen))

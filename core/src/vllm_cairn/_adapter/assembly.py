@@ -1,6 +1,7 @@
 """Asking the hooks for a worker's parts."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import importlib_metadata
 
@@ -8,8 +9,9 @@ from vllm_cairn._adapter import config
 from vllm_cairn._compose import composition
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel, install_kernels
-from vllm_cairn.loading import WeightLoader
+from vllm_cairn.loading import ModelEdit, WeightLoader
 from vllm_cairn.runner import Model, Runner, RunnerParts
+from vllm_cairn.slots import install_slots
 
 
 def set_up_kernels(device: Device) -> None:
@@ -24,6 +26,18 @@ def _by_operation(kernels: Iterable[Kernel]) -> dict[str, list[Kernel]]:
     for kernel in kernels:
         grouped.setdefault(kernel.operation, []).append(kernel)
     return grouped
+
+
+def set_up_slots(device: Device) -> None:
+    fillings: Any = composition.current().roles(
+        "cairn_slots", "slot '{.__name__}'", settings=device.settings, device=device
+    )
+    install_slots(fillings)
+
+
+def model_edits(device: Device) -> tuple[ModelEdit, ...]:
+    site = {"settings": device.settings, "device": device}
+    return composition.current().ordered("cairn_model_edits", **site)
 
 
 def weight_loader(device: Device) -> WeightLoader:

@@ -12,8 +12,10 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_cairn._adapter import cache_contract
 from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn._adapter.shared_pages import SharedPage, attention_planes
-from vllm_cairn.caches import PagedCache, PagedLayer, PageIndex, RowIndex, lay_out_pages
+from vllm_cairn.caches import PagedCache, PagedLayer, lay_out_pages
 from vllm_cairn.device import Device
+from vllm_cairn.indexes import PageIndex, RowIndex
+from vllm_cairn.slots import filled
 from vllm_cairn.states import RecurrentLayer, StateIndex, States
 
 _log = logging.getLogger("vllm.cairn")
@@ -129,7 +131,7 @@ class Caches:
         shape = self._paged[names[0]].cache_shape
         layout = self._device.cache_layout(shape, block_size)
         key = group, layout.block_size
-        index: Any = self._indexes.get(key) or PageIndex(
+        index: Any = self._indexes.get(key) or filled(PageIndex)(
             self._device, group, block_size, layout.block_size
         )
         self._indexes[key] = index

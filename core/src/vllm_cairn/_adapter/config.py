@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from vllm_cairn._adapter import features, layouts
 from vllm_cairn._compose import composition
@@ -45,9 +45,11 @@ def check_installation() -> None:
 
 
 def settings_of(config: VllmConfig) -> Settings:
-    if not isinstance(config.additional_config, dict):
-        raise StartupError("--additional-config is not a JSON object.", 'Write {"key": value}.')
-    given = {k: v for k, v in config.additional_config.items() if k not in _VLLM_KEYS}
+    given = {
+        k: v
+        for k, v in cast(dict[str, object], config.additional_config).items()
+        if k not in _VLLM_KEYS
+    }
     return Settings(config, read_options(composition.current(), given))
 
 
@@ -59,14 +61,21 @@ def apply_defaults(config: VllmConfig) -> None:
     if config.cache_config.num_gpu_blocks is not None:
         return
     composed = composition.current()
-    settings = settings_of(config)
+    if not isinstance(config.additional_config, dict):
+        raise StartupError("--additional-config is not a JSON object.", 'Write {"key": value}.')
     features.refuse_absent(config, composed.features())
+    settings = settings_of(config)
     if (method := config.model_config.quantization) and method not in composed.quantizations():
         raise StartupError(
             f"The model is quantized by '{method}', which no plugin in use provides.",
             "Serve a float checkpoint without --quantization, or install a plugin that does.",
         )
-    layouts.refuse_uneven_split(config)
+    layouts.refuse_misfit(config.model_config, config.parallel_config)
+    if config.parallel_config.use_ray and not device_class().ray_resource:
+        raise StartupError(
+            f"Ray has no resource for the device '{device_offer().name}'.",
+            "Start without Ray. For several hosts, use --nnodes.",
+        )
     list(composed.call("cairn_configure", settings=settings, device_class=device_class()))
     if config.compilation_config.cudagraph_mode is None:
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE

@@ -42,6 +42,11 @@ def _flag(name: str, flag: str, setting: str, off: object = None) -> Feature:
     return Feature(name, flag, setting, f"Start without {flag}.", lambda v: v and v != off)
 
 
+def _ranks(name: str, setting: str, package: str) -> Feature:
+    flag, path = f"--{setting.replace('_', '-')}", f"parallel_config.{setting}"
+    return Feature(name, flag, path, "Or start without it.", lambda size: size > 1, package)
+
+
 def _model(name: str, what: str, setting: str, package: str | None = None) -> Feature:
     otherwise = "Or serve another model." if package else "Serve another model."
     return Feature(name, what, f"model_config.{setting}", otherwise, package=package)
@@ -72,22 +77,27 @@ FEATURES = (
         _asks_for_graphs,
         "vllm-cairn-graphs",
     ),
+    _ranks("pp", "pipeline_parallel_size", "vllm-cairn-pp"),
+    _ranks("dp", "data_parallel_size", "vllm-cairn-ep"),
+    _ranks("pcp", "prefill_context_parallel_size", "vllm-cairn-pcp"),
+    _ranks("dcp", "decode_context_parallel_size", "vllm-cairn-dcp"),
+    attrs.evolve(_ranks("ep", "enable_expert_parallel", "vllm-cairn-ep"), is_on=bool),
     Feature(
-        "pp",
-        "--pipeline-parallel-size",
-        "parallel_config.pipeline_parallel_size",
-        "Or start without it.",
-        lambda stages: stages > 1,
-        "vllm-cairn-pp",
+        "sp",
+        "FlashComm",
+        "additional_config",
+        "Or start without its keys.",
+        lambda keys: any(key.startswith("enable_flashcomm") for key in keys),
+        "vllm-cairn-sp",
     ),
-    _flag("dp", "--data-parallel-size", "parallel_config.data_parallel_size", 1),
-    _flag("ep", "--enable-expert-parallel", "parallel_config.enable_expert_parallel"),
+    _flag("dcp_q_replicate", "--dcp-q-replicate", "parallel_config.dcp_q_replicate"),
+    _flag("fault_tolerance", "--enable-fault-tolerance", "parallel_config.enable_fault_tolerance"),
     _flag(
-        "pcp", "--prefill-context-parallel-size", "parallel_config.prefill_context_parallel_size", 1
+        "sharded_sampling",
+        "--enable-batch-sharded-sampling",
+        "parallel_config.enable_batch_sharded_sampling",
     ),
-    _flag(
-        "dcp", "--decode-context-parallel-size", "parallel_config.decode_context_parallel_size", 1
-    ),
+    _flag("dbo", "--ubatch-size", "parallel_config.ubatch_size", 1),
     _flag("dbo", "--enable-dbo", "parallel_config.enable_dbo"),
     _flag("spec_decode", "--speculative-config", "speculative_config"),
     _flag("lora", "--enable-lora", "lora_config"),

@@ -1,13 +1,14 @@
-"""Refusing a tensor-parallel size by which the model cannot be split."""
+"""Refusing sizes by which the model cannot be split, with the nearest that it can."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic import ValidationError
 
 from vllm_cairn.errors import StartupError
-
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
 
 # Keys of config.json that count something which is shared out.
 _SPLIT = (
@@ -22,23 +23,70 @@ _SPLIT = (
 )
 
 
-def refuse_uneven_split(config: VllmConfig) -> None:
-    model, ranks = config.model_config, config.parallel_config.tensor_parallel_size
-    counts = {key: getattr(model.hf_text_config, key, None) for key in _SPLIT}
-    counts["num_key_value_heads"] = kv_heads = model.get_total_num_kv_heads()
+def refuse_misfit(model: Any, parallel: Any) -> None:
+    """Takes vLLM's two configurations. Without the model's, the sizes must only fit each other."""
+    tensor, prefill = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
+    if model:
+        whole_experts = parallel.enable_expert_parallel
+        _refuse("tensor", tensor, lambda size: _against_tensor(model, size, whole_experts))
+    _refuse(
+        "decode-context",
+        parallel.decode_context_parallel_size,
+        lambda size: _against_cache_shards(model, tensor, prefill, size),
+    )
 
-    def obstacle(size: int) -> str | None:
-        for key, count in counts.items():
-            # Where there are fewer KV heads than ranks, some ranks keep the same one.
-            shared = key == "num_key_value_heads" and kv_heads and size % kv_heads == 0
-            if isinstance(count, int) and count % size and not shared:
-                return key
-        return None
 
-    if key := obstacle(ranks):
-        sizes = [size for size in range(1, 2 * ranks) if not obstacle(size)]
-        nearest = min(sizes, key=lambda size: abs(size - ranks))
-        raise StartupError(
-            f"The model's {key} is {counts[key]}, which {ranks} ranks cannot share evenly.",
-            f"The nearest that works is --tensor-parallel-size {nearest}.",
+def explained(error: BaseException) -> BaseException:
+    """vLLM refuses some sizes before it asks the platform, and does not say what would work."""
+    if isinstance(error, ValidationError):
+        given = getattr(error.errors()[0]["input"], "kwargs", None) or {}
+        try:
+            if error.title == "VllmConfig":
+                refuse_misfit(given["model_config"], given["parallel_config"])
+            elif error.title == "ParallelConfig":
+                refuse_misfit(None, SimpleNamespace(**given))
+        except StartupError as refusal:
+            return refusal
+        except (AttributeError, KeyError):  # It was about a single field.
+            pass
+    return error
+
+
+def _refuse(kind: str, asked: int, obstacle: Callable[[int], str | None]) -> None:
+    if cause := obstacle(asked):
+        sizes = [size for size in range(1, 2 * asked) if not obstacle(size)]
+        nearest = min(sizes, key=lambda size: abs(size - asked))
+        raise StartupError(cause, f"The nearest that works is --{kind}-parallel-size {nearest}.")
+
+
+def _against_tensor(model: Any, size: int, whole_experts: bool) -> str | None:
+    config = model.hf_text_config
+    counts = {key: getattr(config, key, None) for key in _SPLIT}
+    shared = getattr(config, "n_shared_experts", None) or getattr(config, "num_shared_experts", 0)
+    if whole_experts and not shared:  # Shared experts have the same width, and are still split.
+        del counts["moe_intermediate_size"]
+    # Where there are fewer KV heads than ranks, some ranks keep the same one.
+    if (kv_heads := model.get_total_num_kv_heads()) and size % kv_heads:
+        counts["num_key_value_heads"] = kv_heads
+    for key, count in counts.items():
+        if isinstance(count, int) and count % size:
+            return f"The model's {key} is {count}, which {size} ranks cannot share evenly."
+    return None
+
+
+def _against_cache_shards(model: Any, tensor: int, prefill: int, size: int) -> str | None:
+    if prefill == 1 and tensor % size:
+        return f"A cache cannot be shared by {size} of {tensor} tensor-parallel ranks."
+    if prefill > 1 and size not in (1, prefill, prefill * tensor):
+        return (
+            f"A cache can be shared by the {prefill} ranks that split a prompt, alone or with "
+            f"their tensor-parallel ranks, but not by {size}."
         )
+    if model and not model.use_mla and (kv_heads := model.get_total_num_kv_heads()):
+        alike = max(1, tensor // kv_heads)
+        if alike % max(1, size // prefill):
+            return (
+                f"Ranks that share a cache must have the same KV head. The model has {kv_heads}, "
+                f"so each is on {alike} of the {tensor} tensor-parallel ranks."
+            )
+    return None

@@ -1,7 +1,7 @@
 """Building, loading and calling one of vLLM's model classes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from vllm_cairn._engine import layers
 from vllm_cairn.caches import PagedLayer
 from vllm_cairn.device import Device
 from vllm_cairn.errors import StartupError
-from vllm_cairn.loading import Tensors, WeightLoader
+from vllm_cairn.loading import ModelEdit, Tensors, WeightLoader
 from vllm_cairn.runner import Model
 from vllm_cairn.settings import Settings
 from vllm_cairn.states import RecurrentLayer
@@ -66,7 +66,7 @@ def _build(device: Device) -> Any:
 class VllmModel(Model):
     module: Any
 
-    def __init__(self, device: Device, loader: WeightLoader) -> None:
+    def __init__(self, device: Device, loader: WeightLoader, edits: Sequence[ModelEdit]) -> None:
         # vLLM's own load_model() cannot be used: it calls torch.accelerator.empty_cache(),
         # which raises in a CPU build of torch.
         self._config = device.settings.vllm_config
@@ -80,11 +80,15 @@ class VllmModel(Model):
                 if isinstance(layer, PagedLayer | RecurrentLayer)
             }
             self.cached_layers |= attach_attention(device.settings, replacements)
+            for edit in edits:
+                edit.built(self.module)
             load_strictly(loader, self.module, self._read_checkpoint, self._config)
             process_weights_after_loading(self.module, model_config, device.torch_device)
         self.module.eval()
         # vLLM reads the head's matrix directly when it is to be applied in another dtype.
         layers.pack_float_weights(self.module, model_config.head_dtype == model_config.dtype)
+        for edit in edits:
+            edit.loaded(self.module)
         self.indexes = ()
         self.has_head = get_pp_group().is_last_rank
         self._inlet = None if get_pp_group().is_first_rank else Inlet(self.module, device)
@@ -95,7 +99,8 @@ class VllmModel(Model):
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         received = self._inlet.unpacked(len(tokens)) if self._inlet else None
         with (
-            set_forward_context(None, self._config, num_tokens=len(tokens)),
+            # Given the token count, vLLM would exchange it with the other engines once more.
+            set_forward_context(None, self._config),
             torch.compiler.set_stance("force_eager"),  # vLLM marks a few helpers for Inductor.
         ):
             outputs = self.module(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
 
+from vllm_cairn._adapter.layouts import explained
 from vllm_cairn.errors import StartupError
 
 _log = logging.getLogger("vllm.cairn")
@@ -23,8 +24,8 @@ def print_startup_errors_plainly() -> None:
     def report(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        if isinstance(error, StartupError):
-            print(f"Cairn cannot start: {error}", file=sys.stderr)
+        if isinstance(refusal := explained(error), StartupError):
+            print(f"Cairn cannot start: {refusal}", file=sys.stderr)
         elif isinstance(error, RuntimeError) and str(error).startswith(_ENGINE_FAILED):
             # The engine's process has printed the cause; this stack only shows the waiting.
             print(error, file=sys.stderr)

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_ep_group, get_tp_group
 
 from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn.errors import StartupError
@@ -56,17 +56,17 @@ def load_strictly(
     if not watch.shapes:
         return  # The weights came from elsewhere, as with --load-format dummy.
 
+    parallel = config.parallel_config
+    spread = parallel.enable_expert_parallel or parallel.data_parallel_size > 1
+    sharing = get_ep_group() if spread else get_tp_group()
+    read_by_all: Counter[str] = sum(from_every_rank(watch.read, sharing), Counter())
+    used: set[str] = set().union(*from_every_rank(watch.used, sharing))
     # A class may leave out whole parts, such as a draft layer or another stage's layers.
-    used_parts = set(map(_part_of, watch.used))
-    read_by_all: Counter[str] = sum(from_every_rank(watch.read, get_tp_group()), Counter())
+    used_parts = set(map(_part_of, used))
     for name, shape in watch.shapes.items():
         if 0 < read_by_all[name] < shape.numel():
             raise refuse(name, "is larger than its place in the model")
-        if (
-            name not in watch.used
-            and _part_of(name) in used_parts
-            and not _DISPENSABLE.search(name)
-        ):
+        if name not in used and _part_of(name) in used_parts and not _DISPENSABLE.search(name):
             raise refuse(name, "has no place in the model")
     if unfilled := watch.unfilled():
         if missing := [name for each in unfilled for name in watch.lacking(each, unfilled)]:

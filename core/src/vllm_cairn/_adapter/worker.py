@@ -4,11 +4,14 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.platforms import current_platform
+from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -45,7 +48,7 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def init_device(self) -> None:
-        self._device = config.device_class()(config.settings_of(self.vllm_config), self.local_rank)
+        self._device = config.device_class()(config.settings_of(self.vllm_config), self._place())
         self.device = self._device.torch_device
         self._profiler = Profiler(self._device, self.rank)
         assembly.set_up_kernels(self._device)
@@ -56,6 +59,9 @@ class CairnWorker(WorkerBase):
             self.distributed_init_method,
             self.local_rank,
             self._device.collectives,
+            timedelta(seconds=seconds)
+            if (seconds := parallel.distributed_timeout_seconds)
+            else None,
         )
         ensure_model_parallel_initialized(
             parallel.tensor_parallel_size,
@@ -64,11 +70,21 @@ class CairnWorker(WorkerBase):
             parallel.decode_context_parallel_size,
         )
         set_random_seed(self.model_config.seed)
+        assembly.set_up_slots(self._device)
+
+    def _place(self) -> int:
+        """Among the host's workers, or its visible cards. Ray and data parallelism assign these."""
+        if (assigned := self.parallel_config.assigned_physical_gpu_ids) is None:
+            return self.local_rank
+        set_assigned_physical_gpu_ids(assigned)
+        return current_platform.logical_device_id_to_visible_device_id(self.local_rank)
 
     @startup_phase()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        device = self._device
         with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            self._model = VllmModel(self._device, assembly.weight_loader(self._device))
+            loader, edits = assembly.weight_loader(device), assembly.model_edits(device)
+            self._model = VllmModel(device, loader, edits)
         self._caches = Caches(self._device, self._model.cached_layers)
         self._runner, self._parts = assembly.runner(self._device, self._model)
         _log.info("%s", assembly.summary(self._runner, self._parts))
@@ -118,7 +134,7 @@ class CairnWorker(WorkerBase):
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
     def _warm_up(self) -> None:
-        self.execute_dummy_batch()
+        self._idle()
         for stage in self._parts.stages:
             stage.warm_up(self._runner.rehearse)
 
@@ -164,13 +180,17 @@ class CairnWorker(WorkerBase):
             _log.exception("Rank %d failed in a step.", self.rank)
             raise SystemExit(1) from error
 
-    @torch.inference_mode()
     def execute_dummy_batch(self) -> None:
+        with self._stepping():
+            self._idle()
+
+    @torch.inference_mode()
+    def _idle(self) -> None:
         self._runner.rehearse(Batch().padded([1]))
 
     def probe_forward(self) -> str | None:
         try:
-            self.execute_dummy_batch()
+            self._idle()
             self._device.synchronize()
         except Exception as error:
             return repr(error)

@@ -1,6 +1,7 @@
 """Reading `--additional-config` into the classes that plugins declared."""
 
 import json
+import os
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -48,7 +49,11 @@ def _refuse_unknown(given: Iterable[str], known: Mapping[str, object], prefix: s
 def _build(declared: type, given: Mapping[str, Any], prefix: str) -> Any:
     annotations = typing.get_type_hints(declared)
     _refuse_unknown(given, attrs.fields_dict(declared), prefix)
-    values = {}
+    values = {
+        field.name: _from_variable(name, annotations[field.name])
+        for field in attrs.fields(declared)
+        if (name := field.metadata.get("variable", "")) in os.environ and field.name not in given
+    }
     for key, value in given.items():
         annotation = annotations[key]
         if not _fits(value, annotation):
@@ -64,6 +69,15 @@ def _build(declared: type, given: Mapping[str, Any], prefix: str) -> Any:
         raise StartupError(
             f"--additional-config has a bad value: {error.args[0]}.", "Change or remove it."
         ) from None
+
+
+def _from_variable(name: str, annotation: Any) -> object:
+    """A variable holds a number, with 0 and 1 for false and true."""
+    text = os.environ[name]
+    choices = typing.Literal[0, 1] if annotation is bool else annotation
+    if not (text.isdecimal() and _fits(int(text), choices)):
+        raise StartupError(f"{name} is '{text}'.", f"It must be {_describe(choices)}.")
+    return bool(int(text)) if annotation is bool else int(text)
 
 
 def _fits(value: object, annotation: Any) -> bool:

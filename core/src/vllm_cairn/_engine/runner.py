@@ -57,6 +57,8 @@ class GenerationRunner(Runner):
         return wait
 
     def rehearse(self, batch: Batch) -> None:
+        if self._started:  # An idle step may come before `finish`, and replay over its result.
+            self._started = self._started[0], self._started[1].clone()
         self._run(batch)
 
     def rehearse_largest(self) -> None:

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vllm_cairn.caches import PagedCache, PageIndex, lay_out_pages
+from vllm_cairn.caches import PagedCache, lay_out_pages
 from vllm_cairn.checks import row_over
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn.kernels import kernel_calls
 from vllm_cairn.step import Batch
 from vllm_cairn_cpu._kernels.attention import cache_layout

@@ -7,8 +7,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from vllm_cairn.attention import AttentionShape
-from vllm_cairn.caches import PagedCache, PageIndex
+from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import row_over
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_paged._layer import PagedAttention

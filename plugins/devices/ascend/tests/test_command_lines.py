@@ -23,7 +23,6 @@ TUTORIALS = {
     "finegrained_tp_config": {"lmhead_tensor_parallel_size": 8},
     "ascend_fusion_config": {},
     "enable_balance_scheduling": True,
-    "enable_flashcomm1": False,
     "scheduler_config": {"enable_balance_scheduling": True},
     "pa_shape_list": [48, 64],
     "enable_reduce_sample": True,
@@ -57,7 +56,7 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
         monkeypatch.setenv(name, "1")
     said = dict(line.split(" has no effect: ") for line in warnings_for(TUTORIALS))
     assert set(said) == {*TUTORIALS, *variables}
-    assert "parallelism" in said["enable_fused_mc2"]
+    assert "dispatch and combine" in said["enable_fused_mc2"]
 
 
 def test_working_keys_warn_only_on_another_device(warnings_for, monkeypatch):
@@ -69,14 +68,14 @@ def test_working_keys_warn_only_on_another_device(warnings_for, monkeypatch):
 
 def test_the_key_outranks_its_variable(monkeypatch):
     def mode(given):
-        return settings_for(given).options(AscendOptions).nz_mode()
+        return settings_for(given).options(AscendOptions).weight_nz_mode
 
     assert mode({}) == 1
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
     assert (mode({}), mode({"weight_nz_mode": 0})) == (2, 0)
 
     def fused(given):
-        return settings_for(given).options(AscendOptions).mlapo()
+        return settings_for(given).options(AscendOptions).enable_mlapo
 
     assert not fused({})
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_MLAPO", "1")
@@ -94,6 +93,12 @@ def test_the_key_outranks_its_variable(monkeypatch):
 def test_mistakes(given, message):
     with pytest.raises(StartupError, match=message):
         settings_for(given)
+
+
+def test_a_bad_variable(monkeypatch):
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_MLAPO", "yes")
+    with pytest.raises(StartupError, match=r"VLLM_ASCEND_ENABLE_MLAPO is 'yes'. It must be 0 or 1"):
+        settings_for({})
 
 
 def test_the_migration_table_has_every_name():

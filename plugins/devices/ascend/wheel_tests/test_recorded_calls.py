@@ -26,6 +26,10 @@ def recording(tmp_path_factory):
     for dtype in "bfloat16", "float16", "float32":
         command = ["cairn", "check", "--dtype", dtype, "--additional-config", EVERYTHING_ON]
         subprocess.run(command, env=os.environ | variables, check=True)
+    # The operators that exchange need several cards.
+    ranks = Path(__file__).parents[2] / "ascend_emulator" / "tests" / "test_ranks.py"
+    command = [sys.executable, "-m", "pytest", ranks, "-k", "SP or fused or mc2"]
+    subprocess.run(command, env=os.environ | variables, check=True)
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 

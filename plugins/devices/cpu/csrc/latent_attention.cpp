@@ -2,6 +2,8 @@
 //
 // All heads read the same cache, so 16 of a row's queries lie side by side in the lanes, and each
 // number of the cache is broadcast across them. Softmax is online, a block at a time.
+#include <cmath>
+
 #include "pages.h"
 
 namespace cairn {
@@ -16,6 +18,7 @@ struct LatentAttention {
   const std::int32_t* lengths;
   i64 tokens, heads;
   double scale;
+  float* lse;  // Null, or [tokens][heads] for the log of each softmax's denominator.
 };
 
 // Up to 16 queries. They are numbered by token, and then by head.
@@ -53,6 +56,7 @@ class Attender {
       for (i64 w = 0; w < rank_; ++w)
         latents_[w] = end ? sums_[w * kStrip + query] / masses_[query] : 0;
       for (i64 w = 0; w < rank_; w += kLanes) store(head_of(a_.out, query) + w, load(latents_ + w));
+      if (a_.lse) a_.lse[task_.first + query] = peaks_[query] + std::log(masses_[query]);
     }
   }
 

@@ -54,9 +54,8 @@ class _Recurrence(nn.Module, RecurrentLayer):
     ) -> Tensor:
         heads, states = self._shape.heads, self.states
         log_decay = gates[0].unflatten(1, (heads, -1))
-        return ops.recur(
-            *vectors, log_decay, gates[1], corrects, skip, states.parts[0], states.index
-        )
+        memory, index = states.parts[0], states.index
+        return index.own(ops.recur(*vectors, log_decay, gates[1], corrects, skip, memory, index))
 
 
 class DeltaRule(_Recurrence):
@@ -76,6 +75,7 @@ class DeltaRule(_Recurrence):
     def forward(self, x: Tensor, forget: Tensor, write: Tensor) -> Tensor:
         """`x` has the queries, keys and values side by side. Returns [tokens, heads, width]."""
         shape = self._shape
+        x, forget, write = self.states.index.joined(x, forget, write)
         query, key, value = self._convolve(x).split([self._keys, self._keys, self._values], dim=1)
         query, key = (
             rms_norm(each.unflatten(1, (shape.key_heads, -1)), scale, 1e-6 / shape.key_width)
@@ -98,6 +98,7 @@ class SelectiveScan(_Recurrence):
     def forward(self, x: Tensor, step: Tensor) -> Tensor:
         """`x` has the values, keys and queries side by side. Returns [tokens, heads, width]."""
         shape = self._shape
+        x, step = self.states.index.joined(x, step)
         value, key, query = self._convolve(x).split([self._values, self._keys, self._keys], dim=1)
         query, key = (each.unflatten(1, (shape.key_heads, -1)) for each in (query, key))
         vectors = query, key, value.unflatten(1, (shape.heads, -1))

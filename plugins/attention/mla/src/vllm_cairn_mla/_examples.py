@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
-from vllm_cairn.caches import CacheShape, PagedCache, PageIndex, lay_out_pages
+from vllm_cairn.caches import CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.checks import Example, noise, row_over
 from vllm_cairn.device import Device
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
 from vllm_cairn_mla import ops
 from vllm_cairn_paged.ops import cache_write
@@ -38,14 +39,17 @@ def _filled_cache(device: Device, spans: Spans) -> tuple[PagedCache, Batch]:
     return cache, _step(cache, spans)
 
 
-def _attend(heads: int, spans: Spans, device: Device) -> Callable[[], torch.Tensor]:
+def _attend(
+    heads: int, spans: Spans, device: Device, weighed: bool = False
+) -> Callable[[], torch.Tensor]:
     cache, view = _filled_cache(device, spans)
     query, rotary = (noise(device, view.size, heads, width) for width in (_LATENT, _ROTARY))
 
     def run() -> torch.Tensor:
         out = torch.empty_like(query)
-        ops.latent_attention(query, rotary, cache, 0.08, out)
-        return out
+        mass = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
+        ops.latent_attention(cache, 0.08, query, rotary, out, mass)
+        return out if mass is None else torch.cat([out.float(), mass[..., None]], dim=-1)[:-1]
 
     return run
 
@@ -57,17 +61,6 @@ def _per_head(device: Device) -> Callable[[], torch.Tensor]:
     def run() -> torch.Tensor:
         ops.per_head(x[..., :_PLAIN], weight, out)
         return out
-
-    return run
-
-
-def _span(causal: bool, device: Device) -> Callable[[], torch.Tensor]:
-    query, key = (noise(device, 70, 3, _PLAIN + _ROTARY) for _ in range(2))
-    value = noise(device, 70, 3, _PLAIN)
-
-    def run() -> torch.Tensor:
-        out, mass = ops.span_attention(query if causal else query[:19], key, value, 0.1, causal)
-        return torch.cat([out.float(), mass[..., None]], dim=-1)
 
     return run
 
@@ -104,7 +97,6 @@ EXAMPLES = [
     Example("latent_attention", "decode, 16 heads", partial(_attend, 16, _DECODE)),
     Example("latent_attention", "decode, 12 heads", partial(_attend, 12, _DECODE)),
     Example("latent_attention", "short rows", partial(_attend, 4, ((120, 16), (0, 3), (9, 1)))),
-    Example("span_attention", "causal", partial(_span, True)),
-    Example("span_attention", "over earlier tokens", partial(_span, False)),
+    Example("latent_attention", "with its mass", partial(_attend, 12, _DECODE, weighed=True)),
     Example("preprocess", "decode", _preprocess),
 ]

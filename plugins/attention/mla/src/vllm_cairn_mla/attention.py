@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from functools import partial
 
 import attrs
 import torch
@@ -12,14 +12,10 @@ from vllm_cairn.attention import as_attention
 from vllm_cairn.caches import CacheShape, PagedLayer
 from vllm_cairn.capture import outside_graph
 from vllm_cairn_mla import ops
+from vllm_cairn_paged.long_rows import attend_long_rows
 from vllm_cairn_paged.ops import cache_write
 
 __all__ = ["LatentAttention", "LatentShape"]
-
-# A row of more tokens expands its latents into keys and values. Ascend absorbs no more at once.
-_ABSORBED_TOKENS = 16
-# Cached latents are expanded a span at a time, so that memory does not grow with the context.
-_SHORTEST_SPAN = 1024
 
 
 @attrs.frozen
@@ -59,14 +55,18 @@ class LatentAttention(nn.Module, PagedLayer):
 
     @property
     def absorbs_all(self) -> bool:
-        """Whether every row of the current step is short enough for `attend_absorbed`."""
-        return self.cache.index.longest_row <= _ABSORBED_TOKENS
+        """Whether every row of the current step is short enough for `attend_absorbed`.
+
+        A longer one expands its latents into keys and values. Ascend absorbs no more at once.
+        """
+        return self.cache.index.all_short
 
     def forward(self, query: Tensor, rotary: Tensor, latent: Tensor, key: Tensor) -> Tensor:
         """Takes both parts of each query, and one head of normed latents and rotary keys.
 
         All are [tokens, heads, width], and so is the result.
         """
+        latent, key = self.cache.index.joined(latent, key)
         cache_write(latent, key, self.cache)
         if self.absorbs_all:
             return self.attend_absorbed(self._absorb(query), rotary)
@@ -77,7 +77,8 @@ class LatentAttention(nn.Module, PagedLayer):
     def attend_absorbed(self, query: Tensor, rotary: Tensor) -> Tensor:
         """The rest of `forward`, for queries as wide as a latent, whose keys are in the cache."""
         latents = query.new_empty(query.shape)
-        as_attention(ops.latent_attention, query, rotary, self.cache, self._shape.scale, latents)
+        attend = partial(ops.latent_attention, self.cache, self._shape.scale)
+        as_attention(self.cache.index.attend_short, attend, latents, query, rotary)
         out = query.new_empty(*query.shape[:2], self._shape.value_width)
         ops.per_head(latents, self._out_of_latent, out)
         return out
@@ -90,30 +91,17 @@ class LatentAttention(nn.Module, PagedLayer):
     def _attend_rows(
         self, query: Tensor, rotary: Tensor, latent: Tensor, key: Tensor, out: Tensor
     ) -> None:
-        index = self.cache.index
-        short = index.short_rows(_ABSORBED_TOKENS)
-        if tokens := index.host_query_starts[short]:
+        if tokens := self.cache.index.short_tokens:
             out[:tokens] = self.attend_absorbed(self._absorb(query[:tokens]), rotary[:tokens])
-        for row, span in enumerate(pairwise(index.host_query_starts[short:]), short):
-            own = slice(*span)
-            whole = torch.cat([query[own], rotary[own]], dim=-1)
-            out[own] = self._attend_expanded(row, whole, latent[own], key[own])
+        if tokens < len(query):
+            both = torch.cat([query, rotary], dim=-1)
+            attend_long_rows(
+                self.cache, self._shape.scale, both, (latent, key), out, self._expanded
+            )
 
-    def _attend_expanded(self, row: int, query: Tensor, latent: Tensor, key: Tensor) -> Tensor:
-        def attend(latent: Tensor, key: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-            plain, values = self._keys_and_values(latent[:, 0])
-            keys = torch.cat([plain, key.expand(-1, self._shape.heads, -1)], dim=-1)
-            return ops.span_attention(query, keys, values, self._shape.scale, causal)
-
-        result, mass = attend(latent, key, True)
-        context = self.cache.index.host_lengths[row] - len(query)
-        step = max(len(query), _SHORTEST_SPAN)
-        for start in range(0, context, step):
-            span = ops.read_cache(self.cache, row, start, min(start + step, context))
-            more, more_mass = attend(*span, False)
-            result = result.float().lerp(more.float(), (more_mass - mass).sigmoid()[..., None])
-            mass = torch.logaddexp(mass, more_mass)
-        return result
+    def _expanded(self, latent: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        plain, values = self._keys_and_values(latent[:, 0])
+        return torch.cat([plain, key.expand(-1, self._shape.heads, -1)], dim=-1), values
 
     def _keys_and_values(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         both = self._expand(latents)[0].unflatten(1, (self._shape.heads, -1))

@@ -16,10 +16,7 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
 from vllm_cairn.ops import Weight, rms_norm, rotate
-from vllm_cairn_paged.ops import cache_write
-
-# Bounds the matrix of scores.
-_QUERIES_AT_ONCE = 256
+from vllm_cairn_paged.ops import cache_write, span_attention
 
 
 @Operation
@@ -36,60 +33,32 @@ def per_head(x: Tensor, weight: Weight, out: Tensor) -> None:
 
 @Operation
 def latent_attention(
-    query: Tensor, rotary: Tensor, cache: PagedCache, scale: float, out: Tensor
+    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, mass: Tensor | None
 ) -> None:
-    """Fill `out` with each query's weighted mean of its row's latents, and padding with zeros.
+    """Fill `out` with each query's weighted mean of its row's latents.
 
-    A score is `query` times a latent plus `rotary` times a rotary key. The queries may be those of
-    the step's first rows only.
+    A score is `query` times a latent plus `rotary` times a rotary key. The rest is as in
+    `paged_attention`.
     """
-    outside_graph(_attend_rows, query, rotary, cache, scale, out)
+    outside_graph(_attend_rows, cache, scale, query, rotary, out, mass)
 
 
 def _attend_rows(
-    query: Tensor, rotary: Tensor, cache: PagedCache, scale: float, out: Tensor
+    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, mass: Tensor | None
 ) -> None:
     index, queries = cache.index, torch.cat([query, rotary], dim=-1)
     for row, (start, stop) in enumerate(pairwise(index.host_query_starts)):
         if start >= len(query):
             break
         if length := index.host_lengths[row]:
-            latents, keys = read_cache(cache, row, 0, length)
+            latents, keys = cache.held(row, 0, length)
             both = torch.cat([latents, keys], dim=-1)
-            out[start:stop] = span_attention.portable(
-                queries[start:stop], both, latents, scale, True
-            )[0]
+            result = span_attention.portable(queries[start:stop], both, latents, scale, True)
+            out[start:stop] = result[0]
+            if mass is not None:
+                mass[start:stop] = result[1]
         else:
             out[start:stop] = 0
-
-
-def read_cache(cache: PagedCache, row: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    """The latents and rotary keys of a row's positions `start` to `stop`."""
-    size = cache.index.block_size
-    blocks = cache.index.blocks[row, start // size : -(-stop // size)].long()
-    span = slice(start % size, start % size + stop - start)
-    return cache.keys[blocks].flatten(0, 1)[span], cache.values[blocks].flatten(0, 1)[span]
-
-
-@Operation
-def span_attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
-) -> tuple[Tensor, Tensor]:
-    """Attention over the keys given, and the fp32 log of each softmax's denominator.
-
-    If it is `causal`, the queries are those of the last keys.
-    """
-    keys, values = key.float().permute(1, 2, 0), value.float().transpose(0, 1)
-    places = torch.arange(len(key), device=key.device)
-    results, sums = [], []
-    for first in range(0, len(query), _QUERIES_AT_ONCE):
-        scores = query[first : first + _QUERIES_AT_ONCE].float().transpose(0, 1) @ keys * scale
-        if causal:
-            own = places[len(key) - len(query) + first :][:_QUERIES_AT_ONCE]
-            scores = scores.masked_fill(places > own[:, None], -torch.inf)
-        results.append((scores.softmax(-1) @ values).transpose(0, 1))
-        sums.append(scores.logsumexp(-1).T)
-    return torch.cat(results).to(query.dtype), torch.cat(sums)
 
 
 @attrs.frozen

@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from vllm_cairn.attention import AttentionShape
-from vllm_cairn.caches import CacheShape, PagedCache, PageIndex, lay_out_pages
+from vllm_cairn.caches import CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.checks import Example, noise, row_over
 from vllm_cairn.device import Device
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
 from vllm_cairn_paged import ops
 
@@ -52,7 +53,7 @@ def _write(device: Device) -> Callable[[], torch.Tensor]:
 
 
 def _attend(
-    spans: Spans, width: int, window: int | None, device: Device
+    spans: Spans, width: int, window: int | None, device: Device, weighed: bool = False
 ) -> Callable[[], torch.Tensor]:
     shape = AttentionShape(6, _KV_HEADS, width, width, 0.2, device.settings.dtype, window)
     cache = _empty_cache(device, width)
@@ -63,8 +64,20 @@ def _attend(
 
     def run() -> torch.Tensor:
         out = torch.empty_like(query)
-        ops.paged_attention(query, cache, shape, out)
-        return out
+        mass = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
+        ops.paged_attention(cache, shape, query, out, mass)
+        return out if mass is None else torch.cat([out.float(), mass[..., None]], dim=-1)[:-1]
+
+    return run
+
+
+def _span(width: int, kv_heads: int, causal: bool, device: Device) -> Callable[[], torch.Tensor]:
+    query, key = noise(device, 19, 6, width), noise(device, 70, kv_heads, width)
+    value = noise(device, 70, kv_heads, min(width, 128))
+
+    def run() -> torch.Tensor:
+        out, mass = ops.span_attention(query, key, value, 0.1, causal)
+        return torch.cat([out.float(), mass[..., None]], dim=-1)
 
     return run
 
@@ -82,4 +95,8 @@ EXAMPLES = [
             ("window of 3", 128, 3),
         )
     ),
+    Example("paged_attention", "with its mass", partial(_attend, _DECODE, 128, None, weighed=True)),
+    Example("span_attention", "causal, latent widths", partial(_span, 192, 6, True)),
+    Example("span_attention", "earlier tokens, latent widths", partial(_span, 192, 6, False)),
+    Example("span_attention", "causal, grouped", partial(_span, 64, 2, True)),
 ]

@@ -1,10 +1,14 @@
 """One attention layer."""
 
-import torch
+from functools import partial
+
+from torch import Tensor
 
 from vllm_cairn.attention import Attention, AttentionShape
 from vllm_cairn.caches import CacheShape
+from vllm_cairn.capture import outside_graph
 from vllm_cairn_paged import ops
+from vllm_cairn_paged.long_rows import attend_long_rows
 
 
 class PagedAttention(Attention):
@@ -14,8 +18,23 @@ class PagedAttention(Attention):
             shape.kv_heads, shape.key_width, shape.value_width, shape.dtype, shape.window
         )
 
-    def attend(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
+        index = self.cache.index
+        key, value = index.joined(key, value)
         ops.cache_write(key, value, self.cache)
-        ops.paged_attention(query, self.cache, self._shape, out)
+        if not index.is_sharded:
+            ops.paged_attention(self.cache, self._shape, query, out, None)
+        elif index.all_short:
+            self._attend_short(query, out)
+        else:
+            outside_graph(self._attend_rows, query, key, value, out)
+
+    def _attend_short(self, query: Tensor, out: Tensor) -> None:
+        assert not any((self._shape.window, self._shape.soft_cap)), "shards need plain attention"
+        attend = partial(ops.paged_attention, self.cache, self._shape)
+        self.cache.index.attend_short(attend, out, query)
+
+    def _attend_rows(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
+        if tokens := self.cache.index.short_tokens:
+            self._attend_short(query[:tokens], out[:tokens])
+        attend_long_rows(self.cache, self._shape.scale, query, (key, value), out)

@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache
@@ -14,7 +15,7 @@ _QUERIES_AT_ONCE = 256
 
 
 @Operation
-def cache_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> None:
+def cache_write(key: Tensor, value: Tensor, cache: PagedCache) -> None:
     """Store each token's key and value in its slot. Padding may go to block 0, or nowhere."""
     slots = cache.index.slots[: len(key)].long().clamp(min=0)
     place = slots // cache.index.block_size, slots % cache.index.block_size
@@ -24,33 +25,40 @@ def cache_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> No
 
 @Operation
 def paged_attention(
-    query: torch.Tensor, cache: PagedCache, shape: AttentionShape, out: torch.Tensor
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
 ) -> None:
-    """Fill `out` with each query's attention over its row of the cache, and padding with zeros.
+    """Fill `out` with each query's attention over its row of the cache.
 
-    Nothing outside a row's length or window may affect the result: it can hold anything.
+    The queries may be those of the step's first rows only, and may have more heads than `shape`.
+    `mass` is fp32 [tokens, heads], for the log of each softmax's denominator. Both mean nothing for
+    a row of length 0, but padding's `out` is finite. Nothing outside a row's length or window may
+    affect the result: it can hold anything.
     """
-    outside_graph(_attend_rows, query, cache, shape, out)
+    outside_graph(_attend_rows, cache, shape, query, out, mass)
 
 
 def _attend_rows(
-    query: torch.Tensor, cache: PagedCache, shape: AttentionShape, out: torch.Tensor
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
 ) -> None:
     index = cache.index
     for row, (start, stop) in enumerate(pairwise(index.host_query_starts)):
+        if start >= len(query):
+            break
         length = index.host_lengths[row]
         if length == 0:
             out[start:stop] = 0
             continue
         for first in range(start, stop, _QUERIES_AT_ONCE):
-            last = min(first + _QUERIES_AT_ONCE, stop)
-            out[first:last] = _attend(query[first:last], length - (stop - last), row, cache, shape)
+            own = slice(first, min(first + _QUERIES_AT_ONCE, stop))
+            out[own], scores = _attend(query[own], length - (stop - own.stop), row, cache, shape)
+            if mass is not None:
+                mass[own] = scores.logsumexp(-1).flatten(0, 1).T
 
 
 def _attend(
-    query: torch.Tensor, end: int, row: int, cache: PagedCache, shape: AttentionShape
-) -> torch.Tensor:
-    """Attention for consecutive queries, the last of which is at position `end` - 1."""
+    query: Tensor, end: int, row: int, cache: PagedCache, shape: AttentionShape
+) -> tuple[Tensor, Tensor]:
+    """The results and scores of consecutive queries, the last of which is at `end` - 1."""
     window = shape.window or end
     begin = end - len(query)
     seen = torch.arange(max(0, begin + 1 - window), end, device=query.device)
@@ -62,5 +70,27 @@ def _attend(
     if shape.soft_cap:
         scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
     distance = torch.arange(begin, end, device=query.device)[:, None] - seen
-    weights = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf).softmax(dim=-1)
-    return torch.einsum("hgqk,khw->qhgw", weights, cache.values[place].float()).flatten(1, 2)
+    scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+    result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), cache.values[place].float())
+    return result.flatten(1, 2), scores
+
+
+@Operation
+def span_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """Attention over the keys given, and the fp32 log of each softmax's denominator.
+
+    If it is `causal`, the queries are those of the last keys.
+    """
+    keys, values = key.float().permute(1, 2, 0), value.float().transpose(0, 1)
+    places = torch.arange(len(key), device=key.device)
+    results, sums = [], []
+    for first in range(0, len(query), _QUERIES_AT_ONCE):
+        scores = query[first : first + _QUERIES_AT_ONCE].float().transpose(0, 1) @ keys * scale
+        if causal:
+            own = places[len(key) - len(query) + first :][:_QUERIES_AT_ONCE]
+            scores = scores.masked_fill(places > own[:, None], -torch.inf)
+        results.append((scores.softmax(-1) @ values).transpose(0, 1))
+        sums.append(scores.logsumexp(-1).T)
+    return torch.cat(results).to(query.dtype), torch.cat(sums)

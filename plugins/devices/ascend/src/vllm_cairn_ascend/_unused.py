@@ -18,7 +18,7 @@ class FusionReport(Stage):
             self.warnings["start_shared"] = (
                 "multistream_overlap_shared_expert has no effect: the model has no shared experts."
             )
-        if options.mlapo():
+        if options.enable_mlapo:
             self.warnings["fuse_projections"] = (
                 "enable_mlapo has no effect: the operator takes only DeepSeek V3's latent "
                 "attention, in bfloat16, with a --block-size that is a multiple of 128."

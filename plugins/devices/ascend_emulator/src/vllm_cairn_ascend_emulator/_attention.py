@@ -193,11 +193,32 @@ def attention_into(
     require(workspace is None or workspace.nbytes >= call.workspace_bytes(), "workspace too small")
     fits = (out[0].shape, out[0].dtype) == (call.query.shape, call.query.dtype)
     require(len(out) == 2 and fits and out[0].is_contiguous(), "out must be [like the query, lse]")
-    require(not call.softmax_lse_flag, "the lse of this form is not emulated")
-    out[0].copy_(call.result()[0])
+    result, lse = call.result()
+    out[0].copy_(result)
+    if call.softmax_lse_flag:
+        fits = (out[1].shape, out[1].dtype) == (lse.shape, lse.dtype)
+        require(fits and out[1].is_contiguous(), "the lse must be fp32 [T,N,1]")
+        out[1].copy_(lse)
     return tuple(out)
 
 
 @operator(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def attention_workspace(*args: Any, **kwargs: Any) -> Tensor:
     return torch.empty(_Call(*args, **kwargs).workspace_bytes(), dtype=torch.uint8, device="cpu")
+
+
+@operator(
+    "npu_attention_update(Tensor[] lse, Tensor[] local_out, int update_type) -> (Tensor, Tensor)"
+)
+def attention_update(
+    lse: list[Tensor], local_out: list[Tensor], update_type: int
+) -> tuple[Tensor, Tensor]:
+    require(update_type == 0, "only the type without an lse is emulated")
+    require(1 <= len(lse) == len(local_out) <= 16, "there must be 1 to 16 parts of each")
+    for each, out in zip(lse, local_out, strict=True):
+        require(out.dim() == 2 and each.shape == out.shape[:1], "the parts must be [N] and [N,D]")
+        require(each.dtype is torch.float32, "an lse must be fp32")
+        require(out.shape[1] <= 512 and out.shape[1] % 8 == 0, "D must be 8 to 512, by 8")
+    total = torch.stack(lse).double().logsumexp(0)
+    terms = [out * (each - total).exp()[:, None] for each, out in zip(lse, local_out, strict=True)]
+    return torch.stack(terms).sum(0).to(local_out[0].dtype), torch.full_like(lse[0], torch.nan)

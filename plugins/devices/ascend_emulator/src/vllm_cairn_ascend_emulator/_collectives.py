@@ -24,9 +24,18 @@ _COLLECTIVES = (
     "send",
 )
 
+communicators: dict[str, Any] = {}
+"""By the names that operators take."""
+
+
+def _name_of(backend: Any, rank: int) -> str:
+    communicators[name := f"communicator {id(backend)}"] = backend
+    return name
+
 
 def register(library: torch.library.Library) -> None:
     dist.Backend.register_backend("hccl", dist.ProcessGroupGloo, devices=["cpu", "npu"])
+    dist.ProcessGroupGloo.get_hccl_comm_name = _name_of  # type: ignore[attr-defined]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of replacing torch's kernels, which is the point.
         for name in _COLLECTIVES:

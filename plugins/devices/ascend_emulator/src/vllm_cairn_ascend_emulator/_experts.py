@@ -98,9 +98,12 @@ def grouped_matmul(
     require(group_list.shape == stack.shape[:1], "group_list needs one entry for each matrix")
     require(1 < len(stack) <= 1024, "there must be 2 to 1024 groups")
     counts = group_list if group_list_type else group_list.diff(prepend=group_list.new_zeros(1))
-    require((counts >= 0).all() and counts.sum() == len(rows), "the groups must cover x")
-    groups = zip(rows.split(counts.tolist()), stack, strict=True)
-    return [torch.cat([a.float() @ b.float() for a, b in groups if len(a)]).to(rows.dtype)]
+    require((counts >= 0).all() and counts.sum() <= len(rows), "the groups must lie within x")
+    require(len(rows), "x must not be empty")
+    *groups, rest = rows.split([*counts.tolist(), len(rows) - int(counts.sum())])
+    products = [a.float() @ b.float() for a, b in zip(groups, stack, strict=True) if len(a)]
+    unwritten = rest.new_full((len(rest), stack.shape[2]), torch.nan)
+    return [torch.cat([*products, unwritten]).to(rows.dtype)]
 
 
 @operator(

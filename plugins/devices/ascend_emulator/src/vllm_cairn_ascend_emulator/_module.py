@@ -16,6 +16,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _collectives,
     _delta_rule,
     _dispatch,
+    _exchanges,
     _experts,
     _graphs,
     _projections,

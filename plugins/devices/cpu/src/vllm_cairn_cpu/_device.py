@@ -37,9 +37,12 @@ class CpuDevice(Device):
                 f"cpu_isa is '{options.cpu_isa}', which this processor cannot run.",
                 f"Remove it from --additional-config, or choose from: {', '.join(runnable)}.",
             )
-        self._ranks: int = settings.vllm_config.parallel_config.local_world_size
+        parallel = settings.vllm_config.parallel_config
+        self._ranks: int = parallel.local_world_size * options.cpu_engines
         self._threads = options.cpu_threads or max(1, _host.cores() // self._ranks)
-        if self._ranks > 1:
+        # Engines that were started apart do not know their places.
+        placed = options.cpu_engines == 1 or parallel.assigned_physical_gpu_ids is not None
+        if placed and local_rank < self._ranks > 1:
             _host.keep_to_share(local_rank, self._ranks, self._threads)
         torch.set_num_threads(self._threads)
         _openmp.stop_spinning(os.getpid())

@@ -19,16 +19,21 @@ class CpuOptions:
         default=None, validator=validators.optional([validators.ge(1), validators.le(1024)])
     )
     cpu_isa: Literal["avx512", "avx2", "portable"] | None = None
+    cpu_engines: int = attrs.field(default=1, validator=validators.ge(1))
 
 
 def adopt_variables(settings: Settings) -> None:
-    """Honour what vLLM's own CPU backend reads."""
+    """Honour what vLLM's own CPU backend reads, and the number of engines on this host."""
     from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM
 
     config: Any = settings.vllm_config
     threads = os.environ.get("OMP_NUM_THREADS", "")
     if threads.isdigit() and int(threads) > 0 and OMP_NUM_THREADS_SET_BY_VLLM not in os.environ:
         config.additional_config = {"cpu_threads": int(threads), **config.additional_config}
+
+    # The engines of a dense model are later told that they are alone.
+    if (engines := config.parallel_config.data_parallel_size_local) > 1:
+        config.additional_config = {"cpu_engines": engines, **config.additional_config}
 
     if space := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
         if not space.isdecimal():  # vLLM reads it too, as an integer.

@@ -10,7 +10,6 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from vllm_cairn.collectives import tensor_group
 from vllm_cairn.ops import gate
 from vllm_cairn_kimi_k3._config import KimiConfig
 from vllm_cairn_kimi_k3._parts import Linears, vector
@@ -58,11 +57,10 @@ class Mixture(nn.Module):
             top_groups=config.topk_group,
         )
 
-        self._group = tensor_group()
         self._latent = config.routed_expert_hidden_size
         self.experts = Experts(
             *(count, self._latent or hidden, inner, _activation(config)),
-            *(("w1", "w3", "w2"), engine.quant_config, f"{prefix}.experts", self._group),
+            *(("w1", "w3", "w2"), engine.quant_config, f"{prefix}.experts"),
         )
         if self._latent:
             make = Linears(engine, prefix)
@@ -82,10 +80,10 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         shared = start_shared(partial(self.shared_experts, x)) if self.shared_experts else None
-        logits = self.gate(x)[0]
+        logits, finished = self.gate(x)[0], self.experts.finished
         if not self._latent:
-            return self._group.summed(self.experts(x, logits, self._routing, shared))
+            return finished(self.experts(x, logits, self._routing, shared))
         latent = self.experts(self.routed_expert_down_proj(x)[0], logits, self._routing)
         # The norm is not linear, so the ranks' parts are added up before it.
-        routed = self.routed_expert_up_proj(self.routed_expert_norm(self._group.summed(latent)))[0]
-        return routed + self._group.summed(shared()) if shared else routed
+        routed = self.routed_expert_up_proj(self.routed_expert_norm(finished(latent)))[0]
+        return routed + finished(shared()) if shared else routed

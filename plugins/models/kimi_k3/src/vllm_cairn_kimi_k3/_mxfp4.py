@@ -6,7 +6,8 @@ import torch
 
 from vllm_cairn import StartupError
 from vllm_cairn_kimi_k3 import ops
-from vllm_cairn_moe.experts import ExpertFormat, GroupedProduct
+from vllm_cairn_moe.experts import ExpertFormat
+from vllm_cairn_moe.placement import GroupedProduct
 
 
 class Mxfp4Format(ExpertFormat):

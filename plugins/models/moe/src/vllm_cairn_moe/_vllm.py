@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_cairn import StartupError
-from vllm_cairn.collectives import Group, tensor_group
+from vllm_cairn.collectives import tensor_group
 from vllm_cairn.ops import Activation, gate
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.experts import Experts
@@ -42,10 +42,12 @@ class _Routed(Experts, RoutedExperts):
         self, prefix: str, dtype: torch.dtype, config: Any, quant_config: Any, **options: Any
     ) -> None:
         activation, scoring = config.activation.value, options["scoring_func"]
+        ranks = tensor_group().size
         _refuse(
             {
                 f"the activation {activation}": activation not in _ACTIVATIONS,
                 f"{scoring} scores": scoring not in ("softmax", "sigmoid"),
+                "a parallel layout of their own": config.tp_size * config.ep_size < ranks,
                 "biases": config.has_bias,
                 "a limit on the activation": options["swiglu_limit"],
                 "weights on their inputs": options["apply_router_weight_on_input"],
@@ -64,7 +66,6 @@ class _Routed(Experts, RoutedExperts):
             (gate_name, up_name, down_name),
             quant_config,
             prefix,
-            tensor_group() if config.tp_size > 1 else None,
         )
         grouped = options["use_grouped_topk"]
         self.routing = ops.Routing(
@@ -94,6 +95,8 @@ class _Layer(MoERunner):
         _refuse(
             {
                 type(router).__name__: type(router).__name__ not in _PLAIN_ROUTERS,
+                "an all-reduce of their own, with sharded tokens": moe_config.skip_final_all_reduce
+                and routed_experts.placement.shards.size > 1,
                 "a fused shared expert": options["shared_expert_gate"],
                 "projections around them": options["routed_input_transform"]
                 or options["routed_output_transform"],
@@ -102,8 +105,7 @@ class _Layer(MoERunner):
         self.layer_name, self.moe_config = layer_name, moe_config
         self.routed_experts, self.gate, self._shared = routed_experts, gate, shared_experts
         self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
-        reduces = moe_config.tp_size > 1 and not moe_config.skip_final_all_reduce
-        self._summing = tensor_group() if reduces else Group()
+        self._finishes = not moe_config.skip_final_all_reduce
         # To stay in range, such a model keeps its whole fp16 residual divided by the factor.
         guarded = getattr(options.get("routed_scale_mode"), "name", "") == "OUTPUT_FP16_GUARD"
         if guarded and moe_config.in_dtype is torch.float16:
@@ -126,7 +128,9 @@ class _Layer(MoERunner):
         x = hidden_states
         shared = ops.start_shared(partial(self._run_shared, x)) if self._shared else None
         logits = router_logits if self.gate is None else self.gate(x)[0]
-        return self._summing.summed(self.routed_experts(x, logits, self._routing, shared))
+        experts = cast(_Routed, self.routed_experts)
+        answer: Tensor = experts(x, logits, self._routing, shared)
+        return experts.finished(answer) if self._finishes else answer
 
     def _run_shared(self, x: Tensor) -> Tensor:
         assert self._shared is not None

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from vllm_cairn import StartupError
-from vllm_cairn.collectives import Group
+from vllm_cairn.slots import filled
 from vllm_cairn_moe import ops
+from vllm_cairn_moe.placement import GroupedProduct, Placement, Shared
 
 __all__ = ["ExpertFormat", "Experts"]
-
-GroupedProduct = Callable[[Tensor, Tensor], Tensor]
-"""Takes rows that are sorted by expert, and each expert's count of them."""
 
 
 class ExpertFormat(ABC):
@@ -49,8 +47,9 @@ class Experts(nn.Module):
 
     `activation` takes the gate and up projections side by side. `names` are the checkpoint's for
     the gate, up and down projections. The parameters are named as in vLLM, whose models load them.
-    The ranks of a `group` split the inner width, and the caller adds up their results.
     """
+
+    takes_token_shards = True
 
     def __init__(
         self,
@@ -61,19 +60,18 @@ class Experts(nn.Module):
         names: tuple[str, str, str],
         quant_config: Any,
         prefix: str,
-        group: Group | None = None,
     ) -> None:
         nn.Module.__init__(self)
-        self._count = count
-        self._group = group or Group()
-        inner_width //= self._group.size
+        self.placement = filled(Placement)(count)
+        held = len(self.placement.held)
+        inner_width //= self.placement.slicing.size
         self._activation = activation
         self._shards = dict(zip(names, ("w1", "w3", "w2"), strict=True))
         self._format = _format_of(self, quant_config, prefix)
         for stack, rows, columns in ("w13", 2 * inner_width, width), ("w2", width, inner_width):
             for name, (row_width, dtype) in self._format.tensors(columns).items():
                 parameter: Any = nn.Parameter(
-                    torch.empty(count, rows, row_width, dtype=dtype), False
+                    torch.empty(held, rows, row_width, dtype=dtype), False
                 )
                 parameter.weight_loader = self._load_shard
                 self.register_parameter(f"{stack}_{name}", parameter)
@@ -94,17 +92,17 @@ class Experts(nn.Module):
         self._widen, self._narrow = (self._pack(stack) for stack in ("w13_", "w2_"))
 
     def forward(
-        self,
-        x: Tensor,
-        logits: Tensor,
-        routing: ops.Routing,
-        shared: Callable[[], Tensor] | None = None,
+        self, x: Tensor, logits: Tensor, routing: ops.Routing, shared: Shared = None
     ) -> Tensor:
-        """The weighted sum of each token's experts, plus `shared()`, which is called last."""
-        weights, chosen = ops.route(logits, routing)
-        rows, places, counts = ops.dispatch(x, chosen, self._count)
-        rows = self._narrow(self._activation(self._widen(rows, counts)), counts)
-        return ops.combine(rows, places, weights, shared() if shared else None)
+        """The weighted sum of each token's experts, plus `shared()`, for `finished` to complete."""
+        return self.placement.answer((x, *ops.route(logits, routing)), self._run, shared)
+
+    def finished(self, answer: Tensor) -> Tensor:
+        """Complete such a sum, or what a shared expert's unreduced row-parallel layer gave."""
+        return self.placement.finished(answer)
+
+    def _run(self, rows: Tensor, counts: Tensor) -> Tensor:
+        return self._narrow(self._activation(self._widen(rows, counts)), counts)
 
     def _pack(self, prefix: str) -> GroupedProduct:
         names = [
@@ -116,6 +114,10 @@ class Experts(nn.Module):
         return self._format.pack(stacks)
 
     def _load_stack(self, stack: Tensor, tensor: Tensor, narrows: bool) -> None:
+        held = self.placement.held
+        if len(tensor) != self.placement.count:
+            raise ValueError(f"it must have {self.placement.count} experts")
+        tensor = tensor[held.start : held.stop]
         if narrows:
             self._fill(stack, tensor, 2)
         else:
@@ -125,7 +127,11 @@ class Experts(nn.Module):
     def _load_shard(
         self, stack: Tensor, tensor: Tensor, name: str, shard_id: str, expert_id: int, **_: object
     ) -> bool:
-        matrix = stack.data[expert_id]
+        if expert_id >= self.placement.count:
+            raise ValueError(f"the model has {self.placement.count} experts")
+        if expert_id not in self.placement.held:
+            return False
+        matrix = stack.data[expert_id - self.placement.held.start]
         if shard_id == "w2":
             self._fill(matrix, tensor, 1)
         else:
@@ -134,11 +140,11 @@ class Experts(nn.Module):
 
     def _fill(self, place: Tensor, tensor: Tensor, split: int) -> None:
         """Copy this rank's share of the dimension `split`."""
-        whole = list(place.shape)
-        whole[split] *= self._group.size
+        whole, ranks = list(place.shape), self.placement.slicing
+        whole[split] *= ranks.size
         if (whole, place.is_floating_point()) != (list(tensor.shape), tensor.is_floating_point()):
             raise ValueError(f"it must be {whole}, of {place.dtype}")
-        place.copy_(tensor.chunk(self._group.size, split)[self._group.rank])
+        place.copy_(tensor.chunk(ranks.size, split)[ranks.rank])
 
 
 def _format_of(layer: Experts, quant_config: Any, prefix: str) -> ExpertFormat:

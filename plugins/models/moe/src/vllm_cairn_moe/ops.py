@@ -75,7 +75,7 @@ def pack_experts(stack: torch.Tensor) -> Weight:
 
 @Operation
 def grouped_linear(x: torch.Tensor, weight: Weight, counts: torch.Tensor) -> torch.Tensor:
-    """Multiply each expert's rows of `x` by its matrix."""
+    """Multiply each expert's rows of `x` by its matrix. Any rows after theirs get junk."""
     out = x.new_empty(len(x), weight.rows)
     outside_graph(multiply_by_expert, x, weight.data.__getitem__, counts, out)
     return out

@@ -10,7 +10,7 @@ from vllm.config import CUDAGraphMode
 from vllm_cairn import StartupError
 from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
-from vllm_cairn.step import Batch, Kind
+from vllm_cairn.step import Batch
 
 _SIZE_SETTINGS = (
     "cudagraph_capture_sizes",
@@ -97,6 +97,8 @@ class Buckets:
 
     def choose(self, batch: Batch) -> Bucket | None:
         """The smallest graph that can take `batch`. It also is the choice for the batch filled."""
-        decoding = all(row.count == 1 and row.kind is not Kind.PREFILL for row in batch.rows)
-        candidates = (*self.decode, *self.mixed) if decoding else self.mixed
-        return next((bucket for bucket in candidates if bucket.size >= batch.size), None)
+        extent = batch.extent
+        if extent.split:
+            return None
+        candidates = (*self.decode, *self.mixed) if extent.decoding else self.mixed
+        return next((bucket for bucket in candidates if bucket.size >= extent.tokens), None)

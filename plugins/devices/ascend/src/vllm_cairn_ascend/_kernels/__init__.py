@@ -18,13 +18,13 @@ from vllm_cairn_ascend._prefetch import Prefetcher
 
 def kernels_of(device: Device) -> list[Kernel]:
     options = device.settings.options(AscendOptions)
-    nz = options.nz_mode() == 2
+    nz = options.weight_nz_mode == 2
     return [
         *linear.kernels(nz, Prefetcher() if options.weight_prefetch_config.enabled else None),
         *attention.kernels(device),
         *experts.kernels(nz, options.multistream_overlap_shared_expert),
-        *latent.kernels(device, options.mlapo()),
-        *collectives.KERNELS,
+        *latent.kernels(device, options.enable_mlapo),
+        *collectives.kernels(device),
         *recurrent.KERNELS,
         *rowwise.KERNELS,
         *sampling.KERNELS,

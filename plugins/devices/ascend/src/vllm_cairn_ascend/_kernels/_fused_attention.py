@@ -9,8 +9,9 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_cairn.caches import PagedCache, PageIndex
+from vllm_cairn.caches import PagedCache
 from vllm_cairn.device import Device
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn_ascend._capture import AclGraphPool, borrowed
 from vllm_cairn_ascend._kernels._nz import HALVES
 
@@ -45,8 +46,10 @@ def takes_pages(query: Tensor, cache: PagedCache) -> bool:
     )
 
 
-def attend_pages(index: PageIndex, out: Tensor, query: Tensor, **arguments: Any) -> None:
-    """Fill the contiguous `out`, for the step's first rows or for all. `arguments` has the rest."""
+def attend_pages(
+    index: PageIndex, out: Tensor, mass: Tensor | None, query: Tensor, **arguments: Any
+) -> None:
+    """Fill the contiguous results, for the step's first rows or for all."""
     pool = AclGraphPool.capturing
     if pool:  # A graph keeps the most rows that its tokens could be in, so only numbers change.
         rows = min(len(query), len(index.lengths))
@@ -58,10 +61,14 @@ def attend_pages(index: PageIndex, out: Tensor, query: Tensor, **arguments: Any)
         "block_size": BLOCK,
         "input_layout": "TND",
         "num_heads": query.shape[1],
+        "softmax_lse_flag": mass is not None,
     }
     attend = torch_npu.npu_fused_infer_attention_score
     if pool is None:
-        out.copy_(attend(*inputs, **fixed, **_lengths(index, rows))[0])
+        result, lse = attend(*inputs, **fixed, **_lengths(index, rows))
+        out.copy_(result)
+        if mass is not None:
+            mass.copy_(lse[..., 0])
         return
 
     workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
@@ -70,8 +77,8 @@ def attend_pages(index: PageIndex, out: Tensor, query: Tensor, **arguments: Any)
     kept = [borrowed(each) for each in inputs]
     if "query_rope" in fixed:
         fixed["query_rope"] = borrowed(fixed["query_rope"])
-    unused_lse = torch.empty(1, dtype=torch.float32, device=query.device)
-    fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), unused_lse]}
+    lse = query.new_empty(1, dtype=torch.float32) if mass is None else borrowed(mass[..., None])
+    fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), lse]}
     pool.record_task(lambda: attend.out(*kept, **fixed, **_lengths(index, rows)))
 
 

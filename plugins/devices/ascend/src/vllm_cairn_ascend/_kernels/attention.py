@@ -15,9 +15,10 @@ from vllm_cairn_ascend._kernels._nz import HALVES
 
 # Some CANN releases take 256 as well, and others refuse it.
 _WIDTHS = 64, 128, 192
-_SPAN_WIDTHS = (128, 128), (192, 128)
+_SPAN_WIDTHS = (64, 64), (128, 128), (192, 128)
 _LARGEST_GROUP = 64
 _WIDEST_TOKEN = 65535
+_MOST_MERGED = 16
 
 # The absorbed form is for DeepSeek's widths alone.
 _LATENT_WIDTHS = 512, 64
@@ -32,15 +33,22 @@ def kernels(device: Device) -> list[Kernel]:
         Kernel("paged_attention", "ascend", partial(_paged, mask), _takes_paged),
         Kernel("latent_attention", "ascend", partial(_latent, mask), _takes_latent),
         Kernel("span_attention", "ascend", partial(_span, mask), _takes_span),
+        Kernel("merge_attention", "ascend", _merge, _takes_merge),
     ]
 
 
 def _paged(
-    mask: Tensor, query: Tensor, cache: PagedCache, shape: AttentionShape, out: Tensor
+    mask: Tensor,
+    cache: PagedCache,
+    shape: AttentionShape,
+    query: Tensor,
+    out: Tensor,
+    mass: Tensor | None,
 ) -> None:
     _fused_attention.attend_pages(
         cache.index,
         out,
+        mass,
         query,
         key=cache.keys.flatten(2),
         value=cache.values.flatten(2),
@@ -50,29 +58,39 @@ def _paged(
     )
 
 
-def _takes_paged(query: Tensor, cache: PagedCache, shape: AttentionShape, out: Tensor) -> bool:
+def _takes_paged(
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, _: object
+) -> bool:
     return (
         _fused_attention.takes_pages(query, cache)
         and shape.soft_cap is None
         and shape.key_width in _WIDTHS
         and shape.value_width == shape.key_width
-        and shape.heads <= _LARGEST_GROUP * shape.kv_heads
+        and query.shape[1] <= _LARGEST_GROUP * shape.kv_heads
         and shape.kv_heads * shape.key_width <= _WIDEST_TOKEN
         and out.is_contiguous()
     )
 
 
 def _latent(
-    mask: Tensor, query: Tensor, rotary: Tensor, cache: PagedCache, scale: float, out: Tensor
+    mask: Tensor,
+    cache: PagedCache,
+    scale: float,
+    query: Tensor,
+    rotary: Tensor,
+    out: Tensor,
+    mass: Tensor | None,
 ) -> None:
     tokens, heads, width = query.shape
-    whole = out
+    whole, whole_mass = out, mass
     if extra := (1 << (heads - 1).bit_length()) - heads:  # The heads must be a power of two.
         query, rotary = (functional.pad(x, (0, 0, 0, extra)) for x in (query, rotary))
         whole = query.new_empty(tokens, heads + extra, width)
+        whole_mass = None if mass is None else mass.new_empty(tokens, heads + extra)
     _fused_attention.attend_pages(
         cache.index,
         whole,
+        whole_mass,
         query,
         key=cache.keys.flatten(2),
         value=cache.keys.flatten(2),
@@ -85,10 +103,12 @@ def _latent(
     )
     if extra:
         out.copy_(whole[:, :heads])
+        if mass is not None and whole_mass is not None:
+            mass.copy_(whole_mass[:, :heads])
 
 
 def _takes_latent(
-    query: Tensor, rotary: Tensor, cache: PagedCache, scale: float, out: Tensor
+    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, _: object
 ) -> bool:
     index = cache.index
     return (
@@ -118,7 +138,18 @@ def _span(
 
 
 def _takes_span(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) -> bool:
-    return query.dtype in HALVES and (key.shape[2], value.shape[2]) in _SPAN_WIDTHS
+    widths, grouped = (key.shape[2], value.shape[2]), query.shape[1] // key.shape[1]
+    return query.dtype in HALVES and widths in _SPAN_WIDTHS and grouped <= _LARGEST_GROUP
+
+
+def _merge(results: Tensor, masses: Tensor) -> Tensor:
+    parts = masses.flatten(1).unbind(), results.float().flatten(1, 2).unbind()
+    merged: Tensor = torch_npu.npu_attention_update(*parts, 0)[0]
+    return merged.view(results.shape[1:]).to(results.dtype)
+
+
+def _takes_merge(results: Tensor, masses: Tensor) -> bool:
+    return len(results) <= _MOST_MERGED and results.shape[3] in range(8, 513, 8)
 
 
 def _cache_write(key: Tensor, value: Tensor, cache: PagedCache) -> None:

@@ -1,6 +1,6 @@
 """Paged attention, over the cache layout that pages.h describes."""
 
-import torch
+from torch import Tensor
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import CacheLayout, CacheShape, PagedCache
@@ -17,7 +17,7 @@ def cache_layout(shape: CacheShape, block_size: int) -> CacheLayout:
 
 
 def kernels(library: Library) -> list[Kernel]:
-    def cache_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> None:
+    def cache_write(key: Tensor, value: Tensor, cache: PagedCache) -> None:
         library.launch(
             "cache_write",
             *(*pages(cache.keys, cache.values), *heads(key), *heads(value)),
@@ -25,30 +25,30 @@ def kernels(library: Library) -> list[Kernel]:
         )
 
     def paged_attention(
-        query: torch.Tensor, cache: PagedCache, shape: AttentionShape, out: torch.Tensor
+        cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
     ) -> None:
         index = cache.index
         library.launch(
             "attention",
             *(*pages(cache.keys, cache.values), *heads(query), *heads(out)),
             *(index.blocks, index.blocks.stride(0), index.query_starts, index.lengths),
-            *(query.shape[0], shape.heads // shape.kv_heads, shape.window or 0),
-            *(float(shape.scale), float(shape.soft_cap or 0), True, None),
+            *(query.shape[0], query.shape[1] // shape.kv_heads, shape.window or 0),
+            *(float(shape.scale), float(shape.soft_cap or 0), True, mass),
         )
 
     return [
         Kernel("cache_write", "cpu", cache_write, _takes_write),
-        Kernel("paged_attention", "cpu", paged_attention, lambda q, c, _, out: takes(c, q, out)),
+        Kernel("paged_attention", "cpu", paged_attention, lambda c, s, q, o, _: takes(c, q, o)),
     ]
 
 
-def _takes_write(key: torch.Tensor, value: torch.Tensor, cache: PagedCache) -> bool:
+def _takes_write(key: Tensor, value: Tensor, cache: PagedCache) -> bool:
     tokens, room = key.shape[0], cache.index.slots.shape[0]
     fits = key.shape[:2] == value.shape[:2] == (tokens, cache.keys.shape[2]) and tokens <= room
     return fits and takes(cache, key, value)
 
 
-def takes(cache: PagedCache, like_key: torch.Tensor, like_value: torch.Tensor) -> bool:
+def takes(cache: PagedCache, like_key: Tensor, like_value: Tensor) -> bool:
     keys, values = cache.keys, cache.values
     return (
         keys.dtype in DTYPES
@@ -60,6 +60,6 @@ def takes(cache: PagedCache, like_key: torch.Tensor, like_value: torch.Tensor) -
     )
 
 
-def pages(keys: torch.Tensor, values: torch.Tensor) -> tuple[Field, ...]:
+def pages(keys: Tensor, values: Tensor) -> tuple[Field, ...]:
     sizes = *keys.shape[2:], values.shape[3]
     return keys, values, keys.stride(0), values.stride(0), DTYPES[keys.dtype], *sizes

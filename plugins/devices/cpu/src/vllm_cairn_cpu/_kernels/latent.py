@@ -18,14 +18,19 @@ def kernels(library: Library) -> list[Kernel]:
         library.launch("per_head", *product, *x.shape[:2], x.stride(1), out.stride(1))
 
     def latent_attention(
-        query: Tensor, rotary: Tensor, cache: PagedCache, scale: float, out: Tensor
+        cache: PagedCache,
+        scale: float,
+        query: Tensor,
+        rotary: Tensor,
+        out: Tensor,
+        mass: Tensor | None,
     ) -> None:
         index = cache.index
         library.launch(
             "latent_attention",
             *(*pages(cache.keys, cache.values), *heads(query), *heads(rotary), *heads(out)),
             *(index.blocks, index.blocks.stride(0), index.query_starts, index.lengths),
-            *(*query.shape[:2], float(scale)),
+            *(*query.shape[:2], float(scale), mass),
         )
 
     def span_attention(
@@ -51,7 +56,7 @@ def kernels(library: Library) -> list[Kernel]:
     return [
         Kernel("pack_heads", "cpu", lambda s: _panels.pack(s, library.lanes), _panels.can_pack),
         Kernel("per_head", "cpu", per_head, _panels.is_packed),
-        Kernel("latent_attention", "cpu", latent_attention, lambda q, r, c, *_: takes(c, q, r)),
+        Kernel("latent_attention", "cpu", latent_attention, lambda c, s, q, r, *_: takes(c, q, r)),
         Kernel("span_attention", "cpu", span_attention, _takes_span),
     ]
 

@@ -1,0 +1,207 @@
+"""Where a step's tokens are: in its rows, on other ranks, and in the paged caches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import attrs
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_cairn.step import SHORT_ROW, Batch
+
+if TYPE_CHECKING:
+    from vllm_cairn.caches import PagedCache
+    from vllm_cairn.device import Device
+
+__all__ = ["LongRow", "PageIndex", "RowIndex"]
+
+
+class RowIndex(ABC):
+    """The current step's rows.
+
+    An index's tensors are int32 and never move, so a graph can read them. They have room for the
+    largest step: the live rows are those before `query_starts` reaches the step's token count.
+    """
+
+    query_starts: Tensor
+    """[rows + 1]: where each row's tokens start among the step's."""
+
+    host_query_starts: list[int]
+
+    longest_row: int
+    """The most tokens in a row. A graph serves no longer row than it was captured with."""
+
+    def __init__(self, device: Device, rows: int) -> None:
+        self._device = device
+        self._view = Batch()
+        self.query_starts = self._zeros(rows + 1)
+        self.host_query_starts = [0]
+        self.longest_row = 0
+
+    @abstractmethod
+    def update(self, view: Batch) -> None:
+        """Describe the step. The runner does this before each forward pass."""
+
+    def joined(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """These values for all of the step's tokens, of which other ranks may have some.
+
+        A layer keeps only what it has joined, in its cache or its state.
+        """
+        return self._view.split.joined(*tensors) if self._view.split else tensors
+
+    def own(self, x: Tensor) -> Tensor:
+        """The other way."""
+        return self._view.split.own(x) if self._view.split else x
+
+    def short_rows(self, limit: int) -> int:
+        """How many rows come before the first that has more than `limit` tokens."""
+        counts = np.diff(self.host_query_starts)
+        return int(np.argmax(counts > limit)) if self.longest_row > limit else len(counts)
+
+    def _take_rows(self, view: Batch, rows: Batch) -> None:
+        self._view = view
+        self._device.upload(rows.query_starts, self.query_starts)
+        self.host_query_starts = rows.query_starts.tolist()
+        self.longest_row = max(row.count for row in rows.rows)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self._device.torch_device)
+
+
+@attrs.frozen
+class LongRow:
+    """A row of the whole step, and what this rank has of it."""
+
+    number: int
+    """A row of the index that has its blocks."""
+
+    context: int
+    """Its tokens from earlier steps."""
+
+    new: slice
+    """Its tokens among the joined ones."""
+
+    pieces: Sequence[tuple[slice, int]]
+    """Runs of this rank's tokens, each with the number of new tokens up to its end."""
+
+
+class PageIndex(RowIndex):
+    """Where the current step's rows lie in the caches of one group of layers. It is a slot.
+
+    A padding row has length 0, and its tokens have slot -1. Its blocks are all block 0, which
+    belongs to no request.
+    """
+
+    blocks: Tensor
+    """[rows, blocks]: each row's kernel blocks, in token order."""
+
+    slots: Tensor
+    """[tokens]: where each of the joined tokens goes, as block * block_size + offset."""
+
+    lengths: Tensor
+    """[rows]: each row's tokens in the cache, this step's included."""
+
+    host_lengths: list[int]
+
+    is_sharded = False
+    """Whether other ranks hold some of each row. Attend then by `attend_short` and `read` alone."""
+
+    short_limit = SHORT_ROW
+    """The most tokens in a row that `attend_short` serves."""
+
+    def __init__(self, device: Device, group: int, scheduler_block: int, block_size: int) -> None:
+        settings = device.settings
+        # Over shards, each token of a short row is a row of the index.
+        rows = settings.max_rows * (self.short_limit if self.is_sharded else 1)
+        super().__init__(device, rows)
+        self.block_size = block_size
+        self._group = group
+        self._scheduler_block = scheduler_block
+        self._parts = np.arange(scheduler_block // block_size, dtype=np.int32)
+
+        longest = max(settings.max_length, settings.max_tokens)
+        self.blocks = self._zeros(rows, -(-longest // scheduler_block) * len(self._parts))
+        self.slots = self._zeros(settings.max_tokens)
+        self.lengths = self._zeros(rows)
+        self.host_lengths = []
+
+    def update(self, view: Batch) -> None:
+        rows, whole = self.rows_held(view), view.whole
+        self._take_rows(view, rows)
+        self.host_lengths = [0 if row.request is None else row.stop for row in rows.rows]
+        owned = self._owned(rows)
+        # Scheduler block b is made of the kernel blocks b * n to b * n + n - 1.
+        table = (owned[:, :, None] * len(self._parts) + self._parts).reshape(len(owned), -1)
+
+        places = self.places_held(whole.positions)
+        column, offset = np.divmod(places, self._scheduler_block)
+        blocks = (owned if whole is rows else self._owned(whole))[whole.token_rows, column]
+        slots = blocks * self._scheduler_block + offset
+        slots[(blocks == 0) | (places < 0)] = -1
+
+        upload = self._device.upload
+        upload(table, self.blocks)
+        upload(slots, self.slots)
+        upload(np.array(self.host_lengths, np.int32), self.lengths)
+
+    @property
+    def all_short(self) -> bool:
+        return self.longest_row <= self.short_limit and not self._view.split
+
+    @property
+    def short_tokens(self) -> int:
+        """Those before the first long row. Every rank of a split has them all."""
+        return next((row.new.start for row in self.long_rows()), self._view.size)
+
+    def long_rows(self) -> Iterator[LongRow]:
+        """The whole step's rows, from the first that is not short."""
+        view, whole = self._view, self._view.whole
+        spans, piece = view.query_starts.tolist(), 0
+        reached = False
+        for start, row in zip(whole.query_starts.tolist(), whole.rows, strict=False):
+            first, piece = piece, piece + 1
+            if view.split and piece < len(view.rows) and view.rows[piece].request is row.request:
+                piece += 1
+            reached = reached or row.count > self.short_limit
+            if reached:
+                pieces = [
+                    (slice(spans[each], spans[each + 1]), view.rows[each].stop - row.start)
+                    for each in range(first, piece)
+                ]
+                number = self.host_query_starts.index(spans[first])
+                yield LongRow(number, row.start, slice(start, start + row.count), pieces)
+
+    # What a filling overrides if ranks share the cache out.
+
+    def rows_held(self, view: Batch) -> Batch:
+        """The index's rows. Each one's `stop` counts the tokens in this rank's cache."""
+        return view
+
+    def places_held(self, positions: np.ndarray) -> np.ndarray:
+        """Where these positions of a request are among its tokens on this rank, or else -1."""
+        return positions
+
+    def attend_short(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
+        """Fill `out` by `attend(*queries, out, mass)`, over all that any rank holds of their rows.
+
+        If `mass` is not None, `attend` fills it with the log of each softmax's denominator.
+        """
+        attend(*queries, out, None)
+
+    def read(self, cache: PagedCache, row: int, start: int, stop: int) -> Sequence[Tensor]:
+        """The keys and values of a row's positions `start` to `stop`, in any order if sharded."""
+        return cache.held(row, start, stop)
+
+    def _owned(self, batch: Batch) -> np.ndarray:
+        """[rows, blocks]: the scheduler's blocks."""
+        widest = max(1, -(-max(row.stop for row in batch.rows) // self._scheduler_block))
+        owned = np.zeros((len(batch.rows), widest), np.int32)
+        for number, row in enumerate(batch.rows):
+            if row.request is not None:
+                blocks = row.request.blocks[self._group][:widest]
+                owned[number, : len(blocks)] = blocks
+        return owned

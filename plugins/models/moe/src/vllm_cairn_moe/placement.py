@@ -1,0 +1,55 @@
+"""The slot for where experts lie among the ranks, and for how tokens reach them."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from vllm_cairn.collectives import Group, TokenShards, tensor_group
+from vllm_cairn.slots import filled
+from vllm_cairn_moe import ops
+
+__all__ = ["GroupedProduct", "Placement", "Shared"]
+
+GroupedProduct = Callable[[Tensor, Tensor], Tensor]
+"""Takes rows that are sorted by expert, and each expert's count. Any rows after those get junk."""
+
+Shared = Callable[[], Tensor] | None
+"""Gives the shared experts' answer. It is called as late as it can be."""
+
+
+class Placement:
+    """By default, each tensor-parallel rank has a slice of every one of the `count` experts."""
+
+    held: range
+    """The experts on this rank."""
+
+    slicing: Group
+    """The ranks that split their inner width."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.held = range(count)
+        self.tensor = self.slicing = tensor_group()
+        self.shards = filled(TokenShards)()
+
+    def answer(self, choices: Sequence[Tensor], run: GroupedProduct, shared: Shared) -> Tensor:
+        """Each token's weighted sum of its experts, plus `shared`, for `finished` to complete.
+
+        `choices` has the tokens, their weights and their experts. `run` applies the held experts.
+        """
+        if self.shards.size == 1:
+            return self.answer_here(choices, run, shared)
+        total = self.shards.scattered(self.answer_here(self.shards.joined_rows(*choices), run))
+        return total + shared() if shared else total
+
+    def answer_here(
+        self, choices: Sequence[Tensor], run: GroupedProduct, shared: Shared = None
+    ) -> Tensor:
+        """The part of that sum which this rank's weights give."""
+        x, weights, chosen = choices
+        rows, places, counts = ops.dispatch(x, chosen, self.count)
+        return ops.combine(run(rows, counts), places, weights, shared() if shared else None)
+
+    def finished(self, answer: Tensor) -> Tensor:
+        """Add up the tensor-parallel ranks' parts. With sharded tokens there are none."""
+        return self.tensor.summed(answer) if self.shards.size == 1 else answer

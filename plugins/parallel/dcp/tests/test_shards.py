@@ -1,0 +1,49 @@
+"""A cache that ranks share out."""
+
+import pytest
+import torch
+from vllm import SamplingParams
+
+from vllm_cairn_dcp.ops import merge_attention
+from vllm_cairn_testkit.engines import generate, refusal
+from vllm_cairn_testkit.transcripts import checked_engine
+
+
+def written_bytes(worker):
+    layers = worker.vllm_config.compilation_config.static_forward_context.values()
+    caches = [layer.impl.attention.cache for layer in layers]
+    # Block 0 is no request's.
+    return sum(4 * int(part[1:].count_nonzero()) for c in caches for part in (c.keys, c.values))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "run", "tokens"),
+    [(2, 1, [51, 50]), pytest.param(4, 8, [29, 24, 24, 24], marks=pytest.mark.slow)],
+)
+def test_each_rank_keeps_its_share_of_a_request(tiny_llama, ranks, run, tokens):
+    layout = {"tensor_parallel_size": ranks, "decode_context_parallel_size": ranks}
+    small = {"kv_cache_memory_bytes": 4 << 20, "enforce_eager": True}
+    with checked_engine(tiny_llama, **layout, **small, cp_kv_cache_interleave_size=run) as llm:
+        before = llm.collective_rpc(written_bytes)
+        generate(llm, [[255] * 101], SamplingParams(max_tokens=1))
+        after = llm.collective_rpc(written_bytes)
+    token_bytes = 2 * 2 * 16 * 4  # Layers, a key and a value, the one head's width, fp32.
+    assert [b - a for a, b in zip(before, after, strict=True)] == [n * token_bytes for n in tokens]
+
+
+def test_merged_parts_are_the_attention_over_all_keys():
+    scores, values = torch.randn(3, 5, 4, 7), torch.randn(3, 7, 16)
+    parts = torch.einsum("pthk,pkw->pthw", scores.softmax(-1), values)
+    whole = scores.permute(1, 2, 0, 3).flatten(2).softmax(-1) @ values.flatten(0, 1)
+    torch.testing.assert_close(merge_attention(parts, scores.logsumexp(-1)), whole)
+
+
+def test_sliding_windows_are_refused(tiny_windowed):
+    message = refusal(tiny_windowed, tensor_parallel_size=4, decode_context_parallel_size=2)
+    assert "sliding windows" in message
+
+
+def test_runs_that_do_not_fill_a_block(tiny_llama):
+    layout = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    message = refusal(tiny_llama, **layout, block_size=16, cp_kv_cache_interleave_size=7)
+    assert "--cp-kv-cache-interleave-size 8" in message

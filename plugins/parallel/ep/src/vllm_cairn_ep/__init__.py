@@ -1,0 +1,50 @@
+"""Expert parallelism, and the data parallelism whose engines share their experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm_cairn import hookimpl
+from vllm_cairn_ep._options import ExpertOptions, review, spreads_experts
+
+if TYPE_CHECKING:
+    from vllm_cairn.device import Device
+    from vllm_cairn.runner import Model
+    from vllm_cairn.settings import Settings
+    from vllm_cairn.step import Stage
+
+
+@hookimpl
+def cairn_features() -> list[str]:
+    return ["dp", "ep"]
+
+
+@hookimpl
+def cairn_options() -> list[type]:
+    return [ExpertOptions]
+
+
+@hookimpl
+def cairn_configure(settings: Settings) -> None:
+    review(settings)
+
+
+@hookimpl
+def cairn_slots(settings: Settings, device: Device) -> dict[type, Callable[..., object]]:
+    if not spreads_experts(settings):
+        return {}
+    from vllm_cairn_ep._placement import Ranks, SpreadExperts
+    from vllm_cairn_moe.placement import Placement
+
+    ranks = Ranks.of(device)
+    return {Placement: lambda count: SpreadExperts(count, ranks)}
+
+
+@hookimpl
+def cairn_stages(settings: Settings, model: Model) -> list[Stage]:
+    if not spreads_experts(settings):
+        return []
+    from vllm_cairn_ep._stage import ExpertStage
+
+    return [ExpertStage(model.module)]

@@ -1,0 +1,36 @@
+"""Finding out at start-up whether a model's own code can work on a shard, and counting."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from torch import Tensor
+
+from vllm_cairn import StartupError
+from vllm_cairn.settings import Settings
+from vllm_cairn.step import Batch, Stage
+
+
+class SequenceStage(Stage):
+    order = 800
+
+    def __init__(self, settings: Settings) -> None:
+        self._counts: Counter[str] = Counter(sharded_tokens=0, tokens_here=0)
+        self._ranks = ranks = settings.vllm_config.parallel_config.tensor_parallel_size
+        # A shard of one token would broadcast, and hide a mix-up of a shard with the whole.
+        self._tokens = min(2 * ranks + 1, settings.max_tokens, settings.max_length)
+
+    def forward(self, view: Batch, proceed: Callable[[], Tensor]) -> Tensor:
+        self._counts.update(sharded_tokens=view.size, tokens_here=-(-view.size // self._ranks))
+        return proceed()
+
+    def statistics(self) -> dict[str, int]:
+        return dict(self._counts)
+
+    def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
+        try:
+            rehearse(Batch().padded([self._tokens]))
+        except RuntimeError as error:
+            raise StartupError(
+                f"The model fails on a shard of the tokens: {' '.join(str(error).split())}.",
+                "The nearest that works is the same without enable_flashcomm1.",
+            ) from error
