@@ -45,7 +45,7 @@ def transcript(ask: Ask) -> list[RequestOutput]:
     long = random_prompt(301, 256, seed=0)
     outputs = run(*(random_prompt(length, 256, length) for length in (1, 2, 17, 23, 38)))
     outputs += run(long)
-    hits = run(long[:290] + random_prompt(31, 256, seed=1), long[:271])
+    hits = run(long[:290] + random_prompt(31, 256, seed=1), long[:299])
     assert all(output.num_cached_tokens for output in hits), "the prefix cache was not hit"
     return outputs + hits
 
