@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -112,6 +113,7 @@ def test_the_nnodes_launch(hosts, launch, tiny_qwen3, layout):
 def test_ray_with_an_emulated_card_on_each_host(hosts, launch, tiny_qwen3):
     head = f"{ADDRESSES[0]}:6379"
     variables = {"CAIRN_DEVICE": "ascend-emulator", "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     start = ["-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
     start += ["--resources", '{"NPU": 1}', "--num-cpus", "1", "--object-store-memory", "100000000"]
     serve = [*SERVE, tiny_qwen3, "--pipeline-parallel-size", "2", "--host", "127.0.0.1"]

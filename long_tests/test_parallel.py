@@ -2,46 +2,19 @@
 
 import asyncio
 import functools
-import re
 
 import pytest
 from vllm import SamplingParams
 
 from vllm_cairn_testkit.architectures import check_architecture, tiny_architecture
 from vllm_cairn_testkit.engines import engines
+from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.transcripts import check_transcript, plain_transcript
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZES = {
-    "TP": "tensor_parallel_size",
-    "PP": "pipeline_parallel_size",
-    "DP": "data_parallel_size",
-    "PCP": "prefill_context_parallel_size",
-    "DCP": "decode_context_parallel_size",
-}
-OPTIONS = {
-    "SP": {"enable_flashcomm1": True},
-    "FC": {"enable_flashcomm2_parallel_size": 1},
-    "A2A": {"expert_exchange": "all_to_all"},
-}
-# Few, because a capture of several ranks is slow. Each kind of step still has one.
-GRAPHS = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [1, 4, 9, 24]}
 VARIANTS = {"mxfp4": {"mxfp4": True, "moe_intermediate_size": 64}, "one_group": {"n_groups": 1}}
-
-
-def arguments_for(layout):
-    arguments = {"additional_config": {}, "compilation_config": GRAPHS}
-    for part in layout.split("+"):
-        if part == "EP":
-            arguments["enable_expert_parallel"] = True
-        elif part in OPTIONS:
-            arguments["additional_config"] |= OPTIONS[part]
-        else:
-            name, size = re.fullmatch(r"(\D+)(\d+)", part).groups()
-            arguments[SIZES[name]] = int(size)
-    return arguments
 
 
 @pytest.fixture(scope="module")

@@ -124,10 +124,6 @@ def test_dummy_weights(tiny_llama):
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
         ({"quantization": "fp8", "dtype": "bfloat16"}, "quantized"),
         ({"runner": "pooling"}, "pooling"),
-        (
-            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-            "--speculative-config",
-        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -166,10 +162,11 @@ def test_a_model_that_cannot_run_in_this_way(tmp_path, architecture, arguments, 
         ("pp", {"pipeline_parallel_size": 2}),
         ("pcp", {"prefill_context_parallel_size": 2}),
         ("dcp", {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}),
+        ("lookup", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
         ("sp", {"additional_config": {"enable_flashcomm1": True}}),
     ],
 )
-def test_without_a_layouts_plugin(tiny_llama, monkeypatch, plugin, arguments):
+def test_without_a_features_plugin(tiny_llama, monkeypatch, plugin, arguments):
     monkeypatch.setenv("CAIRN_PLUGINS", f"-{plugin}")
     assert f"vllm-cairn-{plugin}" in refusal(tiny_llama, **arguments)
 

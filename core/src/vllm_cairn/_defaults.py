@@ -55,7 +55,7 @@ def cairn_sampler(device: Device, filters: tuple[LogitsFilter, ...]) -> Sampler:
 
 @hookimpl
 def cairn_runner(parts: RunnerParts) -> Runner:
-    from vllm_cairn._engine.runner import GenerationRunner
+    from vllm_cairn.generation import GenerationRunner
 
     return GenerationRunner(parts)
 

@@ -16,7 +16,8 @@ class CacheShape:
     """What a layer keeps per token: for each of `heads`, a key and a value.
 
     With a `window`, the layer reads only that many of the latest tokens, and the scheduler may
-    free the blocks before them.
+    free the blocks before them. Unless it is `causal`, all the tokens of a row see what its last
+    one does. Such a layer attends by `PageIndex.attend_short`, in steps of equally long rows.
     """
 
     heads: int
@@ -24,6 +25,7 @@ class CacheShape:
     value_width: int
     dtype: torch.dtype
     window: int | None = None
+    causal: bool = True
 
     @property
     def token_bytes(self) -> int:

@@ -94,6 +94,14 @@ def cairn_quantizations() -> Mapping[str, str]:
     """
 
 
+@_hookspec
+def cairn_drafters() -> Mapping[str, str]:
+    """`Drafter` classes as {method of --speculative-config: "module:Class"}. One role per method.
+
+    A method that vLLM does not know has no draft model, and may take `speculator_options`.
+    """
+
+
 # Called once, while vLLM builds its configuration.
 
 
@@ -106,7 +114,7 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
     """
 
 
-# Called in each worker.
+# Called in each worker. Those about a model are called again for a draft model, with its settings.
 
 
 @_hookspec
@@ -164,7 +172,7 @@ def cairn_sampler(
 
 @_hookspec
 def cairn_stages(settings: Settings, device: Device, model: Model) -> Iterable[Stage]:
-    """Wrappers around each step's layout and forward pass. They nest by `Stage.order`."""
+    """Wrappers around the layout and the forward pass of `model`. They nest by `Stage.order`."""
 
 
 @_hookspec

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_cairn.step import SHORT_ROW, Batch
+from vllm_cairn.step import SHORT_ROW, Batch, Row
 
 if TYPE_CHECKING:
     from vllm_cairn.caches import PagedCache
@@ -113,12 +113,15 @@ class PageIndex(RowIndex):
     short_limit = SHORT_ROW
     """The most tokens in a row that `attend_short` serves."""
 
-    def __init__(self, device: Device, group: int, scheduler_block: int, block_size: int) -> None:
+    def __init__(
+        self, device: Device, group: int, scheduler_block: int, block_size: int, causal: bool = True
+    ) -> None:
         settings = device.settings
         # Over shards, each token of a short row is a row of the index.
         rows = settings.max_rows * (self.short_limit if self.is_sharded else 1)
         super().__init__(device, rows)
         self.block_size = block_size
+        self._causal = causal
         self._group = group
         self._scheduler_block = scheduler_block
         self._parts = np.arange(scheduler_block // block_size, dtype=np.int32)
@@ -130,7 +133,10 @@ class PageIndex(RowIndex):
         self.host_lengths = []
 
     def update(self, view: Batch) -> None:
-        rows, whole = self.rows_held(view), view.whole
+        rows, whole = view, view.whole
+        if not self._causal:  # Each row becomes its last token, which gets the heads of them all.
+            rows = Batch(tuple(Row(r.kind, r.request, r.stop - 1, 1) for r in view.rows))
+        rows = self.rows_held(rows)
         self._take_rows(view, rows)
         self.host_lengths = [0 if row.request is None else row.stop for row in rows.rows]
         owned = self._owned(rows)
@@ -175,6 +181,20 @@ class PageIndex(RowIndex):
                 number = self.host_query_starts.index(spans[first])
                 yield LongRow(number, row.start, slice(start, start + row.count), pieces)
 
+    def attend_short(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
+        """Fill `out` by `attend(*queries, out, mass)`, over all that any rank holds of their rows.
+
+        If `mass` is not None, `attend` fills it with the log of each softmax's denominator.
+        """
+        if self._causal:
+            self.attend_held(attend, out, *queries)
+            return
+        rows, (_, heads, width) = len(self._view.rows), out.shape
+        folded = (each.unflatten(0, (rows, -1)).transpose(1, 2).flatten(1, 2) for each in queries)
+        result = out.new_empty(rows, len(out) // rows * heads, width)
+        self.attend_held(attend, result, *folded)
+        out.unflatten(0, (rows, -1)).copy_(result.unflatten(1, (heads, -1)).transpose(1, 2))
+
     # What a filling overrides if ranks share the cache out.
 
     def rows_held(self, view: Batch) -> Batch:
@@ -185,11 +205,8 @@ class PageIndex(RowIndex):
         """Where these positions of a request are among its tokens on this rank, or else -1."""
         return positions
 
-    def attend_short(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
-        """Fill `out` by `attend(*queries, out, mass)`, over all that any rank holds of their rows.
-
-        If `mass` is not None, `attend` fills it with the log of each softmax's denominator.
-        """
+    def attend_held(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
+        """`attend_short`, for queries that match the index's rows."""
         attend(*queries, out, None)
 
     def read(self, cache: PagedCache, row: int, start: int, stop: int) -> Sequence[Tensor]:

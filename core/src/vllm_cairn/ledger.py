@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import attrs
@@ -34,7 +34,7 @@ class Arrival:
 
 @attrs.frozen
 class Progress:
-    """Where a known request goes on from, and the blocks that it has gained."""
+    """Where a known request goes on from if no draft in flight fails, and its new blocks."""
 
     id: str
     computed: int
@@ -49,6 +49,12 @@ class Schedule:
     arrivals: Sequence[Arrival] = ()
     progress: Sequence[Progress] = ()
     departures: Sequence[str] = ()
+
+    drafts: Mapping[str, int] = attrs.Factory(dict)
+    """How much of each count is room for drafts. A request may have fewer."""
+
+    next_drafts: int = 0
+    """The most that each request should get for its next step."""
 
 
 @attrs.define(eq=False)
@@ -71,6 +77,9 @@ class Request:
     computed: int
     """Tokens in the cache when the current step starts."""
     blocks: list[np.ndarray]
+    drafted: int = 0
+    """Drafts that follow its `length` tokens."""
+    arrival_tokens: Sequence[int] = ()
 
 
 @attrs.frozen
@@ -78,13 +87,14 @@ class _Result:
     requests: Sequence[Request]
     tokens: torch.Tensor
     waits: Sequence[Callable[[], object]]
+    counts: Callable[[], Sequence[Sequence[int]]] | None
 
 
 class Ledger:
     """Lengths change only in `admit` and through `commit`. Tokens stay on the device."""
 
     tokens: torch.Tensor
-    """int32 [rows + 1, max_length + 1]: each request's prompt and output."""
+    """int32 [rows + 1, length]: each request's prompt and output. What follows may be written."""
 
     spare_row: int
     """A row that no request owns, for padding to read."""
@@ -93,7 +103,7 @@ class Ledger:
         settings = device.settings
         self._device = device
         self.spare_row = settings.max_requests
-        shape = (self.spare_row + 1, settings.max_length + 1)
+        shape = (self.spare_row + 1, settings.max_length + 1 + 2 * settings.max_drafts)
         self.tokens = device.allocate(4 * shape[0] * shape[1]).view(torch.int32).view(shape)
         self._flat = self.tokens.view(-1)  # One index is cheaper than two, on every device.
         self._width = shape[1]
@@ -109,6 +119,10 @@ class Ledger:
     def __getitem__(self, request_id: str) -> Request:
         return self._requests[request_id]
 
+    def __contains__(self, request: Request) -> bool:
+        """Whether this stay goes on."""
+        return self._requests.get(request.id) is request
+
     def __len__(self) -> int:
         return len(self._requests)
 
@@ -118,12 +132,12 @@ class Ledger:
             # A request that was aborted while it waited never had a row.
             if request := self._requests.pop(request_id, None):
                 self._free_rows.append(request.row)
-        self._settle(schedule.counts)
+        self.settle(schedule.counts)
         for arrival in schedule.arrivals:
             self._requests[arrival.id] = self._seat(arrival)
         for progress in schedule.progress:
             request = self._requests[progress.id]
-            request.computed = progress.computed
+            request.computed = min(progress.computed, request.length - 1)
             for group, gained in enumerate(progress.new_blocks or ()):
                 request.blocks[group] = np.append(request.blocks[group], np.array(gained, np.int32))
 
@@ -132,22 +146,28 @@ class Ledger:
         requests: Sequence[Request],
         tokens: torch.Tensor,
         waits: Sequence[Callable[[], object]] = (),
+        counts: Callable[[], Sequence[Sequence[int]]] | None = None,
     ) -> None:
         """Append a token to each request before it runs again, unless it has left by then.
 
-        Only then are the `waits` called, after which `tokens` must hold its values.
+        Only then are the `waits` called, after which `tokens` must hold its values. With
+        `counts`, it has a row for each request: that many tokens, then that many drafts, then junk.
         """
-        self._uncommitted.append(_Result(requests, tokens, waits))
+        self._uncommitted.append(_Result(requests, tokens, waits, counts))
 
     def read(self, rows: np.ndarray, positions: np.ndarray) -> torch.Tensor:
         """The tokens at these places."""
         return self._flat.index_select(0, self._device.upload(rows * self._width + positions))
 
-    def _settle(self, running: Mapping[str, int]) -> None:
-        """Results go in by age. One that nothing needs may still be on its way, so it stays."""
+    def write(self, rows: np.ndarray, positions: np.ndarray, tokens: torch.Tensor) -> None:
+        """Put `tokens` at these places, which are beyond their requests' lengths."""
+        self._flat.scatter_(0, self._device.upload(rows * self._width + positions), tokens.int())
+
+    def settle(self, running: Container[str]) -> None:
+        """Apply results, by age, until these requests have all theirs. Others may stay pending."""
         queue = self._uncommitted
         while len(queue) > self._in_flight or any(
-            request.id in running and self._is_here(request)
+            request.id in running and request in self
             for result in queue
             for request in result.requests
         ):
@@ -156,15 +176,18 @@ class Ledger:
     def _append(self, result: _Result) -> None:
         for wait in result.waits:
             wait()
-        places = [self.spare_row * self._width] * len(result.requests)
-        for number, request in enumerate(result.requests):
-            if self._is_here(request):
-                places[number] = request.row * self._width + request.length
-                request.length += 1
-        self._flat.scatter_(0, self._device.upload(np.array(places)), result.tokens.int())
-
-    def _is_here(self, request: Request) -> bool:
-        return self._requests.get(request.id) is request
+        requests, tokens = result.requests, result.tokens
+        counts = result.counts() if result.counts else [(1, 0)] * len(requests)
+        starts = [self.spare_row * self._width] * len(requests)
+        for number, (request, (gained, drafted)) in enumerate(zip(requests, counts, strict=True)):
+            if request in self:
+                starts[number] = request.row * self._width + request.length
+                request.length += gained
+                request.drafted = drafted
+        places = np.array(starts)
+        if result.counts:
+            places, tokens = np.add.outer(places, range(tokens.shape[1])).ravel(), tokens.flatten()
+        self._flat.scatter_(0, self._device.upload(places), tokens.int())
 
     def _seat(self, arrival: Arrival) -> Request:
         row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed
@@ -179,4 +202,5 @@ class Ledger:
             length=length,
             computed=arrival.computed,
             blocks=[np.array(blocks, np.int32) for blocks in arrival.blocks],
+            arrival_tokens=tuple(arrival.tokens),
         )

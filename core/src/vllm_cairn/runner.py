@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
@@ -11,9 +12,12 @@ import torch
 
 from vllm_cairn.device import Device
 from vllm_cairn.indexes import RowIndex
-from vllm_cairn.ledger import Schedule
+from vllm_cairn.ledger import Ledger, Schedule
 from vllm_cairn.sampling import Sampler
-from vllm_cairn.step import Batch, Stage
+
+if TYPE_CHECKING:
+    from vllm_cairn.drafting import Drafter
+    from vllm_cairn.passes import Pass
 
 
 class Model(ABC):
@@ -25,32 +29,43 @@ class Model(ABC):
     """The indexes of its caches, to be updated before each `forward`."""
 
     inlet: torch.Tensor | None = None
-    """In a pipeline's later stages: [max tokens, width], where `forward` reads its inputs."""
+    """[max tokens, width], where `forward` reads what an earlier stage or a drafter gives it."""
 
     has_head: bool = True
     """False in a pipeline's earlier stages, which have no `logits`."""
 
+    token_shift: int = 0
+    """At each position it is given the token that many places on."""
+
+    row_length: int | None = None
+    """Set if every row that it runs has this many tokens."""
+
     @abstractmethod
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """The final hidden state of each token, or its row of the next stage's `inlet`."""
+        """Each token's final hidden state and then its taps, or its row of the next `inlet`."""
 
     @abstractmethod
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """fp32 [rows, vocabulary], which the caller may change."""
+        """From rows of what `forward` gave: fp32 [rows, vocabulary], for the caller to change."""
 
-    @abstractmethod
-    def hide_reserved(self, logits: torch.Tensor) -> None:
+    def features(self, hidden: torch.Tensor) -> torch.Tensor:
+        """The part of those rows that a drafter gets: their taps, or else all."""
+        return hidden
+
+    def hide_reserved(self, logits: torch.Tensor) -> None:  # noqa: B027
         """Mask, in place, the tokens that this engine may never generate."""
 
 
 @attrs.frozen
 class RunnerParts:
-    """What the other hooks handed over. The stages are sorted, outermost first."""
+    """What the other hooks handed over. Only a rank with the model's head has the drafter."""
 
     device: Device
-    model: Model
+    ledger: Ledger
+    target: Pass
     sampler: Sampler
-    stages: tuple[Stage, ...]
+    drafter: Drafter | None = None
+    draft_passes: Sequence[Pass] = ()
 
 
 HostLogprobs = Sequence[np.ndarray]
@@ -64,9 +79,11 @@ class StepOutput:
     tokens: Mapping[str, list[int]]
     logprobs: HostLogprobs | None
     """A row for each token, in the order of `tokens`."""
-    prompt_logprobs: Mapping[str, HostLogprobs]
-    prompt_token_logprobs: Mapping[str, np.ndarray]
+    prompt_logprobs: Mapping[str, HostLogprobs] = attrs.Factory(dict)
+    prompt_token_logprobs: Mapping[str, np.ndarray] = attrs.Factory(dict)
     """The values for `SamplingParams.prompt_logprob_token_ids`."""
+    verified: Mapping[str, int] | None = None
+    """How many drafts each request ran, in an engine that has them."""
 
 
 class Runner(ABC):
@@ -80,13 +97,26 @@ class Runner(ABC):
     def finish(self, grammars: Mapping[str, np.ndarray]) -> Callable[[], StepOutput]:
         """Sample. The function returned waits for the device, perhaps after the next `start`.
 
-        `grammars` has int32 words for some requests, with a bit set for each token allowed.
+        For some requests, `grammars` has a row of int32 words for each token to be drawn, with a
+        bit set for each token allowed.
         """
 
     @abstractmethod
-    def rehearse(self, batch: Batch) -> None:
-        """Run a batch of padding rows through the stages and the model."""
+    def warm_up(self) -> None:
+        """Prepare for serving, once the caches exist."""
+
+    @abstractmethod
+    def idle(self) -> None:
+        """Run a step of padding, with all the exchanges of a real one."""
 
     @abstractmethod
     def rehearse_largest(self) -> None:
         """Take as much memory as any step could, sampling included, and change no request."""
+
+    def drafts(self) -> Mapping[str, list[int]]:
+        """Those that the latest step's requests have now. It may wait for the device."""
+        return {}
+
+    def statistics(self) -> Mapping[str, int]:
+        """Counters for the worker's `cairn_statistics` call."""
+        return {}

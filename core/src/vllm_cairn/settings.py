@@ -21,6 +21,9 @@ class Settings:
     vllm_config: VllmConfig
     _options: Mapping[type, Any]
 
+    is_draft: bool = False
+    """Whether they are a draft model's. `vllm_config` then has that model, and no pipeline."""
+
     def options(self, declared: type[_Options]) -> _Options:
         """The user's values for a class that a plugin declared in `cairn_options`."""
         return cast(_Options, self._options[declared])
@@ -46,10 +49,15 @@ class Settings:
         return int(self.vllm_config.scheduler_config.max_num_seqs)
 
     @property
+    def max_drafts(self) -> int:
+        """The most draft tokens that a request has in one step."""
+        return int(self.vllm_config.num_speculative_tokens)
+
+    @property
     def max_rows(self) -> int:
-        """The most rows in a view: one of padding, and two for a request that ranks split."""
+        """The most rows in a view. Ranks may cut a row in two, and missing drafts need padding."""
         split = self.vllm_config.parallel_config.prefill_context_parallel_size > 1
-        return self.max_requests * (2 if split else 1) + 1
+        return self.max_requests * (2 if split or self.max_drafts else 1) + 1
 
     @property
     def max_tokens(self) -> int:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import attrs
 import numpy as np
 import torch
 
 from vllm_cairn.indexes import RowIndex
+from vllm_cairn.step import Batch, Kind, Row
 
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
-    from vllm_cairn.step import Batch
+    from vllm_cairn.ledger import Request
 
 
 @attrs.frozen
@@ -50,42 +52,101 @@ class RecurrentLayer:
 class StateIndex(RowIndex):
     """Where the current step's rows keep their state, for one group of layers.
 
-    A layer reads a row's state from its block, and writes it back there. By then the block holds
-    zeros for a request's first token, and otherwise the state after the row's earlier tokens.
+    A row's state is in the block of its first token: zeros at the start of a request, and otherwise
+    the state after its earlier tokens. The state after a token goes to that token's block. They are
+    all the same block, except in a row with drafts, any of which may turn out to be its last.
     The rows are those of the whole step, so the layer works on `joined` tokens.
     """
 
     blocks: torch.Tensor
-    """int32 [rows], which never moves. Padding has block 0, and must leave it as it is."""
+    """int32 [tokens], which never moves. Padding has block 0, and must leave it as it is."""
 
     host_blocks: list[int]
+    """That of each row's first token."""
+
+    short_limit: int
+    """The most tokens in a row that `token_by_token` serves. No longer row has drafts."""
 
     def __init__(
         self, device: Device, group: int, block_size: int, memory: Sequence[torch.Tensor]
     ) -> None:
         """`memory` has the parts of all the group's layers, with the blocks first."""
-        super().__init__(device, device.settings.max_rows)
+        settings = device.settings
+        super().__init__(device, settings.max_rows)
         self._group = group
         self._block_size = block_size
         self._memory = memory
-        self.blocks = self._zeros(device.settings.max_rows)
+        self.blocks = self._zeros(settings.max_tokens)
         self.host_blocks = []
+        self.short_limit = 1 + settings.max_drafts
+        self._spans = self._zeros(2, settings.max_requests)
+        self._with_drafts: WeakKeyDictionary[Request, dict[int, int]] = WeakKeyDictionary()
 
     def update(self, view: Batch) -> None:
         rows = view.whole
         self._take_rows(view, rows)
-        self.host_blocks = [0] * len(rows.rows)
-        for number, row in enumerate(rows.rows):
+        blocks = np.zeros(rows.size, np.int32)
+        moves = []
+        for first, row in zip(self.host_query_starts, rows.rows, strict=False):
             if row.request is None:
                 continue
-            # A state lies in the block of its latest token. When it moves on, the copy that stays
-            # behind is what the prefix cache keeps.
             owned = row.request.blocks[self._group]
-            block = self.host_blocks[number] = int(owned[(row.stop - 1) // self._block_size])
+            earlier = self._with_drafts.pop(row.request, {}).get(row.start - 1)
+            if row.kind is Kind.VERIFY:
+                own = owned[self._columns(row)].tolist()
+                self._with_drafts[row.request] = dict(enumerate(own, row.start))
+            else:
+                # A state lies in the block of its latest token. When it moves on, the copy that
+                # stays behind is what the prefix cache keeps.
+                own = [int(owned[(row.stop - 1) // self._block_size])]
+            blocks[first : first + row.count] = own
             if row.start == 0:
                 for part in self._memory:
-                    part[block].zero_()
-            elif (earlier := int(owned[(row.start - 1) // self._block_size])) != block:
-                for part in self._memory:
-                    part[block].copy_(part[earlier])
-        self._device.upload(np.array(self.host_blocks, np.int32), self.blocks)
+                    part[own[0]].zero_()
+            elif (earlier := earlier or owned[(row.start - 1) // self._block_size]) != own[0]:
+                moves.append((earlier, own[0]))
+
+        upload = self._device.upload
+        if moves:
+            sources, targets = upload(np.array(moves, np.int64).T.copy())
+            for part in self._memory:
+                part[targets] = part[sources]
+        upload(blocks, self.blocks)
+        self.host_blocks = blocks[rows.query_starts[:-1]].tolist()
+        if self.short_limit > 1:
+            spans = np.zeros(self._spans.shape, np.int32)
+            edges = rows.query_starts[: spans.shape[1] + 1]
+            spans[:, : len(edges) - 1] = edges[:-1], edges[1:]
+            upload(spans, self._spans)
+
+    def token_by_token(
+        self, advance: Callable[..., torch.Tensor], out: torch.Tensor, *inputs: torch.Tensor
+    ) -> None:
+        """Fill `out` for the step's first rows, which are short, in a way that a graph can hold.
+
+        `advance(sources, targets, *inputs)` takes one token of each row from a block to a block,
+        and returns its result. Without `sources` they are the `targets`.
+        """
+        count = len(out)
+        if (depth := min(self.longest_row, self.short_limit)) == 1:
+            out.copy_(advance(None, self.blocks[:count], *inputs))
+            return
+        first, stop = self._spans[:, :count].long()
+        results, sources = out.new_zeros(count + 1, *out.shape[1:]), None
+        for offset in range(depth):
+            live = (first + offset < stop) & (stop <= count)
+            tokens = (first + offset) * live
+            targets = self.blocks[tokens] * live
+            earlier = None if sources is None else sources * live
+            result = advance(earlier, targets, *(x[tokens] for x in inputs))
+            results[tokens.masked_fill(~live, count)], sources = result.to(out.dtype), targets
+        out.copy_(results[:count])
+
+    def _columns(self, row: Row) -> list[int]:
+        """The scheduler gives a spare column for each draft. A token that ends a block gets that
+        block's own, so that the prefix cache finds its state there whatever comes next."""
+        first, offset = divmod(row.start, self._block_size)
+        columns = list(range(first + 1, first + row.count))
+        edge = self._block_size - 1 - offset
+        columns.insert(edge if edge < row.count else 0, first)
+        return columns

@@ -22,6 +22,8 @@ class Kind(enum.Enum):
 
     PREFILL = enum.auto()
     DECODE = enum.auto()
+    VERIFY = enum.auto()
+    """A request's newest token, and then drafts."""
     PADDING = enum.auto()
 
 
@@ -46,8 +48,10 @@ class Extent:
     tokens: int = 0
     """The most that any has."""
 
-    decoding: bool = True
-    """Whether each of their rows is a single token, and not of a prompt."""
+    longest_row: int = 0
+
+    prompts: bool = False
+    """Whether any has a prefill row."""
 
     split: bool = False
     """Whether any has a `Split`, whose exchanges no graph holds."""
@@ -95,9 +99,12 @@ class Batch:
     def extent(self) -> Extent:
         """Of this batch and its `peers` together."""
         peers, rows = self.peers, self.rows
-        decoding = all(row.count == 1 and row.kind is not Kind.PREFILL for row in rows)
-        split = peers.split or self.split is not None
-        return Extent(max(peers.tokens, self.size), peers.decoding and decoding, split)
+        return Extent(
+            max(peers.tokens, self.size),
+            max([peers.longest_row, *(row.count for row in rows)]),
+            peers.prompts or any(row.kind is Kind.PREFILL for row in rows),
+            peers.split or self.split is not None,
+        )
 
     @cached_property
     def size(self) -> int:
@@ -155,7 +162,7 @@ class Stage:
         """
         return lambda: None
 
-    def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
+    def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
         """Prepare for serving, once the caches exist. `rehearse` runs a step of padding rows."""
 
     def reset(self) -> None:

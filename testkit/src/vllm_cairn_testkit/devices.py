@@ -7,10 +7,13 @@ from vllm_cairn.device import PlainDevice
 from vllm_cairn.settings import Settings
 
 
-def plain_device(max_requests: int, max_tokens: int, max_length: int) -> PlainDevice:
+def plain_device(
+    max_requests: int, max_tokens: int, max_length: int, max_drafts: int = 0
+) -> PlainDevice:
     """A device that belongs to no engine."""
     config: Any = SimpleNamespace(
         max_concurrent_batches=2,
+        num_speculative_tokens=max_drafts,
         model_config=SimpleNamespace(max_model_len=max_length, seed=0),
         parallel_config=SimpleNamespace(prefill_context_parallel_size=1, data_parallel_index=0),
         scheduler_config=SimpleNamespace(

@@ -127,12 +127,13 @@ def preemptions(llm: LLM) -> int:
 def tokens_by_rank(llm: LLM, module: str, prompt_length: int) -> list[int]:
     """How many tokens of one prompt each rank's `module` is called with, in an eager engine."""
 
-    def watch(model: Any) -> None:
+    def watch(worker: Any) -> None:
+        model = worker.get_model()
         model.seen = []
         model.get_submodule(module).register_forward_pre_hook(
             lambda _, args: model.seen.append(args[0].shape[-2])
         )
 
-    llm.apply_model(watch)
+    llm.collective_rpc(watch)
     generate(llm, [[255] * prompt_length], SamplingParams(max_tokens=1))
-    return llm.apply_model(lambda model: sum(model.seen))
+    return llm.collective_rpc(lambda worker: sum(worker.get_model().seen))

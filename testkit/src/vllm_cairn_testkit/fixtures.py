@@ -86,3 +86,29 @@ def install_plugin(
     yield install
     for module in modules:
         sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def install_drafter(install_plugin: Callable[..., None]) -> Callable[[str], None]:
+    """install_drafter(source), for a plugin with a speculative method that vLLM does not know."""
+
+    def install(source: str) -> None:
+        from vllm.plugins import load_plugins_by_group
+
+        install_plugin("drafter", source)
+        for register in load_plugins_by_group("vllm.general_plugins").values():
+            register()  # vLLM does this only once in a process.
+
+    return install
+
+
+@pytest.fixture
+def scripted(install_drafter: Callable[[str], None]) -> None:
+    """Offers the speculative method of `scripted.script`."""
+    install_drafter(
+        """
+        @hookimpl
+        def cairn_drafters():
+            return {"scripted": "vllm_cairn_testkit.scripted:ScriptedDrafter"}
+        """
+    )

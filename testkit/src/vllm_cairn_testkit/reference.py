@@ -1,6 +1,7 @@
 """transformers as the oracle."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -26,6 +27,29 @@ class Reference:
         """Row i predicts the token after `tokens[i]`."""
         logits: torch.Tensor = self._model(torch.tensor([tokens]), use_cache=False).logits[0]
         return logits
+
+    @torch.no_grad()
+    def taps(self, tokens: Sequence[int], materialized: bool) -> list[torch.Tensor]:
+        """The hidden states after 0, 1, ... all layers, and last of all after the final norm."""
+        decoder, taken = self._model.model, []
+        with ExitStack() as hooks:
+            if materialized:
+                for norm in *(layer.input_layernorm for layer in decoder.layers), decoder.norm:
+                    hooks.enter_context(
+                        norm.register_forward_pre_hook(lambda _, x: taken.append(x))
+                    )
+            for module in (
+                *(() if materialized else (decoder.embed_tokens, *decoder.layers)),
+                decoder.norm,
+            ):
+                hooks.enter_context(module.register_forward_hook(lambda _, __, y: taken.append(y)))
+            self._model(torch.tensor([tokens]), use_cache=False)
+        return [(each[0] if isinstance(each, tuple) else each)[0] for each in taken]
+
+    def tables(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The embedding, the final norm's weight, and the head."""
+        model = self._model
+        return model.model.embed_tokens.weight, model.model.norm.weight, model.lm_head.weight
 
     def logprobs(self, tokens: Sequence[int]) -> torch.Tensor:
         return self.logits(tokens).log_softmax(dim=-1)

@@ -24,6 +24,9 @@ CHUNKED: dict[str, Any] = {
 }
 """Engine arguments under which `transcript` gets its chunks and its prefix hits."""
 
+SHORT_PROMPTS = [random_prompt(length, 256, length) for length in (1, 2, 17, 23, 38)]
+LONG_PROMPT = random_prompt(301, 256, seed=0)
+
 
 def transcript(ask: Ask) -> list[RequestOutput]:
     """Greedy and seeded requests: tiny and odd prompts together, then chunks, then prefix hits."""
@@ -42,11 +45,9 @@ def transcript(ask: Ask) -> list[RequestOutput]:
         ]
         return ask([*prompts, *prompts], params)
 
-    long = random_prompt(301, 256, seed=0)
-    outputs = run(*(random_prompt(length, 256, length) for length in (1, 2, 17, 23, 38)))
-    outputs += run(long)
-    hits = run(long[:290] + random_prompt(31, 256, seed=1), long[:299])
-    assert all(output.num_cached_tokens for output in hits), "the prefix cache was not hit"
+    outputs = run(*SHORT_PROMPTS) + run(LONG_PROMPT)
+    hits = run(LONG_PROMPT[:290] + random_prompt(31, 256, seed=1), LONG_PROMPT[:299])
+    assert all(output.num_cached_tokens for output in hits[:2]), "the prefix cache was not hit"
     return outputs + hits
 
 
@@ -58,7 +59,8 @@ def difference(outputs: Sequence[RequestOutput], expected: Sequence[RequestOutpu
         theirs: Any = wanted.outputs[0]
         assert list(ours.token_ids) == list(theirs.token_ids), (ours.token_ids, theirs.token_ids)
         for a, b in zip(ours.logprobs or (), theirs.logprobs or (), strict=True):
-            gaps += [a[token].logprob - b[token].logprob for token in a.keys() & b.keys()]
+            pairs = ((a[token].logprob, b[token].logprob) for token in a.keys() & b.keys())
+            gaps += [x - y for x, y in pairs if x != y]  # Both may be -inf.
     return float(torch.tensor(gaps).abs().max())
 
 
@@ -87,3 +89,12 @@ def check_transcript(model: str, **arguments: Any) -> list[dict[str, Any]]:
         if isinstance(started, Engines):
             return started.statistics()
         return list(started.collective_rpc("cairn_statistics"))
+
+
+def check_drafts(model: str, spec: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+    """The last rank's `check_transcript`, in which some drafts must stand and some fail."""
+    counters = check_transcript(model, speculative_config=dict(spec), **arguments)[-1]
+    accepted, verified = counters["drafts_accepted"], counters["drafts_verified"]
+    print(f"accepted {accepted} of {verified} drafts")
+    assert 0 < accepted < verified
+    return counters

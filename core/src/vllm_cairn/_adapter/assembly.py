@@ -1,17 +1,22 @@
 """Asking the hooks for a worker's parts."""
 
 from collections.abc import Iterable
+from pkgutil import resolve_name
 from typing import Any
 
 import importlib_metadata
 
-from vllm_cairn._adapter import config
+from vllm_cairn._adapter import config, speculation
 from vllm_cairn._compose import composition
 from vllm_cairn.device import Device
+from vllm_cairn.drafting import Drafter
 from vllm_cairn.kernels import Kernel, install_kernels
 from vllm_cairn.loading import ModelEdit, WeightLoader
 from vllm_cairn.runner import Model, Runner, RunnerParts
+from vllm_cairn.sampling import Sampler
+from vllm_cairn.settings import Settings
 from vllm_cairn.slots import install_slots
+from vllm_cairn.step import Stage
 
 
 def set_up_kernels(device: Device) -> None:
@@ -28,42 +33,57 @@ def _by_operation(kernels: Iterable[Kernel]) -> dict[str, list[Kernel]]:
     return grouped
 
 
-def set_up_slots(device: Device) -> None:
+def set_up_slots(device: Device, settings: Settings) -> None:
     fillings: Any = composition.current().roles(
-        "cairn_slots", "slot '{.__name__}'", settings=device.settings, device=device
+        "cairn_slots", "slot '{.__name__}'", settings=settings, device=device
     )
     install_slots(fillings)
 
 
-def model_edits(device: Device) -> tuple[ModelEdit, ...]:
-    site = {"settings": device.settings, "device": device}
-    return composition.current().ordered("cairn_model_edits", **site)
+def model_edits(device: Device, settings: Settings) -> tuple[ModelEdit, ...]:
+    return composition.current().ordered("cairn_model_edits", settings=settings, device=device)
 
 
-def weight_loader(device: Device) -> WeightLoader:
+def weight_loader(device: Device, settings: Settings) -> WeightLoader:
     loader: WeightLoader = composition.current().one(
-        "cairn_weight_loader", "weight loader", settings=device.settings, device=device
+        "cairn_weight_loader", "weight loader", settings=settings, device=device
     )
     return loader
 
 
-def runner(device: Device, model: Model) -> tuple[Runner, RunnerParts]:
-    composed = composition.current()
-    site = {"settings": device.settings, "device": device}
+def stages(device: Device, settings: Settings, model: Model) -> tuple[Stage, ...]:
+    site = {"settings": settings, "device": device}
+    return composition.current().ordered("cairn_stages", model=model, **site)
+
+
+def sampler(device: Device) -> Sampler:
+    composed, site = composition.current(), {"settings": device.settings, "device": device}
     filters = composed.ordered("cairn_logits_filters", **site)
-    sampler = composed.one("cairn_sampler", "sampler", filters=filters, **site)
-    parts = RunnerParts(
-        device, model, sampler, composed.ordered("cairn_stages", model=model, **site)
-    )
-    return composed.one("cairn_runner", "runner", parts=parts), parts
+    made: Sampler = composed.one("cairn_sampler", "sampler", filters=filters, **site)
+    return made
+
+
+def drafter_class(settings: Settings) -> type[Drafter] | None:
+    if settings.vllm_config.speculative_config is None:
+        return None
+    name = speculation.drafter_name(settings.vllm_config, composition.current().drafters())
+    found: type[Drafter] = resolve_name(name)
+    return found
+
+
+def runner(parts: RunnerParts) -> Runner:
+    made: Runner = composition.current().one("cairn_runner", "runner", parts=parts)
+    return made
 
 
 def summary(made: Runner, parts: RunnerParts) -> str:
     """The start-up line."""
     plugins = ", ".join(f"{p.name} {p.version}" for p in composition.current().plugins)
-    stages = ", ".join(type(stage).__name__ for stage in parts.stages) or "none"
+    stages = ", ".join(type(stage).__name__ for stage in parts.target.stages) or "none"
+    drafter = f"; drafter: {type(parts.drafter).__name__}" if parts.drafter else ""
     return (
         f"Cairn {importlib_metadata.version('vllm-cairn')} "
         f"on {config.device_offer().name} ({parts.device.describe()}); plugins: {plugins}; "
         f"runner: {type(made).__name__}; sampler: {type(parts.sampler).__name__}; stages: {stages}"
+        f"{drafter}"
     )

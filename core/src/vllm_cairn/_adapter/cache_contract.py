@@ -59,3 +59,10 @@ def describe_state(parts: Sequence[StatePart], page_bytes: int, config: VllmConf
 
 def block_size_of(group: Any) -> int:
     return int((group if _HAS_LAYER_CONFIGS else group.kv_cache_spec).block_size)
+
+
+def keeps_every_token(group: Any) -> bool:
+    if _HAS_LAYER_CONFIGS:
+        return issubclass(group.manager_config.manager_cls, managers.FullAttentionManager)
+    interface: Any = kv_cache_interface
+    return not isinstance(group.kv_cache_spec, interface.MambaSpec | interface.SlidingWindowSpec)

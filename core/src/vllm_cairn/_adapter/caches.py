@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -10,10 +11,13 @@ from vllm.distributed import get_pp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_cairn._adapter import cache_contract
+from vllm_cairn._adapter.cache_builder import CacheBuilder
+from vllm_cairn._adapter.cache_contract import keeps_every_token
 from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn._adapter.shared_pages import SharedPage, attention_planes
 from vllm_cairn.caches import PagedCache, PagedLayer, lay_out_pages
 from vllm_cairn.device import Device
+from vllm_cairn.errors import StartupError
 from vllm_cairn.indexes import PageIndex, RowIndex
 from vllm_cairn.slots import filled
 from vllm_cairn.states import RecurrentLayer, StateIndex, States
@@ -22,20 +26,36 @@ _log = logging.getLogger("vllm.cairn")
 
 
 class Caches:
-    def __init__(self, device: Device, layers: Mapping[str, PagedLayer | RecurrentLayer]) -> None:
+    """A draft's layers have memory of their own, and use the block numbers of the target's.
+
+    vLLM's planner never sees them, so they need not have the size of a hybrid model's pages.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        layers: Mapping[str, PagedLayer | RecurrentLayer],
+        draft_layers: Mapping[str, PagedLayer | RecurrentLayer],
+    ) -> None:
         self._device = device
         self._config = device.settings.vllm_config
         self._paged = {name: each for name, each in layers.items() if isinstance(each, PagedLayer)}
         self._recurrent = {
             n: each for n, each in layers.items() if isinstance(each, RecurrentLayer)
         }
+        self._drafts = [each for each in draft_layers.values() if isinstance(each, PagedLayer)]
         self._shared = self._share_pages()
         self._indexes: dict[object, RowIndex] = {}
+        self._draft_indexes: dict[object, RowIndex] = {}
         self._by_scheduler_block: list[torch.Tensor] = []
 
     @property
     def indexes(self) -> tuple[RowIndex, ...]:
         return tuple(self._indexes.values())
+
+    @property
+    def draft_indexes(self) -> tuple[RowIndex, ...]:
+        return tuple(self._draft_indexes.values())
 
     def describe(self) -> dict[str, Any]:
         config = self._config
@@ -49,10 +69,34 @@ class Caches:
 
     def one_context(self) -> int:
         """The bytes that one request of full length needs, with the block that none may own."""
-        return sum(
+        own: int = sum(
             described.max_memory_usage_bytes(self._config) + self._page_bytes(name)
             for name, described in self.describe().items()
         )
+        planned, drafts = self._block_bytes
+        least = -(-self._device.settings.max_length // self._config.cache_config.block_size) + 1
+        return own + drafts * int(max(-(-own // planned), least))
+
+    def for_the_planner(self, budget: int) -> int:
+        """The part of `budget` that leaves the draft room for as many blocks."""
+        planned, drafts = self._block_bytes
+        return budget * planned // (planned + drafts)
+
+    @cached_property
+    def _block_bytes(self) -> tuple[int, int]:
+        """What a block takes here: as the planner counts it, and for the draft. All stages ask."""
+        if not self._config.speculative_config:
+            return 1, 0
+        own = self.describe()
+        everything = {
+            k: v for stage in from_every_rank(own, get_pp_group()) for k, v in stage.items()
+        }
+        groups = CacheBuilder().get_kv_cache_groups(self._config, everything)
+        sizes = (
+            sum(self._page_bytes(n) for n in group.layer_names if n in own) for group in groups
+        )
+        token_bytes = sum(layer.cache_shape.token_bytes for layer in self._drafts)
+        return max(1, *sizes), token_bytes * self._config.cache_config.block_size
 
     def allocate(self, plan: KVCacheConfig) -> None:
         """Place every layer where vLLM's planner put it. Its groups overlay one allocation."""
@@ -69,6 +113,11 @@ class Caches:
             shape = len(tensor.layers), plan.num_blocks * tensor.block_stride
             regions = memory.as_strided(shape, (tensor.layer_stride, 1), tensor.offset)
             self._bind(tensor.layers, regions, plan.num_blocks, *groups[tensor.layers[0]])
+        if self._drafts:
+            number, group = next(
+                each for each in enumerate(plan.kv_cache_groups) if keeps_every_token(each[1])
+            )
+            self._bind_drafts(plan.num_blocks, number, cache_contract.block_size_of(group))
 
     def allocate_for_padding(self) -> None:
         """Let all layers share the blocks of one step: padding rows keep nothing in them."""
@@ -79,6 +128,7 @@ class Caches:
         memory = self._device.allocate(max(sizes.values(), default=0))
         for name, size in sizes.items():
             self._bind([name], memory[None, :size], blocks, 0, block_size)
+        self._bind_drafts(blocks, 0, block_size)
 
     def zero(self, blocks: Sequence[int]) -> None:
         """vLLM asks for this in hybrid models: another group's bytes could read as NaN."""
@@ -97,8 +147,17 @@ class Caches:
 
         shapes = of_all_stages([layer.cache_shape for layer in self._paged.values()])
         states = of_all_stages([layer.state_parts for layer in self._recurrent.values()])
+        if self._drafts and all(shape.window for shape in shapes):
+            raise StartupError(
+                "A draft model needs a target that keeps all its tokens in some layer.",
+                "Choose the speculative method ngram or suffix.",
+            )
         if not states:
             return None
+        if not self._recurrent and get_pp_group().is_first_rank:
+            # The scheduler ends chunks where states are cached only if the first stage has any.
+            self._recurrent["stand_in"] = RecurrentLayer()
+            self._recurrent["stand_in"].state_parts = states[0]
         page, cache = SharedPage.fit(self._device, shapes, states), self._config.cache_config
         if page.block_size != cache.block_size:
             _log.info("Blocks hold %d tokens, to be as large as a state.", page.block_size)
@@ -109,6 +168,7 @@ class Caches:
 
     def _forget(self) -> None:
         self._indexes.clear()
+        self._draft_indexes.clear()
         self._by_scheduler_block.clear()
 
     def _page_bytes(self, name: str) -> int:
@@ -128,17 +188,31 @@ class Caches:
             self._by_scheduler_block += parts
             return
 
-        shape = self._paged[names[0]].cache_shape
+        layers = [self._paged[name] for name in names]
+        self._bind_pages(layers, regions, blocks, group, block_size, self._indexes)
+
+    def _bind_drafts(self, blocks: int, group: int, block_size: int) -> None:
+        for layer in self._drafts:
+            region = self._device.allocate(blocks * block_size * layer.cache_shape.token_bytes)
+            self._bind_pages([layer], region[None], blocks, group, block_size, self._draft_indexes)
+
+    def _bind_pages(
+        self,
+        layers: Sequence[PagedLayer],
+        regions: torch.Tensor,
+        blocks: int,
+        group: int,
+        block_size: int,
+        indexes: dict[object, Any],
+    ) -> None:
+        shape = layers[0].cache_shape
         layout = self._device.cache_layout(shape, block_size)
-        key = group, layout.block_size
-        index: Any = self._indexes.get(key) or filled(PageIndex)(
-            self._device, group, block_size, layout.block_size
-        )
-        self._indexes[key] = index
+        if (key := (group, block_size, layout.block_size, shape.causal)) not in indexes:
+            indexes[key] = filled(PageIndex)(self._device, *key)
         regions = regions[:, : blocks * block_size * shape.token_bytes]
-        for name, region in zip(names, regions, strict=True):
+        for layer, region in zip(layers, regions, strict=True):
             pages = lay_out_pages(region.view(blocks, -1), shape, layout, block_size)
-            self._paged[name].cache = PagedCache(*pages, index)
+            layer.cache = PagedCache(*pages, indexes[key])
         widths = [blocks * width for width in attention_planes(self._device, shape, block_size)]
         planes = (plane.unflatten(1, (blocks, -1)) for plane in regions.split(widths, dim=1))
         self._by_scheduler_block += [plane.transpose(0, 1) for plane in planes]

@@ -41,6 +41,7 @@ def check_installation() -> None:
     device_class()
     composed.features()
     composed.quantizations()
+    composed.drafters()
     composed.roles("cairn_models", "model '{}'")
 
 
@@ -57,12 +58,16 @@ def apply_defaults(config: VllmConfig) -> None:
     """Refuse what cannot work, and let the plugins choose defaults before vLLM does."""
     from vllm.config import CUDAGraphMode
 
+    from vllm_cairn._adapter import speculation
+
     # vLLM asks again once the engine is built, when a default would undo what the caches settled.
     if config.cache_config.num_gpu_blocks is not None:
         return
     composed = composition.current()
     if not isinstance(config.additional_config, dict):
         raise StartupError("--additional-config is not a JSON object.", 'Write {"key": value}.')
+    if config.speculative_config:
+        speculation.review(config)
     features.refuse_absent(config, composed.features())
     settings = settings_of(config)
     if (method := config.model_config.quantization) and method not in composed.quantizations():

@@ -34,14 +34,18 @@ def register_models() -> None:
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.platforms import current_platform
 
+    from vllm_cairn._adapter.speculation import register_methods
+
     if type(current_platform).__module__ != _PLATFORM:
         return
     try:
         models = composition.current().roles("cairn_models", "model '{}'")
         methods = composition.current().quantizations()
+        drafters = composition.current().drafters()
     except StartupError:
         return  # The platform raises it when an engine is asked for; `vllm --help` still works.
     for architecture, model_class in models.items():
         ModelRegistry.register_model(architecture, model_class)
     for method, config_class in methods.items():
         register_quantization_config(method)(resolve_name(config_class))
+    register_methods(drafters)

@@ -1,6 +1,7 @@
 """Translating the scheduler's messages, and the answers to them."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -39,13 +40,21 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
         progress=list(map(Progress, known.req_ids, known.num_computed_tokens, known.new_block_ids)),
         # Sorted, so that every rank frees its rows in the same order.
         departures=sorted({*message.finished_req_ids, *(message.preempted_req_ids or ())}),
+        drafts={name: len(each) for name, each in message.scheduled_spec_decode_tokens.items()},
+        next_drafts=message.num_spec_tokens_to_schedule,
     )
 
 
-def read_grammars(message: GrammarOutput | None) -> dict[str, np.ndarray]:
+def read_grammars(
+    message: GrammarOutput | None, schedule: Schedule, most_drafts: int
+) -> dict[str, np.ndarray]:
     if message is None:
         return {}
-    return dict(zip(message.structured_output_request_ids, message.grammar_bitmask, strict=True))
+    names, masks = message.structured_output_request_ids, message.grammar_bitmask
+    counts = [1 + most_drafts] * len(names)
+    if sum(counts) != len(masks):  # vLLM 0.34 leaves no room for drafts that a request lacks.
+        counts = [1 + schedule.drafts.get(name, 0) for name in names]
+    return dict(zip(names, np.split(masks, np.cumsum(counts[:-1], dtype=int)), strict=True))
 
 
 class PendingOutput(AsyncModelRunnerOutput):
@@ -56,10 +65,10 @@ class PendingOutput(AsyncModelRunnerOutput):
 
     def get_output(self) -> ModelRunnerOutput:
         step, tensor = self._wait(), torch.from_numpy
-        return ModelRunnerOutput(
+        output = ModelRunnerOutput(
             req_ids=list(step.tokens),
             sampled_token_ids=list(step.tokens.values()),
-            logprobs=_lists(*step.logprobs) if step.logprobs else None,
+            logprobs=_lists(step) if step.logprobs else None,
             prompt_logprobs_dict={
                 request: LogprobsTensors(tensor(tokens), tensor(values), tensor(ranks))
                 for request, (tokens, values, ranks) in step.prompt_logprobs.items()
@@ -68,10 +77,16 @@ class PendingOutput(AsyncModelRunnerOutput):
                 request: tensor(values) for request, values in step.prompt_token_logprobs.items()
             },
         )
+        if step.verified is not None:
+            counts = [step.verified.get(request, 0) for request in step.tokens]
+            output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+        return output
 
     def get_kv_connector_output(self) -> None:
         return None
 
 
-def _lists(tokens: np.ndarray, values: np.ndarray, ranks: np.ndarray) -> LogprobsLists:
-    return LogprobsLists(tokens, values, ranks)
+def _lists(step: StepOutput) -> LogprobsLists:
+    tokens, values, ranks = step.logprobs or ()
+    starts = accumulate(map(len, step.tokens.values()), initial=0)
+    return LogprobsLists(tokens, values, ranks, list(starts))

@@ -1,11 +1,14 @@
 """Building, loading and calling one of vLLM's model classes."""
 
+import copy
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
@@ -14,12 +17,15 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn._adapter.attention import attach_attention
-from vllm_cairn._adapter.boundaries import Inlet, packed
+from vllm_cairn._adapter.boundaries import Inlet, columns_of
+from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn._adapter.strict_loading import load_strictly
+from vllm_cairn._adapter.taps import attach_taps
 from vllm_cairn._compose import composition
 from vllm_cairn._engine import layers
 from vllm_cairn.caches import PagedLayer
 from vllm_cairn.device import Device
+from vllm_cairn.drafting import Taps
 from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import ModelEdit, Tensors, WeightLoader
 from vllm_cairn.runner import Model
@@ -27,6 +33,8 @@ from vllm_cairn.settings import Settings
 from vllm_cairn.states import RecurrentLayer
 
 _log = logging.getLogger("vllm.cairn")
+
+CachedLayers = dict[str, PagedLayer | RecurrentLayer]
 
 
 class VllmWeightLoader(WeightLoader):
@@ -50,10 +58,14 @@ def _replace_layers(settings: Settings) -> list[type]:
     return list(by_name.values())
 
 
-def _build(device: Device) -> Any:
+def _build(device: Device, settings: Settings) -> Any:
+    config, spec = settings.vllm_config, settings.vllm_config.speculative_config
+    if settings.is_draft and spec and spec.method == "mtp":
+        config = copy.copy(config)  # vLLM's MTP classes make their layers from the target's sizes.
+        config.model_config = device.settings.vllm_config.model_config
     try:
         with device.torch_device:
-            return initialize_model(device.settings.vllm_config)
+            return initialize_model(config, model_config=settings.vllm_config.model_config)
     except (NotImplementedError, ValueError) as error:  # How vLLM's classes decline.
         _log.debug("Building the model failed.", exc_info=True)
         cause = " ".join(str(error).split()).rstrip(".")
@@ -63,64 +75,107 @@ def _build(device: Device) -> Any:
         ) from error
 
 
+def read_checkpoint(settings: Settings, module: torch.nn.Module) -> Tensors:
+    config = settings.vllm_config
+    tensors: Tensors = get_model_loader(config.load_config).get_all_weights(
+        config.model_config, module
+    )
+    return tensors
+
+
+@torch.no_grad()
+def load_module(
+    device: Device,
+    settings: Settings,
+    loader: WeightLoader,
+    edits: Sequence[ModelEdit],
+    leaves_out: Callable[[str], bool] = lambda name: False,
+) -> tuple[Any, CachedLayers]:
+    # vLLM's own load_model() cannot be used: it calls torch.accelerator.empty_cache(),
+    # which raises in a CPU build of torch.
+    config, model_config = settings.vllm_config, settings.vllm_config.model_config
+    replacements = _replace_layers(settings)
+
+    def read() -> Tensors:
+        return (each for each in read_checkpoint(settings, module) if not leaves_out(each[0]))
+
+    with set_current_vllm_config(config):
+        with set_default_torch_dtype(settings.dtype):
+            module = _build(device, settings)
+            cached: CachedLayers = {
+                name: layer
+                for name, layer in module.named_modules()
+                if isinstance(layer, PagedLayer | RecurrentLayer)
+            }
+            cached |= attach_attention(settings, replacements)
+            for edit in edits:
+                edit.built(module)
+            load_strictly(loader, module, read, config)
+            process_weights_after_loading(module, model_config, device.torch_device)
+        module.eval()
+        # vLLM reads the head's matrix directly when it is to be applied in another dtype.
+        layers.pack_float_weights(module, model_config.head_dtype == model_config.dtype)
+        for edit in edits:
+            edit.loaded(module)
+    return module, cached
+
+
+@contextmanager
+def calling(config: VllmConfig) -> Iterator[None]:
+    """Around a forward pass."""
+    with (
+        # Given the token count, vLLM would exchange it with the other engines once more.
+        set_forward_context(None, config),
+        torch.compiler.set_stance("force_eager"),  # vLLM marks a few helpers for Inductor.
+    ):
+        yield
+
+
 class VllmModel(Model):
     module: Any
 
-    def __init__(self, device: Device, loader: WeightLoader, edits: Sequence[ModelEdit]) -> None:
-        # vLLM's own load_model() cannot be used: it calls torch.accelerator.empty_cache(),
-        # which raises in a CPU build of torch.
+    def __init__(self, device: Device, module: Any, taps: Taps) -> None:
         self._config = device.settings.vllm_config
-        model_config = self._config.model_config
-        replacements = _replace_layers(device.settings)
-        with set_default_torch_dtype(device.settings.dtype):
-            self.module = _build(device)
-            self.cached_layers: dict[str, PagedLayer | RecurrentLayer] = {
-                name: layer
-                for name, layer in self.module.named_modules()
-                if isinstance(layer, PagedLayer | RecurrentLayer)
-            }
-            self.cached_layers |= attach_attention(device.settings, replacements)
-            for edit in edits:
-                edit.built(self.module)
-            load_strictly(loader, self.module, self._read_checkpoint, self._config)
-            process_weights_after_loading(self.module, model_config, device.torch_device)
-        self.module.eval()
-        # vLLM reads the head's matrix directly when it is to be applied in another dtype.
-        layers.pack_float_weights(self.module, model_config.head_dtype == model_config.dtype)
-        for edit in edits:
-            edit.loaded(self.module)
+        model_config, stage = self._config.model_config, get_pp_group()
+        self.module = module
         self.indexes = ()
-        self.has_head = get_pp_group().is_last_rank
-        self._inlet = None if get_pp_group().is_first_rank else Inlet(self.module, device)
-        self.inlet = self._inlet.buffer if self._inlet else None
+        self.has_head = stage.is_last_rank
+
+        # Taps follow a stage's own output, and each stage passes on those that it was given.
+        self._tap_width = len(taps.layers) * model_config.get_hidden_size()
+        given = 0
+        if taps.layers:
+            own = attach_taps(module, taps, model_config.get_total_num_hidden_layers())
+            given = sum(from_every_rank(own, stage)[: stage.rank_in_group])
+        self._inlet = None
+        if not stage.is_first_rank:
+            self._inlet = Inlet(module, device, given * model_config.get_hidden_size())
+            self.inlet = self._inlet.buffer
         reserved = getattr(model_config, "masked_token_ids", None)  # New in vLLM 0.35.
         self._reserved = device.upload(np.array(reserved, np.int64)) if reserved else None
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        received = self._inlet.unpacked(len(tokens)) if self._inlet else None
-        with (
-            # Given the token count, vLLM would exchange it with the other engines once more.
-            set_forward_context(None, self._config),
-            torch.compiler.set_stance("force_eager"),  # vLLM marks a few helpers for Inductor.
-        ):
+        received, given = self._inlet.unpacked(len(tokens)) if self._inlet else (None, [])
+        with calling(self._config):
             outputs = self.module(
                 input_ids=tokens,
                 positions=positions,
                 intermediate_tensors=received,
                 inputs_embeds=None,
             )
-        hidden: torch.Tensor = outputs if self.has_head else packed(outputs)
+        own, *taps = outputs if self._tap_width else (outputs,)
+        parts = [own, *given, *taps] if self.has_head else [*columns_of(own), *given, *taps]
+        hidden: torch.Tensor = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
         return hidden
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.module.compute_logits(hidden)
+        final = hidden[:, : -self._tap_width] if self._tap_width else hidden
+        logits: torch.Tensor = self.module.compute_logits(final)
         return logits.float()
+
+    def features(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden[:, -self._tap_width :] if self._tap_width else hidden
 
     def hide_reserved(self, logits: torch.Tensor) -> None:
         if self._reserved is not None:
             logits.index_fill_(1, self._reserved, -torch.inf)
-
-    def _read_checkpoint(self) -> Tensors:
-        reader = get_model_loader(self._config.load_config)
-        tensors: Tensors = reader.get_all_weights(self._config.model_config, self.module)
-        return tensors

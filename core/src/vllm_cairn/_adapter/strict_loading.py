@@ -26,9 +26,9 @@ from vllm_cairn.loading import Tensors, WeightLoader
 
 _FILLS = torch.ops.aten.fill_, torch.ops.aten.zero_
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-# Checkpoints carry these, and they follow from the config or serve a quantized cache alone.
+# Checkpoints carry these, and they follow from the config or serve training or a quantized cache.
 _DISPENSABLE = re.compile(
-    r"(inv_freq|(cos|sin)_cached|(attn|attention)\.(masked_)?bias|\.(k|v|q|kv|prob)_scale)$"
+    r"(^t2d|inv_freq|(cos|sin)_cached|(attn|attention)\.(masked_)?bias|\.(k|v|q|kv|prob)_scale)$"
 )
 
 

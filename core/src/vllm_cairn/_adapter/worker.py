@@ -7,26 +7,31 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
 
+import attrs
 import torch
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import VllmConfig
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_cairn._adapter import assembly, config, messages
 from vllm_cairn._adapter.caches import Caches
-from vllm_cairn._adapter.model import VllmModel
+from vllm_cairn._adapter.model import VllmModel, load_module
 from vllm_cairn._adapter.profiler import Profiler
 from vllm_cairn._adapter.reporting import startup_phase
+from vllm_cairn._adapter.workshop import DraftWorkshop
 from vllm_cairn._engine.layers import register_norms
+from vllm_cairn.drafting import Taps
 from vllm_cairn.errors import StartupError
 from vllm_cairn.kernels import kernel_calls
-from vllm_cairn.step import Batch
+from vllm_cairn.ledger import Ledger, Schedule
+from vllm_cairn.passes import Pass
+from vllm_cairn.runner import RunnerParts
 
 _log = logging.getLogger("vllm.cairn")
 
@@ -43,6 +48,7 @@ class CairnWorker(WorkerBase):
         register_norms()  # The base class looks the providers up.
         super().__init__(vllm_config, *args, **kwargs)
         self._failure: Exception | None = None
+        self._schedule = Schedule({})
 
     # Start-up, in the order of vLLM's calls.
 
@@ -70,7 +76,7 @@ class CairnWorker(WorkerBase):
             parallel.decode_context_parallel_size,
         )
         set_random_seed(self.model_config.seed)
-        assembly.set_up_slots(self._device)
+        assembly.set_up_slots(self._device, self._device.settings)
 
     def _place(self) -> int:
         """Among the host's workers, or its visible cards. Ray and data parallelism assign these."""
@@ -81,13 +87,25 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        device = self._device
-        with set_current_vllm_config(self.vllm_config), torch.no_grad():
-            loader, edits = assembly.weight_loader(device), assembly.model_edits(device)
-            self._model = VllmModel(device, loader, edits)
-        self._caches = Caches(self._device, self._model.cached_layers)
-        self._runner, self._parts = assembly.runner(self._device, self._model)
-        _log.info("%s", assembly.summary(self._runner, self._parts))
+        device, settings = self._device, self._device.settings
+        loader = assembly.weight_loader(device, settings)
+        module, layers = load_module(
+            device, settings, loader, assembly.model_edits(device, settings)
+        )
+        drafter_class = assembly.drafter_class(settings)
+        model = VllmModel(device, module, drafter_class.taps(settings) if drafter_class else Taps())
+        ledger, sampler = Ledger(device), assembly.sampler(device)
+        target = Pass(device, ledger, model, assembly.stages(device, settings, model))
+        parts, draft_layers = RunnerParts(device, ledger, target, sampler), {}
+        if drafter_class and model.has_head:
+            workshop = DraftWorkshop(device, ledger, sampler, module)
+            parts = attrs.evolve(
+                parts, drafter=drafter_class(workshop), draft_passes=workshop.passes
+            )
+            draft_layers = workshop.cached_layers
+        self._caches = Caches(device, layers, draft_layers)
+        self._runner, self._parts = assembly.runner(parts), parts
+        _log.info("%s", assembly.summary(self._runner, parts))
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return self._caches.describe()
@@ -103,8 +121,9 @@ class CairnWorker(WorkerBase):
         budget: int = cache.kv_cache_memory_bytes or self._device.cache_budget(
             cache.gpu_memory_utilization, needed, self._rehearse
         )
-        for stage in self._parts.stages:
-            stage.reset()
+        for each in self._parts.target, *self._parts.draft_passes:
+            for stage in each.stages:
+                stage.reset()
         # vLLM fits a length of -1 to the budget, and a block count overrides the budget.
         fixed = self.model_config.original_max_model_len != -1 and not cache.num_gpu_blocks_override
         if fixed and budget < needed:
@@ -115,7 +134,7 @@ class CairnWorker(WorkerBase):
                 f"Lower --max-model-len, {'raise --gpu-memory-utilization, ' if shared else ''}"
                 f"or give --kv-cache-memory-bytes {needed} or more.",
             )
-        return budget
+        return self._caches.for_the_planner(budget)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -124,25 +143,25 @@ class CairnWorker(WorkerBase):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
         self._caches.allocate(kv_cache_config)
-        self._model.indexes = self._caches.indexes
+        self._hand_indexes_out()
 
     @startup_phase()
     @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
-        self._warm_up()
+        self._runner.warm_up()
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
-    def _warm_up(self) -> None:
-        self._idle()
-        for stage in self._parts.stages:
-            stage.warm_up(self._runner.rehearse)
+    def _hand_indexes_out(self) -> None:
+        self._parts.target.model.indexes = self._caches.indexes
+        for each in self._parts.draft_passes:
+            each.model.indexes = self._caches.draft_indexes
 
     @torch.inference_mode()
     def _rehearse(self) -> None:
         self._caches.allocate_for_padding()
-        self._model.indexes = self._caches.indexes
-        self._warm_up()
+        self._hand_indexes_out()
+        self._runner.warm_up()
         self._runner.rehearse_largest()
 
     # Steps.
@@ -155,15 +174,22 @@ class CairnWorker(WorkerBase):
         for copy in scheduler_output.kv_cache_block_copies or ():
             self._caches.copy(copy.src_block_id, copy.dst_block_id)
         with self._stepping():
-            self._runner.start(messages.read_schedule(scheduler_output))
+            self._schedule = messages.read_schedule(scheduler_output)
+            self._runner.start(self._schedule)
         return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> messages.PendingOutput:
         with self._stepping():
-            return messages.PendingOutput(
-                self._runner.finish(messages.read_grammars(grammar_output))
-            )
+            most = self._device.settings.max_drafts
+            grammars = messages.read_grammars(grammar_output, self._schedule, most)
+            return messages.PendingOutput(self._runner.finish(grammars))
+
+    @torch.inference_mode()
+    def take_draft_token_ids(self) -> DraftTokenIds:
+        with self._stepping():
+            drafts = self._runner.drafts()
+        return DraftTokenIds(list(drafts), list(drafts.values()))
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -186,7 +212,7 @@ class CairnWorker(WorkerBase):
 
     @torch.inference_mode()
     def _idle(self) -> None:
-        self._runner.rehearse(Batch().padded([1]))
+        self._runner.idle()
 
     def probe_forward(self) -> str | None:
         try:
@@ -206,21 +232,21 @@ class CairnWorker(WorkerBase):
 
     def cairn_statistics(self) -> dict[str, Any]:
         """For `collective_rpc`: kernel calls by operation, and each stage's counters."""
-        counters = {k: v for stage in self._parts.stages for k, v in stage.statistics().items()}
+        counters = dict(self._runner.statistics())
+        for each in self._parts.target, *self._parts.draft_passes:
+            prefix = "" if each is self._parts.target else "draft_"
+            for name, count in (item for s in each.stages for item in s.statistics().items()):
+                counters[prefix + name] = counters.get(prefix + name, 0) + count
         return {"kernels": kernel_calls(), **counters}
 
     def get_model(self) -> torch.nn.Module:
-        module: torch.nn.Module = self._model.module
-        return module
+        return self._parts.target.model.module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
 
     def synchronize_device(self) -> None:
         self._device.synchronize()
-
-    def take_draft_token_ids(self) -> None:
-        return None
 
     def reset_encoder_cache(self) -> None:
         """There is none."""

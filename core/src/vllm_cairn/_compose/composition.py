@@ -79,6 +79,9 @@ class Composition:
     def quantizations(self) -> dict[str, str]:
         return self.roles("cairn_quantizations", "quantization method '{}'")
 
+    def drafters(self) -> dict[str, str]:
+        return self.roles("cairn_drafters", "speculative method '{}'")
+
     def devices(self) -> dict[str, DeviceOffer]:
         return self.roles("cairn_devices", "device '{}'", _offers_by_name)
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from vllm_cairn.checks import row_over
 from vllm_cairn.states import StateIndex
-from vllm_cairn.step import Batch
+from vllm_cairn.step import Batch, Kind, Row
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_mamba import ops
 from vllm_cairn_testkit.devices import plain_device
@@ -127,3 +127,32 @@ def test_gated_norm(dtype, tolerance, scales):
         "silu_first": torch.rms_norm(wide * silu, (37,), eps=0.1),
     }.items():
         close(ops.gated_norm(x, gate, scale, 0.1, gating), expected * scale, tolerance)
+
+
+@pytest.mark.parametrize("start", [5, 13, 15])
+@pytest.mark.parametrize("kept", [1, 2, 3, 5])
+def test_a_row_goes_on_from_its_last_accepted_draft(start, kept):
+    """In blocks of 16, beside a long row. The state at a block's end must stay in that block."""
+    blocks, tokens = range(1, 8), 5 + 20
+    x, taps = torch.randn(tokens, 32), torch.randn(4, 32)
+    vectors = [0.3 * torch.randn(tokens, 2, 16) for _ in range(3)]
+    inputs = [x, *vectors, -torch.rand(tokens, 2, 1), torch.rand(tokens, 2)]
+    initial = [torch.randn(9, 2, 16, 16), torch.randn(9, 3, 32)]
+
+    def run(*steps):
+        memory = [part.clone() for part in initial]
+        index = StateIndex(plain_device(4, 64, 1024, max_drafts=4), 0, 16, memory)
+        request = row_over(blocks, start, 1).request
+        for kind, first, count in steps:
+            index.update(Batch((Row(kind, request, start + first, count), row_over([8] * 2, 1, 9))))
+            x, *rest = (each[first : first + count + 9] for each in inputs)
+            convolved = ops.convolve(x, taps, None, memory[1], index)
+            recurred = ops.recur(*rest, True, None, memory[0], index)
+        return [convolved[0], recurred[0]], [part[1] for part in memory]
+
+    last = Kind.DECODE, kept, 1
+    after_drafts, at_the_edge = run((Kind.VERIFY, 0, 5), last)
+    expected, expected_edge = run(*((Kind.DECODE, first, 1) for first in range(kept)), last)
+    torch.testing.assert_close(after_drafts, expected)
+    if start + kept >= 16:
+        torch.testing.assert_close(at_the_edge, expected_edge)

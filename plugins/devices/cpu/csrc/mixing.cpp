@@ -17,7 +17,7 @@ struct Convolve {
   i64 window_stride;
   void* out;
   Type type;
-  const std::int32_t* blocks;
+  const std::int32_t* blocks;  // For each token. They differ within a row that has drafts.
   const std::int32_t* query_starts;
   i64 tokens, channels, width;
 };
@@ -26,7 +26,7 @@ template <class T>
 void convolve_row(const Convolve& a, i64 row, i64 from, i64 to) {
   const i64 first = a.query_starts[row], count = a.query_starts[row + 1] - first,
             past = a.width - 1;
-  T* const window = (T*)a.windows + a.blocks[row] * a.window_stride;
+  T* const window = (T*)a.windows + a.blocks[first] * a.window_stride;
   // The window's tokens come before the row's.
   const auto input = [&](i64 at) {
     return at < past ? window + at * a.channels : (const T*)a.x + (first + at - past) * a.x_stride;
@@ -38,8 +38,13 @@ void convolve_row(const Convolve& a, i64 row, i64 from, i64 to) {
         sum = fused(load(a.taps + tap * a.channels + c), load(input(token + tap) + c), sum);
       store((T*)a.out + (first + token) * a.channels + c, sum * sigmoid(sum));
     }
-  for (i64 at = 0; at < past && a.blocks[row]; ++at)
-    std::copy(input(count + at) + from, input(count + at) + to, window + at * a.channels + from);
+  // The first token's block comes last, because the others read what it held.
+  const i64 least = a.blocks[first] == a.blocks[first + count - 1] ? count : 1;
+  for (i64 seen = count; seen >= least && a.blocks[first]; --seen) {
+    T* const kept = (T*)a.windows + a.blocks[first + seen - 1] * a.window_stride;
+    for (i64 at = 0; at < past; ++at)
+      std::copy(input(seen + at) + from, input(seen + at) + to, kept + at * a.channels + from);
+  }
 }
 
 void convolve(const Convolve& a) {

@@ -1,6 +1,6 @@
 // The linear recurrence of Mamba2 and of the delta rule. A head's state is [value][key].
 //
-// A short row updates it in place, in one pass for each token. A longer one goes by chunks of 16
+// A short row, or one with drafts, takes one pass for each token. Any other goes by chunks of 16
 // tokens, in which nearly all the work is matrix products.
 #include "strips.h"
 
@@ -19,7 +19,7 @@ struct Recur {
   void* state;
   Type state_type;
   i64 state_stride;
-  const std::int32_t* blocks;
+  const std::int32_t* blocks;  // For each token. They differ within a row that has drafts.
   const std::int32_t* query_starts;
   i64 tokens, heads, group, key_width, value_width, decays, corrects;
 };
@@ -39,13 +39,13 @@ class FlushSubnormals {
 template <class T, class S>
 class Head {
  public:
-  Head(const Recur& a, i64 row, i64 head)
+  Head(const Recur& a, i64 first_token, i64 head)
       : a_(a),
         head_(head),
         keys_(a.key_width),
         values_(a.value_width),
         skip_(a.skip ? a.skip[head] : 0),
-        state_((S*)a.state + a.blocks[row] * a.state_stride + head * keys_ * values_) {
+        state_(state_after(first_token)) {
     static thread_local Scratch scratch;
     query_ = scratch.reserve((4 + 3 * kChunk + values_) * keys_ + 2 * values_);
     key_ = query_ + keys_;
@@ -59,6 +59,7 @@ class Head {
   }
 
   void step(i64 token) {
+    S* const next = state_after(token);
     load_token(token);
     Floats overlap = {};
     for (i64 k = 0; k < keys_; k += kLanes) {
@@ -69,7 +70,7 @@ class Head {
     const float echo = sum_of(overlap), strength = strength_of(token);
     convert(a_.value.at<T>(token, head_), line_, values_);
     for (i64 v = 0; v < values_; ++v) {
-      S* const state = state_ + v * keys_;
+      const S* const state = state_ + v * keys_;
       Floats recalled = {}, answer = {};
       for (i64 k = 0; k < keys_; k += kLanes) {
         __builtin_prefetch(state + k + 2048 / sizeof(S), 1);
@@ -79,8 +80,10 @@ class Head {
       const float update = strength * (line_[v] - (a_.corrects ? sum_of(recalled) : 0));
       line_[v] = sum_of(answer) + update * echo + skip_ * line_[v];
       for (i64 k = 0; k < keys_; k += kLanes)
-        store(state + k, fused(splat(update), load(key_ + k), load(state + k) * load(decay_ + k)));
+        store(next + v * keys_ + k,
+              fused(splat(update), load(key_ + k), load(state + k) * load(decay_ + k)));
     }
+    state_ = next;
     for (i64 v = 0; v < values_; v += kLanes)
       store(a_.out.at<T>(token, head_) + v, load(line_ + v));
   }
@@ -102,6 +105,10 @@ class Head {
   }
 
  private:
+  S* state_after(i64 token) const {
+    return (S*)a_.state + a_.blocks[token] * a_.state_stride + head_ * keys_ * values_;
+  }
+
   float strength_of(i64 token) const { return a_.strength[token * a_.heads + head_]; }
   float* strip_of(i64 v) const { return strips_ + v / kStrip * kStrip * keys_ + v % kStrip; }
 
@@ -188,7 +195,7 @@ class Head {
   const Recur& a_;
   const i64 head_, keys_, values_;
   const float skip_;
-  S* const state_;
+  S* state_;
   float *query_, *key_, *decay_, *line_;  // Of one token.
   float* kept_;                           // The chunk's decays so far, multiplied.
   float *faded_queries_, *faded_keys_;    // [token][key]: times what is kept at that token.
@@ -200,14 +207,15 @@ class Head {
 template <class T, class S>
 void recur_head(const Recur& a, i64 row, i64 head) {
   const i64 first = a.query_starts[row], stop = a.query_starts[row + 1];
-  if (a.blocks[row] == 0) {
+  if (a.blocks[first] == 0) {
     for (i64 token = first; token < stop; ++token)
       std::fill_n(a.out.at<T>(token, head), a.value_width, T{});
     return;
   }
   [[maybe_unused]] const FlushSubnormals flush;
-  Head<T, S> worker(a, row, head);
-  if (stop - first > kShortRow) return worker.run_chunks(first, stop);
+  Head<T, S> worker(a, first, head);
+  const bool has_drafts = a.blocks[first] != a.blocks[stop - 1];
+  if (stop - first > kShortRow && !has_drafts) return worker.run_chunks(first, stop);
   for (i64 token = first; token < stop; ++token) worker.step(token);
 }
 

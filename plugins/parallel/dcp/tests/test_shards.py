@@ -9,11 +9,14 @@ from vllm_cairn_testkit.engines import generate, refusal
 from vllm_cairn_testkit.transcripts import checked_engine
 
 
-def written_bytes(worker):
+def take_written_bytes(worker):
     layers = worker.vllm_config.compilation_config.static_forward_context.values()
     caches = [layer.impl.attention.cache for layer in layers]
-    # Block 0 is no request's.
-    return sum(4 * int(part[1:].count_nonzero()) for c in caches for part in (c.keys, c.values))
+    parts = [part[1:] for c in caches for part in (c.keys, c.values)]  # Block 0 is no request's.
+    written = sum(part.itemsize * int(part.count_nonzero()) for part in parts)
+    for part in parts:
+        part.zero_()
+    return written
 
 
 @pytest.mark.parametrize(
@@ -24,11 +27,11 @@ def test_each_rank_keeps_its_share_of_a_request(tiny_llama, ranks, run, tokens):
     layout = {"tensor_parallel_size": ranks, "decode_context_parallel_size": ranks}
     small = {"kv_cache_memory_bytes": 4 << 20, "enforce_eager": True}
     with checked_engine(tiny_llama, **layout, **small, cp_kv_cache_interleave_size=run) as llm:
-        before = llm.collective_rpc(written_bytes)
+        llm.collective_rpc(take_written_bytes)
         generate(llm, [[255] * 101], SamplingParams(max_tokens=1))
-        after = llm.collective_rpc(written_bytes)
+        written = llm.collective_rpc(take_written_bytes)
     token_bytes = 2 * 2 * 16 * 4  # Layers, a key and a value, the one head's width, fp32.
-    assert [b - a for a, b in zip(before, after, strict=True)] == [n * token_bytes for n in tokens]
+    assert written == [n * token_bytes for n in tokens]
 
 
 def test_merged_parts_are_the_attention_over_all_keys():

@@ -43,7 +43,9 @@ def test_flashcomm2_gives_the_output_projection_fewer_tokens_of_more_heads(
     options = {"enable_flashcomm2_parallel_size": size, "enable_flashcomm1": sharded}
     with ranks(tiny_qwen3, 4, options) as llm:
         layer = "model.layers.0.self_attn.o_proj"
-        widths = llm.apply_model(lambda model: model.get_submodule(layer).input_size_per_partition)
+        widths = llm.collective_rpc(
+            lambda worker: worker.get_model().get_submodule(layer).input_size_per_partition
+        )
         assert widths == [4 * 32 // size] * 4
         assert tokens_by_rank(llm, NORM, 37) == [10 if sharded else 37] * 4
 

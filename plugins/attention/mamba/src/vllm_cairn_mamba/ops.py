@@ -1,6 +1,6 @@
 """The portable definitions of recurrent layers.
 
-Each reads and updates the state in its row's block. A padding row changes no state, and what it
+Each reads and updates states as its `StateIndex` says. A padding row changes no state, and what it
 returns is finite but means nothing.
 """
 
@@ -36,9 +36,9 @@ def convolve(
     def activate(sums: Tensor) -> Tensor:
         return functional.silu(sums if bias is None else sums + bias)
 
-    def single_tokens(x: Tensor) -> Tensor:
-        blocks = index.blocks[: len(x)].long()
-        earlier = windows[blocks]
+    def single_tokens(sources: Tensor | None, targets: Tensor, x: Tensor) -> Tensor:
+        blocks = targets.long()
+        earlier = windows[blocks if sources is None else sources.long()]
         seen = torch.cat([earlier, x[:, None].to(windows.dtype)], dim=1)
         windows[blocks] = torch.where(blocks[:, None, None] > 0, seen[:, 1:], earlier)
         return activate((seen * taps).sum(1))
@@ -115,10 +115,10 @@ def recur(
     def with_skip(result: Tensor, value: Tensor) -> Tensor:
         return result if skip is None else result + skip[:, None] * value
 
-    def single_tokens(*inputs: Tensor) -> Tensor:
+    def single_tokens(sources: Tensor | None, targets: Tensor, *inputs: Tensor) -> Tensor:
         query, key, value, log_decay, strength = *widened(*inputs[:3]), *inputs[3:]
-        blocks = index.blocks[: len(value)].long()
-        earlier = states[blocks]
+        blocks = targets.long()
+        earlier = states[blocks if sources is None else sources.long()]
         state = earlier * log_decay.exp()[:, :, None]
         recalled = (state * key[:, :, None]).sum(-1) if corrects else 0
         state += (strength[..., None] * (value - recalled))[..., None] * key[:, :, None]
@@ -145,13 +145,15 @@ def _by_rows(
     out: Tensor,
     *inputs: Tensor,
 ) -> Tensor:
-    """Rows of one token go together, with no need of the host. Each longer row goes by itself."""
-    if index.longest_row == 1:
-        return out.copy_(single_tokens(*inputs))
+    """Short rows go together, with no need of the host. Each longer row goes by itself."""
+    if index.longest_row <= index.short_limit:
+        index.token_by_token(single_tokens, out, *inputs)
+        return out
 
     def run(out: Tensor, *inputs: Tensor) -> None:
-        if short := index.short_rows(1):
-            out[:short] = single_tokens(*(x[:short] for x in inputs))
+        short = index.short_rows(index.short_limit)
+        if tokens := index.host_query_starts[short]:
+            index.token_by_token(single_tokens, out[:tokens], *(x[:tokens] for x in inputs))
         spans = pairwise(index.host_query_starts[short:])
         for block, (start, stop) in zip(index.host_blocks[short:], spans, strict=True):
             out[start:stop] = one_row(block, *(x[start:stop] for x in inputs))

@@ -49,7 +49,7 @@ def cairn_kernels(device: Device) -> list[Kernel]:
 
 @hookimpl
 def cairn_stages(settings: Settings, device: Device) -> list[Stage]:
-    if device.torch_type != "npu":
+    if device.torch_type != "npu" or settings.is_draft:
         return []
     from vllm_cairn_ascend._unused import FusionReport
 

@@ -1,6 +1,6 @@
 """The decoder, and the names of the published tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -73,9 +73,25 @@ class _Decoder(nn.Module):
             layer(stream)
         if self._is_last:
             return self.before_head(stream)
-        assert stream.running is not None
-        total = stream.running if stream.update is None else stream.running + stream.update
-        return IntermediateTensors({"running": total, "bank": stream.bank.transpose(0, 1)})
+        return IntermediateTensors({"running": stream.total(), "bank": stream.bank.transpose(0, 1)})
+
+    def tap(self, number: int, materialized: bool, keep: Callable[[Tensor], None]) -> bool:
+        """At a cut, a mixed tap is the next stage's, which has the weights that mix it."""
+        own = range(self._start, self._stop)
+        if materialized and self._config.attn_res_block_size:
+            at_head = self._is_last and number == len(self.layers)
+            if not (at_head or number in own):
+                return False
+            entrance: Any = self.before_head if at_head else self.layers[number].before_attention
+            entrance.norm.register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
+        elif number == 0 and get_pp_group().is_first_rank:
+            self.embed_tokens.register_forward_hook(lambda _, __, embedded: keep(embedded))
+        elif number - 1 in own:
+            layer = self.layers[number - 1]
+            layer.register_forward_hook(lambda _, inputs, __: keep(inputs[0].total()))
+        else:
+            return False
+        return True
 
     def inputs(self, batch_size: int, dtype: torch.dtype, device: torch.device) -> Any:
         running = torch.zeros(batch_size, self._config.hidden_size, dtype=dtype, device=device)
@@ -150,6 +166,9 @@ class KimiForCausalLM(nn.Module):
             return self.model(intermediate_tensors["running"], intermediate_tensors["bank"])
         embedded = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
         return self.model(embedded, None)
+
+    def tap(self, layer: int, materialized: bool, keep: Callable[[Tensor], None]) -> bool:
+        return self.model.tap(layer, materialized, keep)
 
     def compute_logits(self, hidden_states: Tensor) -> Any:
         return self.logits_processor(self.lm_head, hidden_states)

@@ -21,6 +21,11 @@ class Stream:
     banked: int = 0
     update: Tensor | None = None
 
+    def total(self) -> Tensor:
+        """The running sum, between two layers."""
+        assert self.running is not None
+        return self.running if self.update is None else self.running + self.update
+
 
 class Entrance(nn.Module):
     """Gives a sublayer its normed input. If it `banks`, it then starts a new block."""

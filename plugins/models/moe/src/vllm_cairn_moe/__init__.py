@@ -27,6 +27,8 @@ def cairn_configure(settings: Settings) -> None:
             "Start without --model-impl transformers, or serve a model that vLLM has a class for.",
         )
     complete_routing(model.hf_text_config)
+    if spec := settings.vllm_config.speculative_config:
+        complete_routing(spec.draft_model_config.hf_text_config)
 
 
 @hookimpl

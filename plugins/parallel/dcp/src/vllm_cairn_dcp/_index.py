@@ -1,6 +1,7 @@
 """The index of a cache whose tokens are dealt out among ranks, in runs."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.collectives import Group, padded, tensor_group
 from vllm_cairn.device import Device
 from vllm_cairn.indexes import PageIndex
-from vllm_cairn.step import SHORT_ROW, Batch, Row
+from vllm_cairn.step import Batch, Row
 from vllm_cairn_dcp.ops import merge_attention
 
 # For a shard without keys. It is finite, because padding has no keys on any.
@@ -23,11 +24,10 @@ class ShardedIndex(PageIndex):
 
     is_sharded = True
 
-    def __init__(self, device: Device, group: int, scheduler_block: int, block_size: int) -> None:
-        config = device.settings.vllm_config
-        self.short_limit = min(SHORT_ROW, 1 + config.num_speculative_tokens)
-        super().__init__(device, group, scheduler_block, block_size)
-        parallel = config.parallel_config
+    def __init__(self, device: Device, *arguments: Any) -> None:
+        self.short_limit = 1 + device.settings.max_drafts
+        super().__init__(device, *arguments)
+        parallel = device.settings.vllm_config.parallel_config
         self._run = max(1, parallel.cp_kv_cache_interleave_size)
         self._ranks = self._other_heads = Group.of(get_dcp_group())
         # Ranks that differ only in their share of a prompt have the same heads.
@@ -57,7 +57,7 @@ class ShardedIndex(PageIndex):
         turn, owner = np.divmod(run, self._ranks.size)
         return np.where(owner == self._ranks.rank, turn * self._run + offset, -1)
 
-    def attend_short(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
+    def attend_held(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
         holders, (tokens, heads, width) = self._other_heads, out.shape
         queries = tuple(
             each.unflatten(0, (holders.size, tokens)).transpose(0, 1).flatten(1, 2)

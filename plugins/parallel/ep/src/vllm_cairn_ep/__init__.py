@@ -47,4 +47,6 @@ def cairn_stages(settings: Settings, model: Model) -> list[Stage]:
         return []
     from vllm_cairn_ep._stage import ExpertStage
 
-    return [ExpertStage(model.module)]
+    stage = ExpertStage(model.module)
+    # A dense draft may inherit a count of experts in its config.json, and runs no idle passes.
+    return [stage] if stage.has_experts or not settings.is_draft else []

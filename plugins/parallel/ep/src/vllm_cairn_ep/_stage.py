@@ -26,18 +26,19 @@ class ExpertStage(Stage):
             for layer in model.modules()
             if isinstance(layer, Experts) and isinstance(layer.placement, SpreadExperts)
         ]
+        self.has_experts = bool(self._placements)
         self._idle_steps = 0
 
     def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         if self._engines.world_size == 1:
             return proceed(batch)
-        own = batch.extent
         # On the host, so that the device is not waited for.
-        largest = torch.tensor([own.tokens, not own.decoding, own.split], device="cpu")
+        largest = torch.tensor(attrs.astuple(batch.extent), device="cpu")
         dist.all_reduce(largest, dist.ReduceOp.MAX, self._engines.cpu_group)
-        tokens, mixed, split = largest.tolist()
+        tokens, longest_row, prompts, split = largest.tolist()
         self._idle_steps += not any(row.request for row in batch.rows)
-        return proceed(attrs.evolve(batch, peers=Extent(tokens, not mixed, bool(split))))
+        peers = Extent(tokens, longest_row, bool(prompts), bool(split))
+        return proceed(attrs.evolve(batch, peers=peers))
 
     def forward(self, view: Batch, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
         for placement in self._placements:

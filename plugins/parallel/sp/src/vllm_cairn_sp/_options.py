@@ -32,7 +32,8 @@ class SequenceOptions:
 
 def in_force(settings: Settings) -> SequenceOptions:
     alone = settings.vllm_config.parallel_config.tensor_parallel_size == 1
-    return SequenceOptions() if alone else settings.options(SequenceOptions)
+    # A draft has few layers and few tokens, so it runs as under plain tensor parallelism.
+    return SequenceOptions() if alone or settings.is_draft else settings.options(SequenceOptions)
 
 
 def review(settings: Settings) -> None:

@@ -26,7 +26,7 @@ class SequenceStage(Stage):
     def statistics(self) -> dict[str, int]:
         return dict(self._counts)
 
-    def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
+    def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
         try:
             rehearse(Batch().padded([self._tokens]))
         except RuntimeError as error:

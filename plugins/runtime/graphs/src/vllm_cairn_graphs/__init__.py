@@ -8,6 +8,7 @@ from vllm_cairn import hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
+    from vllm_cairn.runner import Model
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
 
@@ -25,9 +26,9 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
 
 
 @hookimpl
-def cairn_stages(settings: Settings, device: Device) -> list[Stage]:
+def cairn_stages(settings: Settings, device: Device, model: Model) -> list[Stage]:
     from vllm_cairn_graphs._buckets import Buckets
     from vllm_cairn_graphs._stage import GraphStage
 
-    buckets = Buckets.configured(settings)
+    buckets = Buckets.configured(settings, model.row_length)
     return [GraphStage(buckets, device.graph_pool)] if buckets.all() else []

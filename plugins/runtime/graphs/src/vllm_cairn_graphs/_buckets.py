@@ -10,7 +10,7 @@ from vllm.config import CUDAGraphMode
 from vllm_cairn import StartupError
 from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
-from vllm_cairn.step import Batch
+from vllm_cairn.step import Batch, Extent
 
 _SIZE_SETTINGS = (
     "cudagraph_capture_sizes",
@@ -48,17 +48,23 @@ def choose_defaults(settings: Settings, device_class: type[Device]) -> None:
 
 @attrs.frozen
 class Bucket:
-    """One graph. With `decode_only`, each of its `size` tokens is a row of its own."""
+    """One graph of `size` tokens. With a `longest_row`, it is for steps without prompts."""
 
     size: int
-    decode_only: bool
+    longest_row: int | None
     piecewise: bool
 
     def fill(self, batch: Batch) -> Batch:
         missing = self.size - batch.size
         if not missing:
             return batch
-        return batch.padded([1] * missing if self.decode_only else [missing])
+        length = self.longest_row or missing
+        return batch.padded(min(length, missing - done) for done in range(0, missing, length))
+
+    def takes(self, extent: Extent) -> bool:
+        if self.longest_row and (extent.prompts or extent.longest_row > self.longest_row):
+            return False
+        return extent.tokens <= self.size
 
 
 @attrs.frozen
@@ -69,27 +75,30 @@ class Buckets:
     mixed: tuple[Bucket, ...]
 
     @classmethod
-    def configured(cls, settings: Settings) -> Buckets:
+    def configured(cls, settings: Settings, row_length: int | None) -> Buckets:
+        """`row_length` is the model's."""
         compilation = settings.vllm_config.compilation_config
         mode = compilation.cudagraph_mode
         decode = compilation.decode_cudagraph_capture_request_sizes or []
         mixed = compilation.prefill_cudagraph_capture_token_sizes or []
 
-        def make(
-            sizes: Iterable[int], kind: CUDAGraphMode, decode_only: bool
-        ) -> tuple[Bucket, ...]:
+        def make(counts: Iterable[int], kind: CUDAGraphMode, row: int | None) -> tuple[Bucket, ...]:
+            """They count rows of that length, or else tokens."""
             if kind is CUDAGraphMode.NONE:
                 return ()
-            limit = settings.max_requests if decode_only else settings.max_tokens
-            piecewise = kind is CUDAGraphMode.PIECEWISE
-            fitted = sorted({min(size, limit) for size in sizes})
-            return tuple(Bucket(size, decode_only, piecewise) for size in fitted)
+            tokens = settings.max_tokens
+            limit = min(settings.max_requests, tokens // row) if row else tokens
+            sizes = sorted({min(count, limit) * (row or 1) for count in counts} - {0})
+            return tuple(Bucket(size, row, kind is CUDAGraphMode.PIECEWISE) for size in sizes)
 
+        if row_length:
+            return cls(make(decode, mode.decode_mode(), row_length), ())
         if mode.separate_routine():
+            longest = 1 + settings.max_drafts
             return cls(
-                make(decode, mode.decode_mode(), True), make(mixed, mode.mixed_mode(), False)
+                make(decode, mode.decode_mode(), longest), make(mixed, mode.mixed_mode(), None)
             )
-        return cls((), make([*decode, *mixed], mode, False))
+        return cls((), make([*decode, *mixed], mode, None))
 
     def all(self) -> list[Bucket]:
         """Largest first, so that each graph fits into the scratch memory of those before it."""
@@ -100,5 +109,4 @@ class Buckets:
         extent = batch.extent
         if extent.split:
             return None
-        candidates = (*self.decode, *self.mixed) if extent.decoding else self.mixed
-        return next((bucket for bucket in candidates if bucket.size >= extent.tokens), None)
+        return next((each for each in (*self.decode, *self.mixed) if each.takes(extent)), None)

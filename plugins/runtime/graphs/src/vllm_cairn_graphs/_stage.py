@@ -28,7 +28,7 @@ class GraphStage(Stage):
         self._capturing: Bucket | None = None
         self._counts: Counter[str] = Counter(graph_replays=0, graph_callbacks=0, graph_misses=0)
 
-    def warm_up(self, rehearse: Callable[[Batch], None]) -> None:
+    def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
         started = time.perf_counter()
         for bucket in self._buckets.all():
             self._capturing = bucket

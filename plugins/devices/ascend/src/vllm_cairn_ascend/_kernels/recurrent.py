@@ -1,5 +1,7 @@
 """Gated DeltaNet. torch_npu has no operator for KDA, Mamba2 or their convolution on A2 and A3."""
 
+from functools import partial
+
 import torch
 import torch_npu
 from torch import Tensor
@@ -24,23 +26,29 @@ def _recur(
     index: StateIndex,
 ) -> Tensor:
     inputs = [x.contiguous() for x in (query, key, value, log_decay[..., 0], strength.bfloat16())]
-    if index.longest_row == 1:
-        return _single_tokens(states, index, *inputs)
+    advance, out = partial(_single_tokens, states), value.new_empty(value.shape)
+    if index.longest_row <= index.short_limit:
+        index.token_by_token(advance, out, *inputs)
+        return out
 
     def run(out: Tensor, *inputs: Tensor) -> None:
-        if short := index.short_rows(1):
-            out[:short] = _single_tokens(states, index, *(x[:short] for x in inputs))
-        if short < len(out):
-            out[short:] = _longer_rows(states, index, short, *(x[short:] for x in inputs))
+        short = index.short_rows(index.short_limit)
+        if tokens := index.host_query_starts[short]:
+            index.token_by_token(advance, out[:tokens], *(x[:tokens] for x in inputs))
+        if tokens < len(out):
+            out[tokens:] = _longer_rows(states, index, short, *(x[tokens:] for x in inputs))
 
-    out = value.new_empty(value.shape)
     outside_graph(run, out, *inputs)
     return out
 
 
-def _single_tokens(states: Tensor, index: StateIndex, *inputs: Tensor) -> Tensor:
+def _single_tokens(
+    states: Tensor, sources: Tensor | None, blocks: Tensor, *inputs: Tensor
+) -> Tensor:
     query, key, value, log_decay, strength = inputs
-    blocks = index.blocks[: len(value)]
+    # The operator could take a row's drafts at once, but no empty rows, which a graph would need.
+    if sources is not None:
+        states[blocks.long()] = states[sources.long()]
     live = blocks[:, None] > 0  # With no decay and no strength, padding keeps block 0 as it is.
     result: Tensor = torch_npu.npu_recurrent_gated_delta_rule(
         *(query, key, value, states),
@@ -56,7 +64,7 @@ def _single_tokens(states: Tensor, index: StateIndex, *inputs: Tensor) -> Tensor
 def _longer_rows(states: Tensor, index: StateIndex, first: int, *inputs: Tensor) -> Tensor:
     query, key, value, log_decay, strength = inputs
     starts = index.query_starts[first : len(index.host_query_starts)]
-    blocks = index.blocks[first : len(index.host_blocks)].long()
+    blocks = index.blocks[starts[:-1].long()].long()
     before = states[blocks]
     result: Tensor
     result, after = torch_npu.npu_chunk_gated_delta_rule(

@@ -1,0 +1,75 @@
+"""Running a batch through a model, inside its stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_cairn.device import Device
+from vllm_cairn.ledger import Ledger
+from vllm_cairn.runner import Model
+from vllm_cairn.step import Batch, Stage
+
+__all__ = ["Pass"]
+
+
+class Pass:
+    """The `stages` are sorted, outermost first. The model's tokens come from the ledger."""
+
+    def __init__(
+        self, device: Device, ledger: Ledger, model: Model, stages: Sequence[Stage]
+    ) -> None:
+        self.model = model
+        self.stages = stages
+        self._device = device
+        self._ledger = ledger
+        shape = 2, device.settings.max_tokens
+        buffers = torch.zeros(shape, dtype=torch.int64, device=device.torch_device)
+        self._inputs = cache(lambda size: buffers[:, :size].unbind())
+
+    def run(self, batch: Batch, features: Tensor | None = None) -> Tensor:
+        """What the model gives for each token, valid until the next run.
+
+        `features` has a row for each token, for the model's `inlet`.
+        """
+        run: Callable[[Batch], Tensor] = partial(self._forward, features)
+        for stage in reversed(self.stages):
+            run = partial(stage.lay_out, proceed=run)
+        return run(batch)
+
+    def idle(self) -> None:
+        self.run(Batch().padded([self.model.row_length or 1]))
+
+    def warm_up(self) -> None:
+        self.idle()
+        for stage in self.stages:
+            stage.warm_up(self.run)
+
+    def rehearse_largest(self) -> Tensor:
+        settings = self._device.settings
+        full_rows, rest = divmod(settings.max_tokens, self.model.row_length or settings.max_length)
+        counts = [self.model.row_length or settings.max_length] * full_rows
+        if rest and not self.model.row_length:
+            counts.append(rest)
+        return self.run(Batch().padded(counts[: settings.max_requests]))
+
+    def _forward(self, features: Tensor | None, view: Batch) -> Tensor:
+        model, spare = self.model, self._ledger.spare_row
+        tokens, positions = self._inputs(view.size)
+        owners = np.array([row.request.row if row.request else spare for row in view.rows])
+        self._device.upload(view.positions, positions)
+        tokens.copy_(self._ledger.read(owners[view.token_rows], view.positions + model.token_shift))
+        if features is not None and model.inlet is not None:
+            own = view.split.own(features) if view.split else features
+            model.inlet[: len(own)] = own
+        for index in model.indexes:
+            index.update(view)
+
+        forward: Callable[[], Tensor] = partial(model.forward, tokens, positions)
+        for stage in reversed(self.stages):
+            forward = partial(stage.forward, view, forward)
+        return forward()

@@ -1,0 +1,40 @@
+"""Drafts that a small model makes one token at a time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vllm_cairn import StartupError, hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.settings import Settings
+
+
+@hookimpl
+def cairn_drafters() -> dict[str, str]:
+    classes = {
+        "eagle": "EagleDrafter",
+        "eagle3": "Eagle3Drafter",
+        "mtp": "MtpDrafter",
+        "draft_model": "ModelDrafter",
+    }
+    return {method: f"vllm_cairn_eagle._drafters:{name}" for method, name in classes.items()}
+
+
+@hookimpl
+def cairn_configure(settings: Settings) -> None:
+    config: Any = settings.vllm_config
+    if not (spec := config.speculative_config):
+        return
+    if spec.method == "draft_model" and config.parallel_config.pipeline_parallel_size > 1:
+        raise StartupError(
+            "In a pipeline, vLLM's classes would cut a separate draft model into stages too.",
+            "Start without --pipeline-parallel-size, or choose another speculative method.",
+        )
+    if spec.method == "mtp":
+        layers = getattr(spec.draft_model_config.hf_config, "n_predict", None)
+        if layers != 1:
+            raise StartupError(
+                f"MTP needs exactly one such layer, but the model's config.json has {layers or 0}.",
+                "Choose another speculative method, such as suffix.",
+            )

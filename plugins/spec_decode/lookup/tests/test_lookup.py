@@ -1,0 +1,58 @@
+"""Finding earlier text, and drafting from it."""
+
+import random
+from functools import partial
+
+import pytest
+
+from vllm_cairn_lookup._corpus import END, Corpus
+from vllm_cairn_lookup._drafters import most_frequent
+from vllm_cairn_testkit.engines import generate, statistics
+from vllm_cairn_testkit.reference import TOLERANCE
+from vllm_cairn_testkit.transcripts import (
+    check_drafts,
+    checked_engine,
+    difference,
+    plain_transcript,
+    transcript,
+)
+
+
+def test_a_corpus_finds_what_a_search_of_its_latest_tokens_finds():
+    text = random.Random(0).choices(range(6), k=1000)
+    corpus = Corpus(300, 3)
+    for start in range(0, len(text), 7):
+        corpus.extend(text[start : start + 7])
+    for ending in (text[end - 3 : end] for end in range(3, 1000, 13)):
+        places = [place for place in range(999, 702, -1) if text[place - 3 : place] == ending]
+        assert corpus.matches(ending) == [(3, place) for place in places]
+    assert max(corpus.matches(text[800:830])) == (30, 830)
+    assert corpus.read(830, 4) == text[830:834]
+
+
+def test_a_draft_stops_where_its_text_does():
+    corpus = Corpus(50, 1)
+    corpus.extend([1, 2, 3, END, 4, 5])
+    assert corpus.read(1, 4) == [2, 3]
+
+
+def test_the_most_frequent_way_is_followed_while_it_is_likely():
+    sequels = [[9, 9, 9], [1, 2, 3], [1, 2, 4], [1, 5], [1, 2, 4, 6]]
+    assert most_frequent(sequels, 0.1) == [1, 2, 4, 6]
+    assert most_frequent(sequels, 0.5) == [1, 2]
+
+
+def test_ngrams(tiny_llama):
+    spec = {"method": "ngram", "num_speculative_tokens": 3}
+    check_drafts(tiny_llama, spec | {"prompt_lookup_min": 1, "prompt_lookup_max": 3})
+
+
+@pytest.mark.parametrize("stored", [10000, 0])
+def test_suffixes_come_from_earlier_responses_unless_none_are_kept(tiny_llama, stored):
+    spec = {"method": "suffix", "suffix_decoding_max_cached_requests": stored}
+    with checked_engine(tiny_llama, speculative_config=spec) as llm:
+        first = statistics(llm)["drafts_accepted"]
+        again = transcript(partial(generate, llm))
+        second = statistics(llm)["drafts_accepted"] - first
+    assert difference(again, plain_transcript(tiny_llama)) < TOLERANCE
+    assert second > first + 40 if stored else second == first

@@ -1,0 +1,141 @@
+"""The plugin's keys in `--additional-config`, and the fields of `--speculative-config`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Literal
+
+import attrs
+
+from vllm_cairn import StartupError
+
+if TYPE_CHECKING:
+    from vllm_cairn.settings import Settings
+
+# A row with drafts must stay among the short ones, which layers run together.
+MOST_DRAFTS = 15
+
+_GPU_KERNELS = "it chooses among vLLM's GPU kernels"
+_WHOLE_VOCABULARY = "drafts are drawn from the whole vocabulary"
+_EXACT = "a draft stands only if it is the token that would have been drawn"
+# Each field's harmless values, and why it can have no other.
+_UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
+    "attention_backend": ((), _GPU_KERNELS),
+    "moe_backend": (("auto",), _GPU_KERNELS),
+    "kv_cache_dtype": (("auto",), "caches are not quantized"),
+    "draft_lm_head_quantization": ((), "a draft shares the target's head as it is"),
+    "index_share_for_mtp_iteration": ((False,), "no model with sparse attention is served"),
+    "prefill_context_kv_only": ((False,), "caches are not transferred"),
+    "use_local_argmax_reduction": ((False,), _WHOLE_VOCABULARY),
+    "dspark_draft_topk": ((), _WHOLE_VOCABULARY),
+    "xpress_topc": ((), _WHOLE_VOCABULARY),
+    "rejection_sample_method": (("standard",), _EXACT),
+    "fly_window_size": ((), _EXACT),
+    "fly_entropy_threshold": ((0.3,), _EXACT),
+    "fly_entropy_top_k": ((3,), _EXACT),
+}
+_OF_A_DRAFT_MODEL = (
+    "draft_decode_context_parallel_size",
+    "draft_load_config",
+    "draft_sample_method",
+    "draft_tensor_parallel_size",
+    "max_model_len",
+    "quantization",
+    "revision",
+)
+
+
+@attrs.frozen
+class DraftOptions:
+    draft_taps: Literal["auto", "raw", "materialized"] = "auto"
+    adaptive_verification: bool = False
+
+
+def review(settings: Settings) -> None:
+    config: Any = settings.vllm_config
+    if not (spec := config.speculative_config):
+        if given := sorted(attrs.fields_dict(DraftOptions).keys() & config.additional_config):
+            raise StartupError(
+                f"--additional-config sets {given[0]}, but there are no drafts.",
+                "Remove it, or give --speculative-config.",
+            )
+        return
+    _refuse_idle_fields(spec)
+    for field, (harmless, reason) in _UNSUPPORTED.items():
+        if getattr(spec, field, None) not in (None, *harmless):
+            raise StartupError(f"--speculative-config sets {field}, but {reason}.", "Remove it.")
+    if settings.max_drafts > MOST_DRAFTS:
+        raise StartupError(
+            f"num_speculative_tokens is {settings.max_drafts}, which is too many.",
+            f"Give {MOST_DRAFTS} or fewer.",
+        )
+    cache = config.cache_config
+    is_recurrent = config.model_config.is_hybrid or config.model_config.is_attention_free
+    if is_recurrent and cache.user_specified_block_size and cache.block_size <= settings.max_drafts:
+        raise StartupError(
+            f"A step's drafts could span two blocks of {cache.block_size} tokens.",
+            f"Give a --block-size above {settings.max_drafts}.",
+        )
+    if spec.enable_adaptive_verification:
+        # Under its own name, vLLM would refuse it beside a pipeline or LoRA.
+        spec.enable_adaptive_verification = False
+        config.additional_config = {**config.additional_config, "adaptive_verification": True}
+    if config.additional_config.get("adaptive_verification"):
+        draft = spec.draft_model_config.hf_config
+        if not getattr(draft, "enable_confidence_head", False):
+            raise StartupError(
+                "Adaptive verification needs a draft with a confidence head.",
+                "Remove enable_adaptive_verification, or use such a DSpark draft.",
+            )
+    if spec.draft_model_config is not spec.target_model_config:
+        _review_draft_model(config)
+
+
+def _refuse_idle_fields(spec: Any) -> None:
+    has_model = spec.draft_model_config is not spec.target_model_config
+    for field in dataclasses.fields(spec):
+        idle = field.name.startswith("suffix_decoding_") and spec.method != "suffix"
+        idle |= field.name in _OF_A_DRAFT_MODEL and not has_model
+        # pydantic's own fields hold the default inside.
+        if idle and getattr(spec, field.name) != getattr(field.default, "default", field.default):
+            raise StartupError(
+                f"--speculative-config sets {field.name}, which its method does not use.",
+                "Remove it.",
+            )
+
+
+def _review_draft_model(config: Any) -> None:
+    spec, parallel = config.speculative_config, config.parallel_config
+    draft, target = spec.draft_model_config, config.model_config
+    if draft.get_vocab_size() != target.get_vocab_size():
+        raise StartupError(
+            f"The draft is for a vocabulary of {draft.get_vocab_size()}, but the model has "
+            f"{target.get_vocab_size()} tokens.",
+            "Use a draft that was made for this model.",
+        )
+    if spec.enforce_eager is False and target.enforce_eager:
+        raise StartupError(
+            "The draft cannot have graphs while the model has none.",
+            "Remove --enforce-eager, or enforce_eager from --speculative-config.",
+        )
+    for kind in "tensor", "decode_context":
+        own = getattr(spec, f"draft_{kind}_parallel_size", None)
+        if own not in (None, size := getattr(parallel, f"{kind}_parallel_size")):
+            raise StartupError(
+                f"A draft runs on the model's ranks, but draft_{kind}_parallel_size is {own}, "
+                "as given or as vLLM's default.",
+                f"Set it to {size} in --speculative-config.",
+            )
+    if parallel.decode_context_parallel_size > 1 and draft.get_sliding_window():
+        raise StartupError(
+            "The draft has sliding windows, so its cache cannot be shared out.",
+            "The nearest that works is --decode-context-parallel-size 1.",
+        )
+    # vLLM can then put an idle step between a step and its drafting, on one engine alone.
+    overlapping = config.scheduler_config.async_scheduling and config.max_concurrent_batches > 2
+    if draft.is_moe and parallel.data_parallel_size > 1 and overlapping:
+        raise StartupError(
+            "Engines that share a draft's experts cannot keep in step with more than two "
+            "asynchronous batches in flight, as in a pipeline.",
+            "Start with --no-async-scheduling.",
+        )

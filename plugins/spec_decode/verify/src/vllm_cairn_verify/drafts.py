@@ -1,0 +1,90 @@
+"""What drafters with a model of their own have in common."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from vllm_cairn import StartupError, ops
+from vllm_cairn.drafting import Advance, Drafts, Taps, Workshop
+from vllm_cairn.sampling import Draw
+from vllm_cairn.settings import Settings
+from vllm_cairn.step import Batch
+from vllm_cairn_verify._options import DraftOptions
+
+__all__ = ["Round", "configured_taps"]
+
+
+def configured_taps(settings: Settings, default: Sequence[int], materialized: bool) -> Taps:
+    """Those that the draft's config.json names, of the kind that it was probably trained on."""
+    config: Any = settings.vllm_config
+    draft = config.speculative_config.draft_model_config
+    keys = vars(draft.hf_config)
+    keys = keys | (keys.get("eagle_config") or {}) | (keys.get("dflash_config") or {})
+    # The second kind of key names the layer before the tap.
+    layers = keys.get("eagle_aux_hidden_state_layer_ids") or keys.get("layer_ids")
+    layers = layers or [layer + 1 for layer in keys.get("target_layer_ids") or ()] or default
+    depth = config.model_config.get_total_num_hidden_layers()
+    if not layers or len(set(layers) & set(range(depth + 1))) < len(layers):
+        raise StartupError(
+            f"{draft.model} reads the hidden states after {list(layers)} layers, which are not "
+            f"different places in a model of {depth}.",
+            "Use a draft that was made for this model.",
+        )
+    if (kind := settings.options(DraftOptions).draft_taps) != "auto":
+        materialized = kind == "materialized"
+    elif variable := os.environ.get("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM"):
+        materialized = variable == "1"
+    return Taps(tuple(sorted(layers)), materialized)
+
+
+class Round:
+    """One step's drafting. The requests in `live` have room for drafts, and get `depth` each."""
+
+    def __init__(self, workshop: Workshop, advances: Sequence[Advance], depth: int) -> None:
+        self._workshop = workshop
+        self._advances = advances
+        self._depth = depth
+        self.live = [advance for advance in advances if self._has_room(advance)]
+        self._places = np.array([(a.request.row, a.length) for a in self.live]).reshape(-1, 2).T
+
+    def standing(self, features: Tensor) -> tuple[Batch, Tensor]:
+        """The step without the drafts that failed, and those rows of its `features`."""
+        batch = Batch(tuple(advance.row for advance in self._advances))
+        if batch.size == len(features):
+            return batch, features
+        tokens = np.concatenate([each.first + np.arange(each.row.count) for each in self._advances])
+        return batch, features[self._workshop.device.upload(tokens)]
+
+    def last_of_live(self, batch: Batch, rows: Tensor) -> Tensor:
+        """From `rows` for a batch with a row for each advance, the last of each live one."""
+        live = [self._has_room(advance) for advance in self._advances]
+        return rows[self._workshop.device.upload(batch.query_starts[1:][live] - 1)]
+
+    def draw(self, logits: Tensor, offset: int) -> Tensor:
+        """Choose draft number `offset` of each live request from its fp32 row, and write it down.
+
+        A sampled draft gets the noise that the target will get there, so the two tend to agree.
+        """
+        workshop = self._workshop
+        spec: Any = workshop.settings.vllm_config.speculative_config
+        if spec.draft_sample_method == "probabilistic":
+            draws = [Draw(n, a.request, a.length + offset) for n, a in enumerate(self.live)]
+            tokens, _ = workshop.sampler.sample(logits, draws, workshop.ledger.tokens)
+        else:
+            tokens = ops.draw(logits, None)
+        workshop.ledger.write(self._places[0], self._places[1] + offset, tokens)
+        return tokens
+
+    def result(self, confidences: Tensor | None = None) -> Drafts:
+        counts = [self._depth * self._has_room(each) for each in self._advances if each.tokens]
+        return Drafts(counts, confidences)
+
+    def _has_room(self, advance: Advance) -> bool:
+        settings = self._workshop.device.settings
+        spec: Any = settings.vllm_config.speculative_config
+        limit = min(settings.max_length, spec.max_model_len or settings.max_length)
+        fits = advance.length + settings.max_drafts <= limit
+        return bool(advance.tokens and self._depth and fits)
