@@ -26,6 +26,9 @@ def cache_bytes(llm):
     return cache.num_gpu_blocks * cache.block_size * TOKEN_BYTES
 
 
+@pytest.mark.parametrize(
+    "mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+)
 def test_logprobs_mode(tiny_llama, mode):
     logits = Reference(tiny_llama).logits(PROMPT)
     expected = logits[-1].clone()

@@ -101,7 +101,8 @@ def _describe(annotation: Any) -> str:
     if origin in (types.UnionType, typing.Union):
         return " or ".join(_describe(choice) for choice in arguments)
     if origin is typing.Literal:
-        return " or ".join(json.dumps(choice) for choice in arguments)
+        *others, last = map(json.dumps, arguments)
+        return f"{', '.join(others)} or {last}" if others else last
     if origin is list:
         return f"a list in which each item is {_describe(arguments[0])}"
     return _JSON_NAMES.get(origin or annotation, "an object")

@@ -86,7 +86,7 @@ def test_the_key_outranks_its_variable(monkeypatch):
     ("given", "message"),
     [
         ({"enable_cpu_bind": True}, "Did you mean 'enable_cpu_binding'"),
-        ({"weight_nz_mode": 3}, "0 or 1 or 2"),
+        ({"weight_nz_mode": 3}, "0, 1 or 2"),
         ({"weight_prefetch_config": {"enable": True}}, "Did you mean 'enabled'"),
     ],
 )

@@ -83,6 +83,7 @@ def span_attention(
 
     If it is `causal`, the queries are those of the last keys.
     """
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     keys, values = key.float().permute(1, 2, 0), value.float().transpose(0, 1)
     places = torch.arange(len(key), device=key.device)
     results, sums = [], []
