@@ -85,7 +85,7 @@ class Request:
 @attrs.frozen
 class _Result:
     requests: Sequence[Request]
-    tokens: torch.Tensor
+    tokens: torch.Tensor | None
     waits: Sequence[Callable[[], object]]
     counts: Callable[[], Sequence[Sequence[int]]] | None
 
@@ -144,7 +144,7 @@ class Ledger:
     def commit(
         self,
         requests: Sequence[Request],
-        tokens: torch.Tensor,
+        tokens: torch.Tensor | None,
         waits: Sequence[Callable[[], object]] = (),
         counts: Callable[[], Sequence[Sequence[int]]] | None = None,
     ) -> None:
@@ -152,6 +152,7 @@ class Ledger:
 
         Only then are the `waits` called, after which `tokens` must hold its values. With
         `counts`, it has a row for each request: that many tokens, then that many drafts, then junk.
+        It is None if `write` has already put them in their places.
         """
         self._uncommitted.append(_Result(requests, tokens, waits, counts))
 
@@ -184,6 +185,8 @@ class Ledger:
                 starts[number] = request.row * self._width + request.length
                 request.length += gained
                 request.drafted = drafted
+        if tokens is None:
+            return
         places = np.array(starts)
         if result.counts:
             places, tokens = np.add.outer(places, range(tokens.shape[1])).ravel(), tokens.flatten()

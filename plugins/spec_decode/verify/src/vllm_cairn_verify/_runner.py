@@ -30,6 +30,7 @@ class VerifyingRunner(GenerationRunner):
         self._most = self._depth = settings.max_drafts
         # A request's result: its accepted drafts and one token more, and then its new drafts.
         self._window = np.arange(1 + 2 * self._most)
+        self._alone = settings.vllm_config.parallel_config.pipeline_parallel_size == 1
         self._latest: list[Request] = []
         self._adaptive = settings.options(DraftOptions).adaptive_verification
         self._budget: Budget | None = None
@@ -57,6 +58,9 @@ class VerifyingRunner(GenerationRunner):
         if requests:
             gained = (len(output.tokens[request.id]) for request in requests)
             counts = list(zip(gained, drafts.counts, strict=True))
+            if self._alone and not self._adaptive:  # No other stage needs the tokens.
+                parts.ledger.commit(requests, None, counts=lambda: counts)
+                return lambda: output
             known = parts.device.upload(np.array(counts, np.int32))
             message = torch.cat([known, self._following(requests)], dim=1).long()
             if self._budget and drafts.confidences is not None:
