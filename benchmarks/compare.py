@@ -13,7 +13,7 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from limits import Machine, ModelCost
@@ -24,6 +24,8 @@ class Workload:
     requests: int
     prompt: int
     output: int
+    cached: bool = False
+    """Whether the server has just read the prompt, so that only its decoding is timed."""
 
     @property
     def counted_tokens(self) -> int:
@@ -35,6 +37,8 @@ WORKLOADS = {
     "decode": Workload(1, 16, 128),
     "prefill": Workload(1, 1024, 1),
     "batch": Workload(16, 64, 64),
+    "long-prefill": Workload(1, 8000, 1),
+    "long-decode": Workload(1, 8000, 128, cached=True),
 }
 
 
@@ -57,6 +61,8 @@ class Server:
             }
             for _ in range(workload.requests)
         ]
+        for body in bodies if workload.cached else ():
+            self._call("completions", body | {"max_tokens": 1})
         with ThreadPoolExecutor(workload.requests) as clients:
             started = time.perf_counter()
             replies = list(clients.map(lambda body: self._call("completions", body), bodies))
@@ -85,10 +91,11 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="as served")
     parser.add_argument("--rounds", type=int, default=5, help="after one that is not counted")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
+    parser.add_argument("--int8", action="store_true", help="for the limit")
     options = parser.parse_args()
 
-    model = ModelCost.of(options.model)
+    model = ModelCost.of(options.model, options.int8)
     machine = Machine.measure(options.threads, model.weight_bytes)
     print(
         f"{options.threads} threads read {machine.bytes_per_second / 1e9:.1f} GB/s "
@@ -99,7 +106,7 @@ def main() -> None:
         workload = WORKLOADS[name]
         rounds = [[s.seconds(workload) for s in options.servers] for _ in range(options.rounds + 1)]
         timings = list(zip(*rounds[1:], strict=True))
-        least = machine.least_seconds(model, workload.requests, workload.prompt, workload.output)
+        least = machine.least_seconds(model, *astuple(workload))
         tokens, baseline = workload.counted_tokens, statistics.median(timings[-1])
         for server, seconds in zip(options.servers, timings, strict=True):
             median = statistics.median(seconds)

@@ -1,4 +1,7 @@
-"""The least time in which this machine could run a dense model in 16-bit weights and fp32 sums."""
+"""The least time in which this machine could run a dense model.
+
+That is with 16-bit weights and fp32 sums, or with int8 weights, which count as twice as fast.
+"""
 
 import os
 import subprocess
@@ -17,8 +20,10 @@ class ModelCost:
     attention_width: int
     """Layers times query heads times head width."""
 
+    bytes_per_weight: int
+
     @classmethod
-    def of(cls, name: str) -> "ModelCost":
+    def of(cls, name: str, int8: bool) -> "ModelCost":
         config = AutoConfig.from_pretrained(name)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
@@ -28,16 +33,18 @@ class ModelCost:
             model.base_model.num_parameters(exclude_embeddings=True),
             model.get_output_embeddings().weight.numel(),
             config.num_hidden_layers * heads * width,
+            1 if int8 else 2,
         )
 
     @property
     def weight_bytes(self) -> int:
-        return 2 * (self.body_weights + self.head_weights)
+        return self.bytes_per_weight * (self.body_weights + self.head_weights)
 
     def operations(self, tokens: int, context: int) -> float:
-        """For `tokens` after `context` earlier ones, with logits for the last."""
+        """For `tokens` after `context` earlier ones, with logits for the last, in fp32's time."""
         attention = 4 * self.attention_width * (context + (tokens + 1) / 2)
-        return tokens * (2 * self.body_weights + attention) + 2 * self.head_weights
+        products = tokens * self.body_weights + self.head_weights
+        return self.bytes_per_weight * products + tokens * attention
 
 
 @dataclass(frozen=True)
@@ -55,9 +62,14 @@ class Machine:
             rates = subprocess.check_output([str(probe), str(threads), str(working_set)], text=True)
         return cls(*map(float, rates.split()))
 
-    def least_seconds(self, model: ModelCost, requests: int, prompt: int, output: int) -> float:
+    def least_seconds(
+        self, model: ModelCost, requests: int, prompt: int, output: int, cached: bool
+    ) -> float:
         """Each step reads the weights once, and takes the longer of its reads and its sums."""
-        steps = [(prompt, 0), *((1, prompt + done) for done in range(output - 1))]
+        steps = [
+            (1, prompt) if cached else (prompt, 0),
+            *((1, prompt + done) for done in range(output - 1)),
+        ]
         return sum(
             max(
                 model.weight_bytes / self.bytes_per_second,

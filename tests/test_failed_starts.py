@@ -1,5 +1,7 @@
 """A start that fails ends in one message, with the cause and the remedy."""
 
+import pytest
+
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.servers import server
 
@@ -15,16 +17,19 @@ def test_a_feature_whose_plugin_is_absent(tiny_llama):
     assert "vllm-cairn-paged" in message
 
 
+@pytest.mark.slow
 def test_an_architecture_whose_plugin_is_absent(tmp_path):
     model, _ = tiny_architecture(tmp_path, "kimi_k3")
     assert "vllm-cairn-kimi-k3" in last_words(model, CAIRN_PLUGINS="-kimi_k3")
 
 
+@pytest.mark.slow
 def test_a_flag_whose_plugin_is_absent(tiny_llama):
     message = last_words(tiny_llama, "--enable-lora")
     assert "'lora', which no plugin in use provides. Start without --enable-lora" in message
 
 
+@pytest.mark.slow
 def test_a_misspelt_option(tiny_llama):
     message = last_words(tiny_llama, "--additional-config", '{"cpu_treads": 1}')
     assert "'cpu_treads', which no plugin in use reads. Did you mean 'cpu_threads'?" in message
@@ -36,6 +41,7 @@ def test_a_cache_too_small_for_the_context(tiny_llama):
     assert "Lower --max-model-len" in message
 
 
+@pytest.mark.slow
 def test_a_plugin_that_fails_to_import(tiny_llama, install_plugin):
     install_plugin("broken", "import a_missing_library")
     message = last_words(tiny_llama)
@@ -44,6 +50,7 @@ def test_a_plugin_that_fails_to_import(tiny_llama, install_plugin):
     assert "CAIRN_PLUGINS=-broken" in message
 
 
+@pytest.mark.slow
 def test_a_layout_that_vllm_itself_refuses(tiny_llama):
     message = last_words(tiny_llama, "--tensor-parallel-size", "3")
     assert "The nearest that works is --tensor-parallel-size 2." in message

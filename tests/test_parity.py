@@ -14,7 +14,12 @@ GPT2 = "openai-community/gpt2"
 
 @pytest.mark.parametrize("replayed", [False, True], ids=["eager", "replayed"])
 @pytest.mark.parametrize(
-    "model", ["tiny_qwen3", "tiny_windowed", SMOLLM2, pytest.param(GPT2, marks=pytest.mark.slow)]
+    "model",
+    [
+        "tiny_qwen3",
+        "tiny_windowed",
+        *(pytest.param(m, marks=pytest.mark.slow) for m in (SMOLLM2, GPT2)),
+    ],
 )
 def test_fp32_matches_transformers(model, replayed, request):
     path = request.getfixturevalue(model) if model.startswith("tiny") else model

@@ -27,6 +27,7 @@ def test_latent_caches_and_recurrent_states_match_transformers(tmp_path, archite
     assert counters["graph_replays"] > 50
 
 
+@pytest.mark.slow
 def test_four_ranks_of_a_hybrid_with_experts_match_transformers(tmp_path):
     layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     counters = check_architecture(*tiny_architecture(tmp_path, "qwen3_5_moe_text"), **layout)

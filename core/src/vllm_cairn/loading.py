@@ -21,6 +21,7 @@ class WeightLoader(ABC):
 
         `read_checkpoint` yields the checkpoint's tensors under their own names, one at a time.
         Afterwards core lets each layer's weight format finish, and packs the float matrices.
+        A `ValueError` while a tensor is being taken becomes a refusal that names it and its file.
         """
 
 

@@ -56,6 +56,10 @@ class Reference:
 
     def worst_error(self, outputs: Iterable[RequestOutput]) -> float:
         """The largest difference over every log-probability reported for a generated position."""
+        return float(self.errors(outputs).max())  # Not Python's max(), which can skip a NaN.
+
+    def errors(self, outputs: Iterable[RequestOutput]) -> torch.Tensor:
+        """That of each position."""
         errors = []
         for output in outputs:
             prompt = output.prompt_token_ids or []
@@ -66,8 +70,7 @@ class Reference:
                     assert reported is not None
                     values = torch.tensor([entry.logprob for entry in reported.values()])
                     errors.append((values - row[list(reported)]).abs().max())
-        # Not Python's max(), which can skip a NaN.
-        return float(torch.stack(errors).max())
+        return torch.stack(errors)
 
 
 def fit_of(samples: torch.Tensor, probabilities: torch.Tensor) -> float:

@@ -9,22 +9,22 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from os.path import commonprefix
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import safe_open
+from safetensors import SafetensorError
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
 from vllm.distributed import get_ep_group, get_tp_group
 
 from vllm_cairn._adapter.communicator import from_every_rank
+from vllm_cairn.checkpoints import checkpoint_folder, stored_tensors
 from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import Tensors, WeightLoader
 
 _FILLS = torch.ops.aten.fill_, torch.ops.aten.zero_
+_SUCCESSORS = torch.ops.aten.empty_like, torch.ops.aten.new_empty
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 # Checkpoints carry these, and they follow from the config or serve training or a quantized cache.
 _DISPENSABLE = re.compile(
@@ -48,6 +48,9 @@ def load_strictly(
     try:
         with watch:
             loader.load(model, lambda: watch.one_by_one(read()))
+    except SafetensorError:
+        stored_tensors(checkpoint_folder(config))  # It says which file is damaged, and where.
+        raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
         if isinstance(error, StartupError | torch.OutOfMemoryError) or watch.current is None:
             raise
@@ -83,7 +86,8 @@ class _Watch(TorchDispatchMode):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._model = model
-        self._names = {_storage(each): name for name, each in model.named_parameters()}
+        self._parameters = dict(model.named_parameters())
+        self._names = {_storage(each): name for name, each in self._parameters.items()}
         self._written: Counter[str] = Counter()
         self._by_address: dict[int, str] = {}
         self.used: set[str] = set()
@@ -104,8 +108,12 @@ class _Watch(TorchDispatchMode):
             if isinstance(each, torch.Tensor) and each.data_ptr() in self._by_address:
                 self.used.add(self._by_address[each.data_ptr()])
         copies = func is torch.ops.aten.copy_.default
-        if (copies or func.overloadpacket in _FILLS) and _storage(args[0]) in self._names:
-            parameter = self._names[_storage(args[0])]
+        if func.overloadpacket in _SUCCESSORS and (parameter := self._name_of(args[0])):
+            # A weight format may put this in the parameter's place, once it sees the dtype.
+            successor = func(*args, **(kwargs or {}))
+            self._names[_storage(successor)] = parameter
+            return successor
+        if (copies or func.overloadpacket in _FILLS) and (parameter := self._name_of(args[0])):
             self._written[parameter] += args[0].numel()
             if copies and self.current:
                 name, tensor = self.current
@@ -114,8 +122,12 @@ class _Watch(TorchDispatchMode):
                     self.read[name] += args[1].numel()
         return func(*args, **(kwargs or {}))
 
+    def _name_of(self, tensor: torch.Tensor) -> str | None:
+        name = self._names.get(_storage(tensor))
+        return name if name and _storage(self._parameters[name]) == _storage(tensor) else None
+
     def unfilled(self) -> list[str]:
-        """A parameter that was given other memory counts as filled."""
+        """A parameter that was given unrelated memory counts as filled."""
         return [
             name
             for name, each in self._model.named_parameters()
@@ -144,20 +156,8 @@ def _storage(tensor: torch.Tensor) -> int:
 
 def _files(config: VllmConfig, tensor: str) -> str:
     """The file that has `tensor`. If none does, the one with the names most like it."""
-    model = config.model_config
-    folder = Path(model.model)
-    if not folder.is_dir():
-        cache = config.load_config.download_dir
-        folder = Path(
-            snapshot_download(
-                model.model, revision=model.revision, cache_dir=cache, local_files_only=True
-            )
-        )
-
-    def likeness(file: Path) -> int:
-        with safe_open(file, "pt") as opened:
-            names = opened.keys()
-        shared = (commonprefix([tensor, name]) for name in names)  # noqa: RUF071  (Not paths.)
-        return max(map(len, shared), default=0)
-
-    return str(max(sorted(folder.glob("*.safetensors")), key=likeness, default=folder))
+    folder = checkpoint_folder(config)
+    tensors = stored_tensors(folder)
+    # RUF071 takes these for paths.
+    likest = max(tensors, key=lambda name: len(commonprefix([tensor, name])), default=None)  # noqa: RUF071
+    return str(tensors[tensor if tensor in tensors else likest].file if likest else folder)

@@ -19,6 +19,8 @@ def build(value):
         return [build(item) for item in value]
     if isinstance(value, dict):
         dtype = getattr(torch, value["dtype"].removeprefix("torch."))
+        if "shape" not in value:
+            return dtype
         return torch.empty_strided(value["shape"], value["stride"], dtype=dtype, device="meta")
     return value
 

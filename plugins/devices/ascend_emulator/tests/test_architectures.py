@@ -110,6 +110,7 @@ def test_the_fused_preprocessing_shares_the_cache_with_the_plain_one(tmp_path, m
     assert list(kernels["preprocess"]) == list(kernels["span_attention"]) == ["ascend"]
 
 
+@pytest.mark.slow
 def test_qwen3_5_with_its_published_head_size_and_fp32_state(tmp_path):
     sizes = DELTA_NET | {"head_dim": 256, "mamba_ssm_dtype": "float32"}
     path, reference = tiny_architecture(tmp_path, "qwen3_5_moe_text", **sizes)
@@ -130,6 +131,7 @@ def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path):
     assert {"grouped_mxfp4", "latent_attention", "recur"} <= set(portable_operations(counted))
 
 
+@pytest.mark.slow
 def test_mamba2_whose_state_never_leaks(tmp_path):
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
     counted = check_states(*tiny_architecture(tmp_path, "mamba2"), compilation_config=graphs)

@@ -63,10 +63,8 @@ def smollm2():
     return AutoTokenizer.from_pretrained(SMOLLM2).encode(topics["objects"])[:143], last_rows
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [pytest.param(m, marks=() if m == "FULL_DECODE_ONLY" else pytest.mark.slow) for m in MODES],
-)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_smollm2_in_bf16_is_about_as_close_as_transformers_own_bf16(smollm2, mode):
     text, last_rows = smollm2
     arguments = {"dtype": "bfloat16", "max_num_batched_tokens": 64, "max_num_seqs": 4}
@@ -224,6 +222,7 @@ def test_what_vllm_and_ray_are_told():
     assert current_platform.ray_device_key == "NPU"
 
 
+@pytest.mark.slow
 def test_a_tutorials_command_line_serves_profiles_and_exits_cleanly(wide_heads, tmp_path):
     options = '{"enable_cpu_binding": true, "multistream_overlap_shared_expert": true}'
     with server(

@@ -63,6 +63,7 @@ def test_a_layout_in_full_graphs(fusable, layout, operations):
     assert operations | {"paged_attention"} <= served
 
 
+@pytest.mark.slow
 def test_two_engines_reach_their_experts_by_mc2_and_then_by_all_to_all(tmp_path):
     # Every expert is chosen, or rounding could tip a choice.
     sizes = {"num_experts": 4, "num_experts_per_tok": 4, "head_dim": 64}

@@ -1,72 +1,13 @@
-#include "products.h"
+// The float formats of packed weights.
+#include "tiles.h"
 
 namespace cairn {
 namespace {
-
-// The rows that pass over a panel while it is in cache should themselves stay in L2.
-constexpr i64 kRowBlockBytes = 256 << 10;
 
 // Two bf16, which are multiplied as they are. Inputs are then packed as such pairs too.
 struct Pair {
   std::uint32_t bits;
 };
-
-template <class W>
-CAIRN_INLINE Floats weights_at(const W* panel, int k, int half) {
-  if constexpr (std::is_same_v<W, Bf16>) {
-    const Words pairs = read<Words>(panel + k / 2 * 2 * kPanel + half * 2 * kLanes);
-    return (Floats)(k % 2 ? pairs & 0xffff0000 : pairs << 16);
-  } else if constexpr (std::is_same_v<W, Pair>) {
-    return read<Floats>(panel + k * kPanel + half * kLanes);
-  } else {
-    return load(panel + k * kPanel + half * kLanes);
-  }
-}
-
-template <class W>
-CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
-#ifdef CAIRN_BF16_PAIRS
-  if constexpr (std::is_same_v<W, Pair>) return fused_pairs(input, weights, sum);
-#endif
-  return fused(input, weights, sum);
-}
-
-// Weights that will be needed soon: `lines` cache lines are asked for at each step of kLanes in k.
-struct Ahead {
-  const char* next;
-  i64 lines;
-};
-
-// sums[Panels][Rows][kPanel] = x * w, for panels that are `stride` apart.
-// x is [k / kLanes][Rows][kLanes].
-template <int Rows, int Panels, class W>
-__attribute__((noinline)) void multiply(const float* x, const W* w, i64 stride, i64 depth,
-                                        Ahead ahead, float* sums) {
-  Floats sum[Panels][Rows][2] = {};
-  for (const W* end = w + depth * kPanel; w < end; w += kLanes * kPanel, x += Rows * kLanes) {
-    for (i64 line = 0; line < ahead.lines; ++line, ahead.next += 64)
-      __builtin_prefetch(ahead.next, 0, 2);
-#pragma GCC unroll 16
-    for (int k = 0; k < kLanes; ++k) {
-      // Or the compiler keeps a bf16 pair's word for the next k, and runs out of registers.
-      asm("" : "+r"(w));
-#pragma GCC unroll 4
-      for (int panel = 0; panel < Panels; ++panel) {
-        const Floats low = weights_at(w + panel * stride, k, 0);
-        const Floats high = weights_at(w + panel * stride, k, 1);
-#pragma GCC unroll 12
-        for (int row = 0; row < Rows; ++row) {
-          const Floats input = (Floats)(read<std::uint32_t>(x + row * kLanes + k) + Words{});
-          sum[panel][row][0] = add_product<W>(input, low, sum[panel][row][0]);
-          sum[panel][row][1] = add_product<W>(input, high, sum[panel][row][1]);
-        }
-      }
-    }
-  }
-#pragma GCC unroll 24
-  for (int part = 0; part < Panels * Rows * 2; ++part)
-    store(sums + part * kLanes, sum[part / 2 / Rows][part / 2 % Rows][part % 2]);
-}
 
 // An MXFP4 panel as bf16, which holds its values exactly.
 const void* widen_panel(const std::uint8_t* codes, i64 depth) {
@@ -86,171 +27,79 @@ const void* widen_panel(const std::uint8_t* codes, i64 depth) {
   return wide;
 }
 
-// A part's rows are cut into tiles of nearly equal height, so that none is left with one or two.
-struct Job : Part {
-  i64 tiles, blocks;
-  i64 first_row, first_tile, first_task;  // Counted over all jobs.
-
-  i64 start(i64 tile) const { return rows * tile / tiles; }
-  i64 height(i64 tile) const { return start(tile + 1) - start(tile); }
-};
-
 template <class W>
-class Multiplier {
- public:
-  Multiplier(const Product& a, const Part* parts, i64 count)
-      : a_(a),
-        fp4_(a.weight_type == Type::kFp4),
-        depth_(round_up(a.depth, kDepth) / kPerElement),
-        panels_(round_up(a.columns, kGroup) / kPanel),
-        panel_bytes_(fp4_ ? round_up(a.depth, kDepth) * kPanel * 17 / 32
-                          : depth_ * kPanel * sizeof(W)),
-        jobs_(planned()) {
-    const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kTileRows * depth_));
-    i64 rows = 0;
-    jobs_.clear();
-    for (const Part* part = parts; part < parts + count; ++part) {
-      if (part->rows == 0) continue;
-      const i64 tiles = divide_up(part->rows, kTileRows),
-                blocks = divide_up(tiles, tiles_per_block);
-      jobs_.push_back({*part, tiles, blocks, rows, tiles_, tasks_});
-      rows += part->rows;
-      tiles_ += tiles;
-      tasks_ +=
-          is_few(*part) ? panels_ / streams(part->rows) : blocks * divide_up(a.columns, kPanel);
-    }
-    static thread_local Scratch scratch;
-    packed_ = scratch.reserve(rows * depth_);
-  }
-
-  void run() const {
-    parallel_rows(tiles_, kTileRows * depth_, [&](i64 tile) {
-      const Job& job = job_of(tile, &Job::first_tile);
-      pack_tile(job, tile - job.first_tile);
-    });
-    parallel_for(tasks_, [&](i64 task) {
-      const Job& job = job_of(task, &Job::first_task);
-      if (!is_few(job))
-        multiply_many(job, task - job.first_task);
-      else if (job.rows == 1)
-        multiply_few<1>(job, task - job.first_task);
-      else
-        multiply_few<2>(job, task - job.first_task);
-    });
-  }
-
- private:
+struct FloatFormat {
+  using Element = W;
+  struct Note {};
   static constexpr int kPerElement = std::is_same_v<W, Pair> ? 2 : 1;
 
-  static constexpr int streams(i64 rows) {
-    return std::min(kGroup / kPanel, kTileRows / rows > 3 ? 4 : 2);
+  explicit FloatFormat(const Product& a)
+      : fp4(a.weight_type == Type::kFp4),
+        width(a.depth),
+        depth(round_up(width, kDepth) / kPerElement),
+        panel_bytes(fp4 ? round_up(width, kDepth) * kPanel * 17 / 32 : depth * kPanel * sizeof(W)) {
   }
 
-  static std::vector<Job>& planned() {
-    static thread_local std::vector<Job> jobs;
-    return jobs;
+  bool is_direct() const { return !fp4; }
+
+  const W* elements(const void* panel) const {
+    return (const W*)(fp4 ? widen_panel((const std::uint8_t*)panel, depth * kPerElement) : panel);
   }
 
-  bool is_few(const Part& part) const { return part.rows <= 2 && !fp4_; }
-
-  const Job& job_of(i64 index, i64 Job::* first) const {
-    return *std::partition_point(jobs_.rbegin(), jobs_.rend(),
-                                 [&](const Job& job) { return job.*first > index; });
+  template <class T>
+  Note pack_row(const T* x, float* to, i64 height) const {
+    for (i64 k = 0; k < depth; k += kLanes) {
+      const i64 left = std::max<i64>(0, width - k * kPerElement);
+      Floats values = {};
+      if constexpr (kPerElement == 1)
+        values = load(x + k, left);
+      else if (left >= 2 * kLanes)
+        values = read<Floats>(x + 2 * k);
+      else
+        std::memcpy(&values, x + 2 * k, left * sizeof(Bf16));
+      store(to + k * height, values);
+    }
+    return {};
   }
 
-  const char* panel_of(const Job& job, i64 panel) const {
-    return (const char*)a_.weight + (job.matrix * panels_ + panel) * panel_bytes_;
-  }
-
-  float* inputs_of(const Job& job, i64 row) const {
-    return packed_ + (job.first_row + row) * depth_;
-  }
-
-  void pack_tile(const Job& job, i64 tile) const {
-    const i64 first = job.start(tile), height = job.height(tile);
-    with_type(a_.x_type, [&](auto element) {
-      for (i64 row = 0; row < height; ++row) {
-        const auto* x = (const decltype(element)*)a_.x + job.x_offset + (first + row) * a_.x_stride;
-        for (i64 k = 0; k < depth_; k += kLanes) {
-          const i64 left = std::max<i64>(0, a_.depth - k * kPerElement);
-          Floats values = {};
-          if constexpr (kPerElement == 1)
-            values = load(x + k, left);
-          else if (left >= 2 * kLanes)
-            values = read<Floats>(x + 2 * k);
-          else
-            std::memcpy(&values, x + 2 * k, left * sizeof(Bf16));
-          store(inputs_of(job, first) + k * height + row * kLanes, values);
-        }
-      }
-    });
-  }
-
-  void store_tile(const Job& job, const float* sums, i64 first, i64 height, i64 column) const {
-    for (i64 at = column; at < std::min(a_.columns, column + kPanel); at += kLanes) {
-      const i64 left = a_.columns - at;
-      Floats bias = {};
-      if (a_.bias)
-        with_type(a_.x_type, [&](auto e) { bias = load((const decltype(e)*)a_.bias + at, left); });
-      with_type(a_.out_type, [&](auto element) {
-        auto* out = (decltype(element)*)a_.out + job.out_offset + first * a_.out_stride + at;
-        for (i64 row = 0; row < height; ++row)
-          store(out + row * a_.out_stride, load(sums + row * kPanel + at - column) + bias, left);
-      });
+  static CAIRN_INLINE Floats weights_at(const W* panel, int k, int half) {
+    if constexpr (std::is_same_v<W, Bf16>) {
+      const Words pairs = read<Words>(panel + k / 2 * 2 * kPanel + half * 2 * kLanes);
+      return (Floats)(k % 2 ? pairs & 0xffff0000 : pairs << 16);
+    } else if constexpr (std::is_same_v<W, Pair>) {
+      return read<Floats>(panel + k * kPanel + half * kLanes);
+    } else {
+      return load(panel + k * kPanel + half * kLanes);
     }
   }
 
-  // For one or two rows, which only wait for memory. A task reads several distant panels at once,
-  // and the next task goes on where each ended: the hardware prefetches such streams best.
-  template <int Rows>
-  void multiply_few(const Job& job, i64 task) const {
-    constexpr int kStreams = streams(Rows);
-    const i64 apart = panels_ / kStreams;
-    alignas(64) float sums[kStreams][Rows * kPanel];
-    multiply<Rows, kStreams>(inputs_of(job, 0), (const W*)panel_of(job, task),
-                             apart * depth_ * kPanel, depth_, Ahead{}, sums[0]);
-    for (int stream = 0; stream < kStreams; ++stream)
-      store_tile(job, sums[stream], 0, Rows, (task + stream * apart) * kPanel);
+  static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
+#ifdef CAIRN_BF16_PAIRS
+    if constexpr (std::is_same_v<W, Pair>) return fused_pairs(input, weights, sum);
+#endif
+    return fused(input, weights, sum);
   }
 
-  // For more rows. A task passes a block of them over one panel, and meanwhile fetches the next.
-  void multiply_many(const Job& job, i64 task) const {
-    const i64 panels = divide_up(a_.columns, kPanel), block = task / panels, panel = task % panels;
-    const i64 last_tile = job.tiles * (block + 1) / job.blocks, steps = depth_ / kLanes;
-    const void* weights = panel_of(job, panel);
-    if (fp4_) weights = widen_panel((const std::uint8_t*)weights, depth_ * kPerElement);
-    const char* next = panel_of(job, panel + 1);
-    i64 lines_left = panel_bytes_ / 64;
-    for (i64 tile = job.tiles * block / job.blocks; tile < last_tile; ++tile) {
-      const i64 first = job.start(tile), height = job.height(tile);
-      const Ahead ahead{next, divide_up(std::max<i64>(0, lines_left), (last_tile - tile) * steps)};
-      next += ahead.lines * steps * 64;
-      lines_left -= ahead.lines * steps;
-      alignas(64) float sums[kTileRows * kPanel];
-      with_count<kTileRows>(height, [&](auto rows) {
-        multiply<rows, 1>(inputs_of(job, first), (const W*)weights, 0, depth_, ahead, sums);
-      });
-      store_tile(job, sums, first, height, panel * kPanel);
-    }
+  auto finisher(i64, i64) const {
+    return [](Floats sum, Note) { return sum; };
   }
 
-  const Product& a_;
-  const bool fp4_;
-  const i64 depth_, panels_, panel_bytes_;  // The depth counts elements of W.
-  std::vector<Job>& jobs_;
-  i64 tiles_ = 0, tasks_ = 0;
-  float* packed_;
+  const bool fp4;
+  const i64 width, depth, panel_bytes;
 };
 
 }  // namespace
 
 void multiply_parts(const Product& a, const Part* parts, i64 count) {
+  if (a.weight_type == Type::kInt8) return multiply_int8_parts(a, parts, count);
+  const auto run = [&](auto element) {
+    Multiplier(a, FloatFormat<decltype(element)>(a), parts, count).run();
+  };
   const Type type = a.weight_type == Type::kFp4 ? Type::kBf16 : a.weight_type;
 #ifdef CAIRN_BF16_PAIRS
-  if (type == Type::kBf16 && a.x_type == Type::kBf16 && multiplies_bf16_pairs())
-    return Multiplier<Pair>(a, parts, count).run();
+  if (type == Type::kBf16 && a.x_type == Type::kBf16 && multiplies_bf16_pairs()) return run(Pair{});
 #endif
-  with_type(type, [&](auto element) { Multiplier<decltype(element)>(a, parts, count).run(); });
+  with_type(type, run);
 }
 
 }  // namespace cairn

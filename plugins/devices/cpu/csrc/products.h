@@ -3,9 +3,10 @@
 // A weight is stored as panels of kPanel output columns, with k padded to kDepth and the columns to
 // kGroup. A panel is [k][column]. In bf16 it is [k / 2][column][2], so that a word holds two
 // neighbours in k. In MXFP4 a byte holds them, and the panel ends in its [k / 32][column] scales.
+// In int8 it is [k / run][column][run], with k padded to kInt8Depth and 128 added to each byte.
 //
-// Every output is summed in fp32 in order of k, whatever the number of rows or threads. A row's
-// result therefore does not depend on the batch that it is in.
+// Every output is summed in fp32 or int32 in order of k, whatever the number of rows or threads. A
+// row's result therefore does not depend on the batch that it is in.
 #pragma once
 
 #include "runtime.h"
@@ -13,8 +14,16 @@
 namespace cairn {
 
 constexpr int kPanel = 2 * kLanes;
-// These are GROUP and DEPTH in _panels.py.
-constexpr int kGroup = 64, kDepth = 32;
+// These are GROUP, DEPTH and INT8_DEPTH in _panels.py.
+constexpr int kGroup = 64, kDepth = 32, kInt8Depth = 64;
+
+// What int8 weights mean, and how their inputs become int8 too.
+struct Scaling {
+  const float* scales;               // One for each column.
+  const std::int32_t* offsets;       // Null, or what is added to each column's sum.
+  i64 mixing;                        // The width of a Hadamard transform that comes first.
+  double input_scale, input_offset;  // A scale of 0 gives each row its own.
+};
 
 struct Product {
   const void* x;
@@ -27,6 +36,7 @@ struct Product {
   void* out;
   Type out_type;
   i64 out_stride;
+  Scaling scaling;
 };
 
 // Rows that meet one matrix of the stack. The offsets are in elements.
@@ -35,5 +45,6 @@ struct Part {
 };
 
 void multiply_parts(const Product& product, const Part* parts, i64 count);
+void multiply_int8_parts(const Product& product, const Part* parts, i64 count);
 
 }  // namespace cairn

@@ -1,7 +1,7 @@
 // Vectors of floats, and the element types that they are loaded from and stored to.
 //
 // The kernels are written once, in the compiler's vector extensions, and built for each
-// instruction set. Only this file knows the differences.
+// instruction set. Only this file and integers.h know the differences.
 #pragma once
 
 #include <algorithm>
@@ -49,8 +49,8 @@ struct Half {
   std::uint16_t bits;
 };
 
-// The numbers are those of DTYPES in _native.py. Only a packed weight can be kFp4.
-enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2, kFp4 = 3 };
+// The numbers are those of DTYPES in _native.py. Only a packed weight can be kFp4 or kInt8.
+enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2, kFp4 = 3, kInt8 = 4 };
 
 // Calls `body` with a value of the C++ type that `type` names.
 template <class Body>

@@ -52,7 +52,9 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
 
     def process_weights_after_loading(self) -> None:
         layers, rank = self._layers, self._query_rank
-        if self._fusable and rank and self._adjacent:
+        fused = (layers.fused_qkv_a_proj, layers.q_b_proj) if rank else ()
+        floats = all(layer.weight.is_floating_point() for layer in fused)
+        if self._fusable and rank and self._adjacent and floats:
             projections = ops.Projections(
                 query_down=layers.fused_qkv_a_proj.weight.data[:rank],
                 query_scale=layers.q_a_layernorm.weight.data,

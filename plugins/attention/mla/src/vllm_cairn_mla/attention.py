@@ -37,6 +37,8 @@ class LatentAttention(nn.Module, PagedLayer):
         super().__init__()
         self._shape = shape
         self._expand = expand
+        # Its matrix is also applied to queries and outputs, so a quantizer leaves it in floats.
+        vars(expand)["requires_unquantized_input"] = True
         dtype = torch.get_default_dtype()
         self.cache_shape = CacheShape(1, shape.latent_width, shape.rotary_width, dtype)
 

@@ -23,6 +23,7 @@ _READS_NZ = {
     *_PRODUCTS,
     *_NEEDS_NZ,
     *("npu::npu_format_cast", "npu::npu_grouped_matmul", "npu::npu_prefetch"),
+    "npu::npu_quant_matmul",
 }
 _INDEXING = {"aten::index", "aten::_index_put_impl_"}
 _ALLOCATING = {"aten::empty", "aten::empty_strided"}

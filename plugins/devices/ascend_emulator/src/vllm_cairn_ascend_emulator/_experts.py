@@ -1,5 +1,7 @@
 """The operators for mixtures of experts, from Huawei's documentation."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -76,21 +78,25 @@ def init_routing(
 
 
 @operator(
-    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor? group_list=None,"
-    " int? split_item=0, int? group_type=None, int? group_list_type=0) -> Tensor[]"
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? scale=None,"
+    " Tensor[]? per_token_scale=None, Tensor? group_list=None, int? split_item=0,"
+    " int? group_type=None, int? group_list_type=0, ScalarType? output_dtype=None) -> Tensor[]"
 )
 def grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     group_list: Tensor,
+    scale: list[Tensor] | None = None,
+    per_token_scale: list[Tensor] | None = None,
     split_item: int = 0,
     group_type: int | None = None,
     group_list_type: int = 0,
+    output_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     single = len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0
     require(single, "only one input, split by rows, with one weight and one output is emulated")
     rows, stack = x[0], weight[0]
-    require(rows.dtype in FLOATS and stack.dtype is rows.dtype, "both must have one float dtype")
+    require(stack.dtype is rows.dtype, "both must have one dtype")
     require(rows.dim() == 2 and stack.dim() == 3, "x must be [M,K], and the weight [E,K,N]")
     require(rows.shape[1] == stack.shape[1], "x and the weight differ in K")
     require(max(stack.shape[1:]) < 65536, "K and N must be below 65536")
@@ -100,10 +106,25 @@ def grouped_matmul(
     counts = group_list if group_list_type else group_list.diff(prepend=group_list.new_zeros(1))
     require((counts >= 0).all() and counts.sum() <= len(rows), "the groups must lie within x")
     require(len(rows), "x must not be empty")
+    if rows.dtype is torch.int8:
+        rows, stack = _dequantized(rows, stack, scale, per_token_scale, output_dtype)
+    else:
+        require(rows.dtype in FLOATS and not scale and not per_token_scale, "only int8 has scales")
+        require(output_dtype in (None, rows.dtype), "the output must have the input's dtype")
     *groups, rest = rows.split([*counts.tolist(), len(rows) - int(counts.sum())])
     products = [a.float() @ b.float() for a, b in zip(groups, stack, strict=True) if len(a)]
     unwritten = rest.new_full((len(rest), stack.shape[2]), torch.nan)
-    return [torch.cat([*products, unwritten]).to(rows.dtype)]
+    return [torch.cat([*products, unwritten]).to(output_dtype or rows.dtype)]
+
+
+def _dequantized(rows: Tensor, stack: Tensor, scale: Any, by_token: Any, output: Any) -> Any:
+    require(scale and by_token, "int8 is emulated only with scale and per_token_scale")
+    pairs = (torch.bfloat16, torch.bfloat16), (torch.float32, torch.float16)
+    require((scale[0].dtype, output) in pairs, "scales are bf16 for bf16, and fp32 for fp16")
+    require(scale[0].shape == stack.shape[::2], "the scale must be [E,N]")
+    fits = by_token[0].dtype is torch.float32 and by_token[0].shape == rows.shape[:1]
+    require(fits, "per_token_scale must be fp32 [M]")
+    return rows * by_token[0][:, None], stack * scale[0][:, None].float()
 
 
 @operator(

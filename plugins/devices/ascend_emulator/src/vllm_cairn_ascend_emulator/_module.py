@@ -20,6 +20,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _experts,
     _graphs,
     _projections,
+    _quantized,
     _recording,
     _runtime,
     _streams,

@@ -46,6 +46,8 @@ def _names(owner: object, path: str) -> Iterator[tuple[str, object]]:
 
 
 def _describe(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value)}
     if not isinstance(value, torch.Tensor):
         return value
     return {"shape": value.shape, "stride": value.stride(), "dtype": str(value.dtype)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from vllm_cairn_moe.placement import GroupedProduct, Placement, Shared
 
 __all__ = ["ExpertFormat", "Experts"]
 
+_STACKS = {"w1": "w13", "w3": "w13", "w2": "w2"}
+
 
 class ExpertFormat(ABC):
     """How experts' matrices are stored and multiplied.
@@ -25,12 +28,22 @@ class ExpertFormat(ABC):
     """
 
     @abstractmethod
-    def tensors(self, columns: int) -> Mapping[str, tuple[int, torch.dtype]]:
-        """What a checkpoint has for a matrix, by last name: each row's width, and the dtype."""
+    def tensors(self, columns: int) -> Mapping[str, tuple[int | None, torch.dtype]]:
+        """What a checkpoint may have for a matrix, by last name: each row's width, and the dtype.
+
+        The width is None for one value that belongs to the whole row, and 0 for what is not kept.
+        """
+
+    def stored(self, name: str, tensor: Tensor, columns: int) -> Mapping[str, Tensor] | None:
+        """What to keep of a checkpoint's tensor, of whose matrix a rank holds `columns`.
+
+        None says that the matrix is not quantized. A `ValueError` refuses the checkpoint.
+        """
+        return {name: tensor}
 
     @abstractmethod
     def pack(self, stacks: Mapping[str, Tensor]) -> GroupedProduct:
-        """Take over those tensors, each as [experts, rows, width]."""
+        """Take over those tensors, each as [experts, rows, width] or [experts, rows]."""
 
 
 class _FloatFormat(ExpertFormat):
@@ -63,33 +76,29 @@ class Experts(nn.Module):
     ) -> None:
         nn.Module.__init__(self)
         self.placement = filled(Placement)(count)
-        held = len(self.placement.held)
         inner_width //= self.placement.slicing.size
         self._activation = activation
         self._shards = dict(zip(names, ("w1", "w3", "w2"), strict=True))
-        self._format = _format_of(self, quant_config, prefix)
-        for stack, rows, columns in ("w13", 2 * inner_width, width), ("w2", width, inner_width):
-            for name, (row_width, dtype) in self._format.tensors(columns).items():
-                parameter: Any = nn.Parameter(
-                    torch.empty(held, rows, row_width, dtype=dtype), False
-                )
-                parameter.weight_loader = self._load_shard
-                self.register_parameter(f"{stack}_{name}", parameter)
+        self._sizes = {"w13": (2 * inner_width, width), "w2": (width, inner_width)}
+        self._formats: dict[str, ExpertFormat] = {}
+        self._begun: set[str] = set()
+        for stack in self._sizes:
+            self._allocate(stack, _format_of(self, quant_config, prefix))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
         """Takes "7.up_proj.weight", or all experts at once as "gate_up_proj" and "down_proj"."""
         for name, tensor in weights:
-            if stack := {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}.get(name):
-                self._load_stack(self.get_parameter(stack).data, tensor, stack == "w2_weight")
+            if shards := {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.get(name):
+                self._load_all(shards, tensor)
+                yield f"{_STACKS[shards[0]]}_weight"
             else:
                 expert, projection, last = name.split(".")
                 shard = self._shards[projection]
-                stack = f"{'w2' if shard == 'w2' else 'w13'}_{last}"
-                self._load_shard(self.get_parameter(stack), tensor, name, shard, int(expert))
-            yield stack
+                self._load_one(last, None, tensor, name, shard, int(expert))
+                yield f"{_STACKS[shard]}_{last}"
 
     def process_weights_after_loading(self) -> None:
-        self._widen, self._narrow = (self._pack(stack) for stack in ("w13_", "w2_"))
+        self._widen, self._narrow = map(self._pack, self._sizes)
 
     def forward(
         self, x: Tensor, logits: Tensor, routing: ops.Routing, shared: Shared = None
@@ -104,47 +113,78 @@ class Experts(nn.Module):
     def _run(self, rows: Tensor, counts: Tensor) -> Tensor:
         return self._narrow(self._activation(self._widen(rows, counts)), counts)
 
-    def _pack(self, prefix: str) -> GroupedProduct:
-        names = [
-            name for name, _ in self.named_parameters(recurse=False) if name.startswith(prefix)
-        ]
-        stacks = {name.removeprefix(prefix): self.get_parameter(name).data for name in names}
-        for name in names:
-            delattr(self, name)
-        return self._format.pack(stacks)
+    def _allocate(self, stack: str, form: ExpertFormat) -> None:
+        # A model class looks its parameters up before it loads, so those that stay are reused.
+        old = self._taken(stack) if stack in self._formats else {}
+        self._formats[stack], (rows, columns) = form, self._sizes[stack]
+        for name, (width, dtype) in form.tensors(columns).items():
+            shape = len(self.placement.held), rows, *([] if width is None else [width])
+            if (parameter := old.get(name)) is None:
+                parameter = nn.Parameter(torch.empty(shape, dtype=dtype), False)
+            else:
+                parameter.data = parameter.new_empty(shape, dtype=dtype)
+            vars(parameter)["weight_loader"] = partial(self._load_one, name)
+            self.register_parameter(f"{stack}_{name}", parameter)
 
-    def _load_stack(self, stack: Tensor, tensor: Tensor, narrows: bool) -> None:
+    def _taken(self, stack: str) -> dict[str, Any]:
+        names = self._formats[stack].tensors(self._sizes[stack][1])
+        return {name: self._parameters.pop(f"{stack}_{name}") for name in names}
+
+    def _pack(self, stack: str) -> GroupedProduct:
+        stacks = {name: parameter.data for name, parameter in self._taken(stack).items()}
+        return self._formats[stack].pack(stacks)
+
+    def _load_all(self, shards: tuple[str, ...], tensor: Tensor) -> None:
         held = self.placement.held
         if len(tensor) != self.placement.count:
             raise ValueError(f"it must have {self.placement.count} experts")
-        tensor = tensor[held.start : held.stop]
-        if narrows:
-            self._fill(stack, tensor, 2)
-        else:
-            for place, half in zip(stack.chunk(2, 1), tensor.chunk(2, 1), strict=True):
-                self._fill(place, half, 1)
+        parts = tensor[held.start : held.stop].chunk(len(shards), 1)
+        for shard, part in zip(shards, parts, strict=True):
+            for expert, matrix in enumerate(part):
+                self._store(shard, expert, "weight", matrix)
 
-    def _load_shard(
-        self, stack: Tensor, tensor: Tensor, name: str, shard_id: str, expert_id: int, **_: object
+    def _load_one(
+        self,
+        last: str,
+        _: object,
+        tensor: Tensor,
+        name: str,
+        shard_id: str,
+        expert_id: int,
+        **__: object,
     ) -> bool:
         if expert_id >= self.placement.count:
             raise ValueError(f"the model has {self.placement.count} experts")
-        if expert_id not in self.placement.held:
-            return False
-        matrix = stack.data[expert_id - self.placement.held.start]
-        if shard_id == "w2":
-            self._fill(matrix, tensor, 1)
-        else:
-            self._fill(matrix.chunk(2)[shard_id == "w3"], tensor, 0)
-        return True
+        if held := expert_id in self.placement.held:
+            self._store(shard_id, expert_id - self.placement.held.start, last, tensor)
+        return held
+
+    def _store(self, shard: str, expert: int, last: str, tensor: Tensor) -> None:
+        stack = _STACKS[shard]
+        kept = self._formats[stack].stored(last, tensor, self._sizes[stack][1])
+        if kept is None:
+            if stack in self._begun:
+                raise ValueError("it is not quantized, unlike the matrices beside it")
+            self._allocate(stack, _FloatFormat())
+            kept = {last: tensor}
+        self._begun.add(stack)
+        for name, values in kept.items():
+            place = self.get_parameter(f"{stack}_{name}").data[expert]
+            if shard == "w2":
+                self._fill(place, values, 1)
+            else:
+                self._fill(place.chunk(2)[shard == "w3"], values, 0)
 
     def _fill(self, place: Tensor, tensor: Tensor, split: int) -> None:
-        """Copy this rank's share of the dimension `split`."""
-        whole, ranks = list(place.shape), self.placement.slicing
-        whole[split] *= ranks.size
+        """Copy this rank's share of the dimension `split`, if there is one."""
+        whole, ranks, splits = list(place.shape), self.placement.slicing, split < place.dim()
+        if place.dim() == 1 and tensor.shape == (1,):  # One value for all rows.
+            tensor = tensor.expand(len(place) * (ranks.size if splits else 1))
+        if splits:
+            whole[split] *= ranks.size
         if (whole, place.is_floating_point()) != (list(tensor.shape), tensor.is_floating_point()):
             raise ValueError(f"it must be {whole}, of {place.dtype}")
-        place.copy_(tensor.chunk(ranks.size, split)[ranks.rank])
+        place.copy_(tensor.chunk(ranks.size, split)[ranks.rank] if splits else tensor)
 
 
 def _format_of(layer: Experts, quant_config: Any, prefix: str) -> ExpertFormat:

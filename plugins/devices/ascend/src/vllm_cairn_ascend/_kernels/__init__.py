@@ -6,6 +6,7 @@ from vllm_cairn_ascend._kernels import (
     attention,
     collectives,
     experts,
+    int8,
     latent,
     linear,
     recurrent,
@@ -21,6 +22,7 @@ def kernels_of(device: Device) -> list[Kernel]:
     nz = options.weight_nz_mode == 2
     return [
         *linear.kernels(nz, Prefetcher() if options.weight_prefetch_config.enabled else None),
+        *int8.kernels(nz=options.weight_nz_mode > 0),
         *attention.kernels(device),
         *experts.kernels(nz, options.multistream_overlap_shared_expert),
         *latent.kernels(device, options.enable_mlapo),

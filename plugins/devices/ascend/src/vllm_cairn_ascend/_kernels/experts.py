@@ -14,9 +14,9 @@ from vllm_cairn_ascend._kernels._nz import HALVES, to_nz
 from vllm_cairn_ascend._side_streams import SideStream
 
 _MOST_SCORES = 2048
-_MOST_GROUPS = 1024
-_WIDEST = 65535
-_COUNTS = 1  # The operators' code for rows per expert, as against running totals.
+MOST_GROUPS = 1024
+WIDEST = 65535
+COUNTS = 1  # The operators' code for rows per expert, as against running totals.
 
 
 def kernels(nz: bool, overlap: bool) -> list[Kernel]:
@@ -74,7 +74,7 @@ def _dispatch(x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, 
         chosen,
         active_num=chosen.numel(),
         expert_num=experts,
-        expert_tokens_num_type=_COUNTS,
+        expert_tokens_num_type=COUNTS,
         expert_tokens_num_flag=True,
         active_expert_range=[0, experts],
     )
@@ -89,13 +89,13 @@ def _pack(nz: bool, stack: Tensor) -> Weight:
 
 
 def _takes_experts(stack: Tensor) -> bool:
-    return 1 < len(stack) <= _MOST_GROUPS and max(stack.shape[1:]) <= _WIDEST
+    return 1 < len(stack) <= MOST_GROUPS and max(stack.shape[1:]) <= WIDEST
 
 
 def _multiply(x: Tensor, weight: Weight, counts: Tensor) -> Tensor:
     # One input, split by rows among the matrices of one stack, and one output.
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
-        [x], [weight.data], group_list=counts, split_item=2, group_type=0, group_list_type=_COUNTS
+        [x], [weight.data], group_list=counts, split_item=2, group_type=0, group_list_type=COUNTS
     )
     return products[0]
 

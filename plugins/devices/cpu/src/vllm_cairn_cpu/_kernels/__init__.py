@@ -4,6 +4,7 @@ from vllm_cairn.kernels import Kernel
 from vllm_cairn_cpu._kernels import (
     attention,
     experts,
+    int8,
     kimi,
     latent,
     linear,
@@ -15,5 +16,5 @@ from vllm_cairn_cpu._native import Library
 
 
 def kernels_of(library: Library) -> list[Kernel]:
-    modules = linear, rowwise, attention, latent, recurrent, experts, kimi, sampling
+    modules = linear, int8, rowwise, attention, latent, recurrent, experts, kimi, sampling
     return [kernel for module in modules for kernel in module.kernels(library)]

@@ -7,9 +7,10 @@ from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._memory import allocate_weights
 from vllm_cairn_cpu._native import DTYPES, Field
 
-GROUP, DEPTH = 64, 32
+GROUP, DEPTH, INT8_DEPTH = 64, 32, 64
 FORMAT = "cpu-panels"
-_FP4 = 3
+_QUANTIZED = {torch.uint8: 3, torch.int8: 4}  # kFp4 and kInt8.
+_NO_SCALING = None, None, 1, 0.0, 0.0
 # A large matrix is packed in slices, so that no third copy of it ever exists.
 _ROWS_AT_ONCE = 64 * GROUP
 
@@ -25,20 +26,32 @@ def is_packed(x: torch.Tensor, weight: Weight, *_: object) -> bool:
 def pack(matrices: torch.Tensor, lanes: int) -> Weight:
     """One [rows, columns] matrix, or a stack of them."""
     rows, columns = matrices.shape[-2:]
-    stack = matrices if matrices.dim() == 3 else matrices[None]
-    slices = [piece for matrix in stack for piece in matrix.split(_ROWS_AT_ONCE)]
     dtype = matrices.dtype
-    if dtype is torch.float32 and all(torch.equal(s.bfloat16().float(), s) for s in slices):
+    if dtype is torch.float32 and all(
+        torch.equal(piece.bfloat16().float(), piece) for piece in _slices(matrices)
+    ):
         dtype = torch.bfloat16
-    depth = columns + -columns % DEPTH
+    packed = _panels(matrices, dtype, DEPTH, lanes, run=2 if dtype is torch.bfloat16 else 1)
+    return Weight(packed, rows, columns, matrices.dtype, FORMAT)
+
+
+def _slices(matrices: torch.Tensor) -> list[torch.Tensor]:
+    stack = matrices if matrices.dim() == 3 else matrices[None]
+    return [piece for matrix in stack for piece in matrix.split(_ROWS_AT_ONCE)]
+
+
+def _panels(
+    matrices: torch.Tensor, dtype: torch.dtype, step: int, lanes: int, run: int
+) -> torch.Tensor:
+    slices, columns = _slices(matrices), matrices.shape[-1]
+    depth = columns + -columns % step
     sizes = [(len(piece) + -len(piece) % GROUP) * depth for piece in slices]
     packed = allocate_weights(sum(sizes) * dtype.itemsize).view(dtype)
-    run = 2 if dtype is torch.bfloat16 else 1
     for source, target in zip(slices, packed.split(sizes), strict=True):
         padded = functional.pad(source, (0, depth - columns, 0, -len(source) % GROUP))
         panels = padded.reshape(-1, 2 * lanes, depth // run, run).transpose(1, 2)
         target.view(panels.shape).copy_(panels)
-    return Weight(packed, rows, columns, matrices.dtype, FORMAT)
+    return packed
 
 
 def pack_fp4(codes: torch.Tensor, scales: torch.Tensor, lanes: int) -> torch.Tensor:
@@ -53,17 +66,28 @@ def pack_fp4(codes: torch.Tensor, scales: torch.Tensor, lanes: int) -> torch.Ten
     return packed
 
 
+def pack_int8(codes: torch.Tensor, lanes: int, run: int) -> torch.Tensor:
+    """One int8 matrix, or a stack of them."""
+    return _panels(codes, torch.int8, INT8_DEPTH, lanes, run).bitwise_xor_(-128)
+
+
 def product(
-    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, out: torch.Tensor, stride: int
+    x: torch.Tensor,
+    weight: Weight,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    stride: int,
+    scaling: tuple[Field, ...] = _NO_SCALING,
 ) -> tuple[Field, ...]:
     """The fields of a Product. A row of `out` starts every `stride` elements."""
     if x.shape[-1] != weight.columns:
         raise ValueError(f"A weight of {weight.columns} columns got {tuple(x.shape)} as input.")
-    stored = _FP4 if weight.data.dtype is torch.uint8 else DTYPES[weight.data.dtype]
+    stored = _QUANTIZED.get(weight.data.dtype) or DTYPES[weight.data.dtype]
     return (
         *(x, DTYPES[x.dtype], x.stride(0)),
         *(weight.data, stored, weight.rows, weight.columns, bias),
         *(out, DTYPES[out.dtype], stride),
+        *scaling,
     )
 
 

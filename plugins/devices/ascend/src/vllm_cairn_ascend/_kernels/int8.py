@@ -1,0 +1,104 @@
+"""W8A8: quantizing the inputs, and the quantized products."""
+
+from functools import cache, partial
+from typing import Any
+
+import attrs
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_cairn.kernels import Kernel
+from vllm_cairn_ascend._kernels._nz import HALVES, to_nz
+from vllm_cairn_ascend._kernels.experts import COUNTS, MOST_GROUPS, WIDEST
+
+_FORMAT = "ascend"
+
+
+@attrs.frozen
+class _Packed:
+    matrices: Tensor  # [inputs, outputs], or a stack of them.
+    mixer: Tensor | None
+    static: tuple[Tensor, Tensor] | None  # The scale and the offset of each input.
+
+
+def kernels(nz: bool) -> list[Kernel]:
+    def is_packed(x: Tensor, weight: Any, *_: object) -> bool:
+        return bool(weight.format == _FORMAT)
+
+    mixers = cache(_mixer)
+    return [
+        Kernel("pack_int8", "ascend", partial(_pack, nz, mixers), _takes),
+        Kernel("int8_linear", "ascend", _linear, is_packed),
+        Kernel("int8_grouped_linear", "ascend", _grouped, is_packed),
+        Kernel("int8_embed", "ascend", _embed, is_packed),
+    ]
+
+
+def _takes(weight: Any, embeds: bool) -> bool:
+    stacked = weight.codes.dim() == 3
+    fits = not stacked or (1 < len(weight.codes) <= MOST_GROUPS and weight.rows <= WIDEST)
+    return bool(fits and weight.columns <= WIDEST and weight.dtype in HALVES)
+
+
+def _mixer(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    signs = [[(-1) ** (i & j).bit_count() for i in range(width)] for j in range(width)]
+    return (torch.tensor(signs, device="cpu") / width).to(dtype).to(device)
+
+
+def _pack(nz: bool, mixers: Any, weight: Any, embeds: bool) -> Any:
+    matrices, scales = weight.codes.mT, weight.scales
+    # A table's rows are looked up, and a long vocabulary cannot be the last dimension in memory.
+    if not embeds and weight.rows <= WIDEST:
+        matrices = to_nz(matrices) if nz else matrices.contiguous()
+    mixer = mixers(weight.mixing, weight.dtype, scales.device) if weight.mixing > 1 else None
+    static = None
+    if weight.input_scale is not None:
+        each = partial(scales.new_full, (weight.columns,))
+        static = each(weight.input_scale), each(weight.input_offset, dtype=torch.int32)
+    if matrices.dim() == 3:  # The grouped product has no fp32 scales for a bf16 output.
+        scales = scales.bfloat16() if weight.dtype is torch.bfloat16 else scales
+    packed = _Packed(matrices, mixer, static)
+    return attrs.evolve(weight, codes=packed, scales=scales, format=_FORMAT)
+
+
+def _mixed(x: Tensor, packed: _Packed) -> Tensor:
+    if packed.mixer is None:
+        return x
+    return (x.reshape(-1, len(packed.mixer)) @ packed.mixer).view(x.shape)
+
+
+def _linear(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    packed = weight.codes
+    rows = _mixed(x.reshape(-1, weight.columns).to(weight.dtype), packed)
+    multiply = partial(torch_npu.npu_quant_matmul, output_dtype=weight.dtype)
+    if packed.static:  # The operator takes one bias, so a float one is added afterwards.
+        codes = torch_npu.npu_quantize(rows, *packed.static, torch.qint8)
+        out = multiply(codes, packed.matrices, weight.scales, bias=weight.offsets)
+        out = out if bias is None else out + bias
+    else:
+        codes, own = torch_npu.npu_dynamic_quant(rows)
+        out = multiply(codes, packed.matrices, weight.scales, pertoken_scale=own, bias=bias)
+    result: Tensor = out.view(*x.shape[:-1], weight.rows).to(dtype)
+    return result
+
+
+def _grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
+    codes, own = torch_npu.npu_dynamic_quant(_mixed(x, weight.codes))
+    products: list[Tensor] = torch_npu.npu_grouped_matmul(
+        [codes],
+        [weight.codes.matrices],
+        scale=[weight.scales],
+        per_token_scale=[own],
+        group_list=counts,
+        split_item=2,
+        group_type=0,
+        group_list_type=COUNTS,
+        output_dtype=x.dtype,
+    )
+    return products[0]
+
+
+def _embed(tokens: Tensor, weight: Any) -> Tensor:
+    rows = weight.codes.matrices.T[tokens] * weight.scales[tokens].unsqueeze(-1)
+    return _mixed(rows.to(weight.dtype), weight.codes)

@@ -1,0 +1,78 @@
+// Exact sums of products of bytes, in 32 bits.
+//
+// x86's vpmaddubsw is not used, because it saturates at 16 bits. The vectors are Floats only
+// in name, as those of the tiles are: with casts between them, the compiler spills the sums.
+#pragma once
+
+#include "simd.h"
+
+#if defined(__AVX512F__) && CAIRN_LANES == 16 || defined(__AVX2__) && CAIRN_LANES == 8
+#define CAIRN_SHORT_PAIRS
+#include <cpuid.h>
+#endif
+
+namespace cairn {
+
+// A compiler that lacks this header may come with an assembler that lacks the 256-bit instruction.
+#if defined(CAIRN_SHORT_PAIRS) && (CAIRN_LANES == 16 || __has_include(<avxvnniintrin.h>))
+
+// Whether the processor has VNNI, at the width of this build.
+inline bool multiplies_byte_quads() {
+  static const bool has = [] {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+    __get_cpuid_count(7, kLanes == 16 ? 0 : 1, &a, &b, &c, &d);
+    return (kLanes == 16 ? c >> 11 : a >> 4) & 1;
+  }();
+  return has;
+}
+
+// In each word: sum + four unsigned bytes of `a` times four signed ones of `b`.
+CAIRN_INLINE Floats add_quads(Floats sum, Floats a, Floats b) {
+#if CAIRN_LANES == 16
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#endif
+  return sum;
+}
+
+#else
+
+#ifdef CAIRN_SHORT_PAIRS
+inline bool multiplies_byte_quads() { return false; }
+#else
+inline bool multiplies_byte_quads() { return true; }
+#endif
+
+CAIRN_INLINE Floats add_quads(Floats sum, Floats a, Floats b) {
+  Ints total = (Ints)sum;
+  for (int shift = 0; shift < 32; shift += 8)
+    total += ((Ints)a >> shift & 255) * ((Ints)((Words)b << (24 - shift)) >> 24);
+  return (Floats)total;
+}
+
+#endif
+
+#ifdef CAIRN_SHORT_PAIRS
+
+// The same for two int16. Unless volatile, the sums would be regrouped, and spilled.
+CAIRN_INLINE Floats add_pairs(Floats sum, Floats a, Floats b) {
+  Ints products;
+  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(products)
+               : "v"(a), "v"(b));
+  return sum;
+}
+
+// 2 * kLanes unsigned bytes as int16.
+CAIRN_INLINE Floats widen_pairs(const void* bytes) {
+#if CAIRN_LANES == 16
+  return (Floats)_mm512_cvtepu8_epi16(read<__m256i>(bytes));
+#else
+  return (Floats)_mm256_cvtepu8_epi16(read<__m128i>(bytes));
+#endif
+}
+
+#endif
+
+}  // namespace cairn

@@ -1,0 +1,211 @@
+// The walk over a packed matrix that all its formats share.
+//
+// A Format has:
+//   Element                  what a column holds for one step in k
+//   Note                     what `pack_row` learns of a row, for the finisher
+//   depth, panel_bytes       the steps in k, which are a multiple of kLanes, and a panel's size
+//   is_direct()              whether `elements` gives a panel as it is stored
+//   elements(panel)          the panel as Elements
+//   pack_row(x, to, height)  makes one word of each step: kLanes of them every kLanes * height
+//   weights_at, add_product  one step of the sums
+//   finisher(column, left)   a function of those columns' sums and a Note, for the results
+#pragma once
+
+#include "products.h"
+
+namespace cairn {
+
+// The rows that pass over a panel while it is in cache should themselves stay in L2.
+constexpr i64 kRowBlockBytes = 256 << 10;
+
+// Weights that will be needed soon: `lines` cache lines are asked for at each step of kLanes in k.
+struct Ahead {
+  const char* next;
+  i64 lines;
+};
+
+// sums[Panels][Rows][kPanel] = x * w, for panels that are `stride` apart.
+// x is [k / kLanes][Rows][kLanes].
+template <int Rows, int Panels, class Format, class W = typename Format::Element>
+__attribute__((noinline)) void multiply(const float* x, const W* w, i64 stride, i64 depth,
+                                        Ahead ahead, float* sums) {
+  Floats sum[Panels][Rows][2] = {};
+  for (const W* end = w + depth * kPanel; w < end; w += kLanes * kPanel, x += Rows * kLanes) {
+    for (i64 line = 0; line < ahead.lines; ++line, ahead.next += 64)
+      __builtin_prefetch(ahead.next, 0, 2);
+#pragma GCC unroll 16
+    for (int k = 0; k < kLanes; ++k) {
+      // Or the compiler keeps a bf16 pair's word for the next k, and runs out of registers.
+      asm("" : "+r"(w));
+#pragma GCC unroll 4
+      for (int panel = 0; panel < Panels; ++panel) {
+        const Floats low = Format::weights_at(w + panel * stride, k, 0);
+        const Floats high = Format::weights_at(w + panel * stride, k, 1);
+#pragma GCC unroll 12
+        for (int row = 0; row < Rows; ++row) {
+          const Floats input = (Floats)(read<std::uint32_t>(x + row * kLanes + k) + Words{});
+          sum[panel][row][0] = Format::add_product(input, low, sum[panel][row][0]);
+          sum[panel][row][1] = Format::add_product(input, high, sum[panel][row][1]);
+        }
+      }
+    }
+  }
+#pragma GCC unroll 24
+  for (int part = 0; part < Panels * Rows * 2; ++part)
+    store(sums + part * kLanes, sum[part / 2 / Rows][part / 2 % Rows][part % 2]);
+}
+
+// A part's rows are cut into tiles of nearly equal height, so that none is left with one or two.
+struct Job : Part {
+  i64 tiles, blocks;
+  i64 first_row, first_tile, first_task;  // Counted over all jobs.
+
+  i64 start(i64 tile) const { return rows * tile / tiles; }
+  i64 height(i64 tile) const { return start(tile + 1) - start(tile); }
+};
+
+template <class Format>
+class Multiplier {
+ public:
+  Multiplier(const Product& a, const Format& format, const Part* parts, i64 count)
+      : a_(a),
+        format_(format),
+        depth_(format.depth),
+        panels_(round_up(a.columns, kGroup) / kPanel),
+        jobs_(planned()) {
+    const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kTileRows * depth_));
+    i64 rows = 0;
+    jobs_.clear();
+    for (const Part* part = parts; part < parts + count; ++part) {
+      if (part->rows == 0) continue;
+      const i64 tiles = divide_up(part->rows, kTileRows),
+                blocks = divide_up(tiles, tiles_per_block);
+      jobs_.push_back({*part, tiles, blocks, rows, tiles_, tasks_});
+      rows += part->rows;
+      tiles_ += tiles;
+      tasks_ +=
+          is_few(*part) ? panels_ / streams(part->rows) : blocks * divide_up(a.columns, kPanel);
+    }
+    static thread_local Scratch scratch;
+    packed_ = scratch.reserve(rows * depth_);
+    static thread_local std::vector<Note> notes;
+    notes.resize(rows);
+    notes_ = notes.data();
+  }
+
+  void run() const {
+    parallel_rows(tiles_, kTileRows * depth_, [&](i64 tile) {
+      const Job& job = job_of(tile, &Job::first_tile);
+      pack_tile(job, tile - job.first_tile);
+    });
+    parallel_for(tasks_, [&](i64 task) {
+      const Job& job = job_of(task, &Job::first_task);
+      if (!is_few(job))
+        multiply_many(job, task - job.first_task);
+      else if (job.rows == 1)
+        multiply_few<1>(job, task - job.first_task);
+      else
+        multiply_few<2>(job, task - job.first_task);
+    });
+  }
+
+ private:
+  using W = typename Format::Element;
+  using Note = typename Format::Note;
+
+  static constexpr int streams(i64 rows) {
+    return std::min(kGroup / kPanel, kTileRows / rows > 3 ? 4 : 2);
+  }
+
+  static std::vector<Job>& planned() {
+    static thread_local std::vector<Job> jobs;
+    return jobs;
+  }
+
+  bool is_few(const Part& part) const { return part.rows <= 2 && format_.is_direct(); }
+
+  const Job& job_of(i64 index, i64 Job::* first) const {
+    return *std::partition_point(jobs_.rbegin(), jobs_.rend(),
+                                 [&](const Job& job) { return job.*first > index; });
+  }
+
+  const char* panel_of(const Job& job, i64 panel) const {
+    return (const char*)a_.weight + (job.matrix * panels_ + panel) * format_.panel_bytes;
+  }
+
+  float* inputs_of(const Job& job, i64 row) const {
+    return packed_ + (job.first_row + row) * depth_;
+  }
+
+  void pack_tile(const Job& job, i64 tile) const {
+    const i64 first = job.start(tile), height = job.height(tile);
+    with_type(a_.x_type, [&](auto element) {
+      for (i64 row = 0; row < height; ++row) {
+        const auto* x = (const decltype(element)*)a_.x + job.x_offset + (first + row) * a_.x_stride;
+        notes_[job.first_row + first + row] =
+            format_.pack_row(x, inputs_of(job, first) + row * kLanes, height);
+      }
+    });
+  }
+
+  void store_tile(const Job& job, const float* sums, i64 first, i64 height, i64 column) const {
+    const Note* notes = notes_ + job.first_row + first;
+    for (i64 at = column; at < std::min(a_.columns, column + kPanel); at += kLanes) {
+      const i64 left = a_.columns - at;
+      const auto finished = format_.finisher(job.matrix * a_.columns + at, left);
+      Floats bias = {};
+      if (a_.bias)
+        with_type(a_.x_type, [&](auto e) { bias = load((const decltype(e)*)a_.bias + at, left); });
+      with_type(a_.out_type, [&](auto element) {
+        auto* out = (decltype(element)*)a_.out + job.out_offset + first * a_.out_stride + at;
+        for (i64 row = 0; row < height; ++row) {
+          const Floats sum = load(sums + row * kPanel + at - column);
+          store(out + row * a_.out_stride, finished(sum, notes[row]) + bias, left);
+        }
+      });
+    }
+  }
+
+  // For one or two rows, which only wait for memory. A task reads several distant panels at once,
+  // and the next task goes on where each ended: the hardware prefetches such streams best.
+  template <int Rows>
+  void multiply_few(const Job& job, i64 task) const {
+    constexpr int kStreams = streams(Rows);
+    const i64 apart = panels_ / kStreams;
+    alignas(64) float sums[kStreams][Rows * kPanel];
+    multiply<Rows, kStreams, Format>(inputs_of(job, 0), (const W*)panel_of(job, task),
+                                     apart * depth_ * kPanel, depth_, Ahead{}, sums[0]);
+    for (int stream = 0; stream < kStreams; ++stream)
+      store_tile(job, sums[stream], 0, Rows, (task + stream * apart) * kPanel);
+  }
+
+  // For more rows. A task passes a block of them over one panel, and meanwhile fetches the next.
+  void multiply_many(const Job& job, i64 task) const {
+    const i64 panels = divide_up(a_.columns, kPanel), block = task / panels, panel = task % panels;
+    const i64 last_tile = job.tiles * (block + 1) / job.blocks, steps = depth_ / kLanes;
+    const W* weights = format_.elements(panel_of(job, panel));
+    const char* next = panel_of(job, panel + 1);
+    i64 lines_left = format_.panel_bytes / 64;
+    for (i64 tile = job.tiles * block / job.blocks; tile < last_tile; ++tile) {
+      const i64 first = job.start(tile), height = job.height(tile);
+      const Ahead ahead{next, divide_up(std::max<i64>(0, lines_left), (last_tile - tile) * steps)};
+      next += ahead.lines * steps * 64;
+      lines_left -= ahead.lines * steps;
+      alignas(64) float sums[kTileRows * kPanel];
+      with_count<kTileRows>(height, [&](auto rows) {
+        multiply<rows, 1, Format>(inputs_of(job, first), weights, 0, depth_, ahead, sums);
+      });
+      store_tile(job, sums, first, height, panel * kPanel);
+    }
+  }
+
+  const Product& a_;
+  const Format format_;
+  const i64 depth_, panels_;
+  std::vector<Job>& jobs_;
+  i64 tiles_ = 0, tasks_ = 0;
+  float* packed_;
+  Note* notes_;
+};
+
+}  // namespace cairn

@@ -1,0 +1,48 @@
+"""The experts' int8 format."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from vllm_cairn_moe.experts import ExpertFormat
+from vllm_cairn_moe.placement import GroupedProduct
+from vllm_cairn_w8a8 import ops
+from vllm_cairn_w8a8._stored import COMPANIONS, WEIGHT_OFFSETS, require_symmetric, scales_of
+
+
+class Int8Experts(ExpertFormat):
+    """If it `quantizes`, the checkpoint has floats."""
+
+    def __init__(self, quantizes: bool) -> None:
+        self._quantizes = quantizes
+        self._dtype = torch.get_default_dtype()
+
+    def tensors(self, columns: int) -> Mapping[str, tuple[int | None, torch.dtype]]:
+        kept = {"weight": (columns, torch.int8), "weight_scale": (None, torch.float32)}
+        return dict.fromkeys(COMPANIONS, (0, torch.float32)) | kept
+
+    def stored(self, name: str, tensor: Tensor, columns: int) -> Mapping[str, Tensor] | None:
+        if name in WEIGHT_OFFSETS:
+            require_symmetric(tensor)
+            return {}
+        if name == "weight_scale":
+            return {name: scales_of(tensor).flatten()}
+        if name != "weight":
+            raise ValueError("it is of static W8A8, and experts must be quantized dynamically")
+        if not tensor.is_floating_point():
+            return {name: tensor}
+        if not self._quantizes:
+            return None
+        codes, scales = ops.quantized(tensor, self._mixing(columns))
+        return {name: codes, "weight_scale": scales}
+
+    def pack(self, stacks: Mapping[str, Tensor]) -> GroupedProduct:
+        codes, scales = stacks["weight"], stacks["weight_scale"]
+        _, rows, columns = codes.shape
+        plain = ops.Int8Weight(codes, scales, rows, columns, self._dtype, self._mixing(columns))
+        weight = ops.pack_int8(plain, False)
+        return lambda x, counts: ops.int8_grouped_linear(x, weight, counts)
+
+    def _mixing(self, columns: int) -> int:
+        return ops.mixing_for(columns) if self._quantizes else 1
