@@ -64,7 +64,7 @@ class CompressedTensors(_Method):
     name = "compressed-tensors"
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.config = config or {}
 
     @classmethod
