@@ -35,6 +35,7 @@ def test_a_misspelt_option(tiny_llama):
     assert "'cpu_treads', which no plugin in use reads. Did you mean 'cpu_threads'?" in message
 
 
+@pytest.mark.slow
 def test_a_cache_too_small_for_the_context(tiny_llama):
     message = last_words(tiny_llama, "--kv-cache-memory-bytes", "20000")
     assert "one request of 512 tokens needs" in message

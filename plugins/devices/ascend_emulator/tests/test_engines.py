@@ -169,6 +169,7 @@ def test_sampling_parameters(wide_heads):
 
 
 @pytest.mark.parametrize("mode", ["NONE", "FULL", "PIECEWISE"])
+@pytest.mark.slow
 def test_nz_weights_and_prefetch(wide_heads, mode):
     options = {"weight_nz_mode": 2, "weight_prefetch_config": {"enabled": True}}
     arguments = {"dtype": "float16", "additional_config": options}
@@ -250,6 +251,7 @@ def test_a_tutorials_command_line_serves_profiles_and_exits_cleanly(wide_heads, 
     assert "Segfault" not in output
 
 
+@pytest.mark.slow
 def test_cairn_check_passes_and_exits_cleanly():
     program = "import sys; from vllm_cairn._cli import main; sys.exit(main(['check']))"
     table = subprocess.check_output([sys.executable, "-c", program], text=True)
