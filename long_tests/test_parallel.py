@@ -72,7 +72,7 @@ def test_k3_cut_at_every_layer(model, monkeypatch, cuts):
     ("name", "layout"), [("qwen3_5_text", "PP2+PCP2"), ("deepseek_v3", "TP2+DCP2+SP+EP")]
 )
 def test_preemption_under_synchronous_scheduling(model, name, layout):
-    blocks = {"num_gpu_blocks_override": 6} if "DCP" in layout else {}
+    blocks = {"block_size": 16} if "DCP" in layout else {}  # Two ranks' blocks make one.
     check_architecture(*model(name), **arguments_for(layout), **blocks, async_scheduling=False)
 
 
