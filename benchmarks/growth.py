@@ -32,7 +32,7 @@ def tensor_bytes(_: object) -> Counter[torch.dtype]:
 
 def print_memory(model: str) -> None:
     """Of every tensor in the process. The cache and the batch are too small to matter."""
-    small: dict[str, Any] = {"max_model_len": 16, "max_num_seqs": 1, "num_gpu_blocks_override": 2}
+    small: dict[str, Any] = {"max_model_len": 32, "max_num_seqs": 1, "num_gpu_blocks_override": 2}
     for method in None, "w8a8":
         with engine(model, dtype="auto", quantization=method, enforce_eager=True, **small) as llm:
             sizes = llm.collective_rpc(tensor_bytes)[0]
