@@ -42,7 +42,7 @@ CAIRN_INLINE void mix(Floats* values, i64 width) {
   }
 }
 
-// `Run` neighbours in k make a word: four bytes, or two int16.
+// A step takes `Run` inputs: four neighbours as bytes, or the even or odd two of them as int16.
 template <int Run>
 struct Int8Format {
   using Element = std::array<std::uint8_t, Run>;
@@ -88,7 +88,13 @@ struct Int8Format {
       const Floats low = larger(load(row + k) / scale + offset, splat(-128));
       // After this sum, the nearest integer sits in the low bits of the mantissa.
       const Ints codes = (Ints)((low < 127.0f ? low : splat(127)) + 0x1.8p23f) - 0x4b400000;
-      const Narrow narrow = __builtin_convertvector(codes, Narrow);
+      Ints paired = codes;
+      if constexpr (Run == 2) {
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kLanes; ++lane)
+          paired[lane] = codes[(lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1];
+      }
+      const Narrow narrow = __builtin_convertvector(paired, Narrow);
       const i64 word = k / Run;
       std::memcpy(to + word / kLanes * kLanes * height + word % kLanes, &narrow, sizeof narrow);
       total += codes;
@@ -99,11 +105,11 @@ struct Int8Format {
   }
 
   static CAIRN_INLINE Floats weights_at(const Element* panel, int k, int half) {
-    const Element* from = panel + k * kPanel + half * kLanes;
+    const Floats quads = read<Floats>((const float*)panel + k * Run / 4 * kPanel + half * kLanes);
 #ifdef CAIRN_SHORT_PAIRS
-    if constexpr (Run == 2) return widen_pairs(from);
+    if constexpr (Run == 2) return every_other(quads, k % 2);
 #endif
-    return read<Floats>(from);
+    return quads;
   }
 
   static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
@@ -111,6 +117,11 @@ struct Int8Format {
     if constexpr (Run == 2) return add_pairs(sum, weights, input);
 #endif
     return add_quads(sum, weights, input);
+  }
+
+  void announce(i64 column) const {
+    __builtin_prefetch(scaling.scales + column);
+    __builtin_prefetch(scaling.scales + column + kPanel - 1);
   }
 
   auto finisher(i64 column, i64 left) const {
@@ -127,8 +138,6 @@ struct Int8Format {
   const i64 width, depth, panel_bytes;
 };
 
-i64 run_length() { return multiplies_byte_quads() ? 4 : 2; }
-
 struct Int8Embed {
   const i64* tokens;
   const std::uint8_t* weight;
@@ -139,14 +148,14 @@ struct Int8Embed {
 };
 
 void int8_embed(const Int8Embed& a) {
-  const i64 depth = round_up(a.width, kInt8Depth), run = run_length();
+  const i64 depth = round_up(a.width, kInt8Depth);
   parallel_rows(a.count, 16 * a.width, [&](i64 row) {
     const i64 token = std::clamp<i64>(a.tokens[row], 0, a.vocabulary - 1);
-    const std::uint8_t* bytes = a.weight + token / kPanel * kPanel * depth + token % kPanel * run;
+    const std::uint8_t* bytes = a.weight + token / kPanel * kPanel * depth + token % kPanel * 4;
     for (i64 k = 0; k < a.width; k += kInt8Depth) {
       Floats values[kInt8Depth / kLanes];
       for (i64 at = 0; at < kInt8Depth; ++at) {
-        const int code = bytes[(k + (at & -run)) * kPanel + (at & (run - 1))] - 128;
+        const int code = bytes[(k + at / 4 * 4) * kPanel + at % 4] - 128;
         values[at / kLanes][at % kLanes] = code * a.scaling.scales[token];
       }
       mix(values, a.scaling.mixing);
@@ -167,8 +176,6 @@ void multiply_int8_parts(const Product& a, const Part* parts, i64 count) {
 #endif
   Multiplier(a, Int8Format<4>(a), parts, count).run();
 }
-
-CAIRN_EXPORT i64 cairn_int8_run() { return run_length(); }
 
 CAIRN_KERNEL(int8_embed, Int8Embed)
 

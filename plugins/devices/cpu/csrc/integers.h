@@ -64,13 +64,10 @@ CAIRN_INLINE Floats add_pairs(Floats sum, Floats a, Floats b) {
   return sum;
 }
 
-// 2 * kLanes unsigned bytes as int16.
-CAIRN_INLINE Floats widen_pairs(const void* bytes) {
-#if CAIRN_LANES == 16
-  return (Floats)_mm512_cvtepu8_epi16(read<__m256i>(bytes));
-#else
-  return (Floats)_mm256_cvtepu8_epi16(read<__m128i>(bytes));
-#endif
+// The even or the odd ones of unsigned bytes, as int16.
+CAIRN_INLINE Floats every_other(Floats bytes, bool odd) {
+  typedef std::uint16_t Halves __attribute__((vector_size(4 * kLanes)));
+  return (Floats)(odd ? (Halves)bytes >> 8 : (Halves)bytes & 255);
 }
 
 #endif

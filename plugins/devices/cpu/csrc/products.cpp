@@ -80,6 +80,8 @@ struct FloatFormat {
     return fused(input, weights, sum);
   }
 
+  void announce(i64) const {}
+
   auto finisher(i64, i64) const {
     return [](Floats sum, Note) { return sum; };
   }

@@ -3,7 +3,7 @@
 // A weight is stored as panels of kPanel output columns, with k padded to kDepth and the columns to
 // kGroup. A panel is [k][column]. In bf16 it is [k / 2][column][2], so that a word holds two
 // neighbours in k. In MXFP4 a byte holds them, and the panel ends in its [k / 32][column] scales.
-// In int8 it is [k / run][column][run], with k padded to kInt8Depth and 128 added to each byte.
+// In int8 it is [k / 4][column][4], with k padded to kInt8Depth and 128 added to each byte.
 //
 // Every output is summed in fp32 or int32 in order of k, whatever the number of rows or threads. A
 // row's result therefore does not depend on the batch that it is in.

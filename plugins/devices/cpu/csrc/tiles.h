@@ -8,6 +8,7 @@
 //   elements(panel)          the panel as Elements
 //   pack_row(x, to, height)  makes one word of each step: kLanes of them every kLanes * height
 //   weights_at, add_product  one step of the sums
+//   announce(column)         starts fetching what a panel's finisher will read
 //   finisher(column, left)   a function of those columns' sums and a Note, for the results
 #pragma once
 
@@ -35,7 +36,7 @@ __attribute__((noinline)) void multiply(const float* x, const W* w, i64 stride, 
       __builtin_prefetch(ahead.next, 0, 2);
 #pragma GCC unroll 16
     for (int k = 0; k < kLanes; ++k) {
-      // Or the compiler keeps a bf16 pair's word for the next k, and runs out of registers.
+      // Or the compiler keeps a word of weights for the next k, and runs out of registers.
       asm("" : "+r"(w));
 #pragma GCC unroll 4
       for (int panel = 0; panel < Panels; ++panel) {
@@ -172,6 +173,8 @@ class Multiplier {
   void multiply_few(const Job& job, i64 task) const {
     constexpr int kStreams = streams(Rows);
     const i64 apart = panels_ / kStreams;
+    for (int stream = 0; stream < kStreams; ++stream)
+      format_.announce(job.matrix * a_.columns + (task + stream * apart) * kPanel);
     alignas(64) float sums[kStreams][Rows * kPanel];
     multiply<Rows, kStreams, Format>(inputs_of(job, 0), (const W*)panel_of(job, task),
                                      apart * depth_ * kPanel, depth_, Ahead{}, sums[0]);
@@ -184,6 +187,7 @@ class Multiplier {
     const i64 panels = divide_up(a_.columns, kPanel), block = task / panels, panel = task % panels;
     const i64 last_tile = job.tiles * (block + 1) / job.blocks, steps = depth_ / kLanes;
     const W* weights = format_.elements(panel_of(job, panel));
+    format_.announce(job.matrix * a_.columns + panel * kPanel);
     const char* next = panel_of(job, panel + 1);
     i64 lines_left = format_.panel_bytes / 64;
     for (i64 tile = job.tiles * block / job.blocks; tile < last_tile; ++tile) {

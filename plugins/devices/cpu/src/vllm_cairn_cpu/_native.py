@@ -38,7 +38,6 @@ class Library:
         self._library.cairn_replay.argtypes = ctypes.c_void_p, ctypes.c_int64
         self._kernels: dict[str, tuple[Any, struct.Struct]] = {}
         self.lanes = self._constant("cairn_lanes")
-        self.int8_run: int = self._library.cairn_int8_run()
 
     def launch(self, name: str, *fields: Field) -> None:
         """Run a kernel. `fields` are those of its C++ struct, with a tensor for each pointer."""

@@ -66,9 +66,9 @@ def pack_fp4(codes: torch.Tensor, scales: torch.Tensor, lanes: int) -> torch.Ten
     return packed
 
 
-def pack_int8(codes: torch.Tensor, lanes: int, run: int) -> torch.Tensor:
+def pack_int8(codes: torch.Tensor, lanes: int) -> torch.Tensor:
     """One int8 matrix, or a stack of them."""
-    return _panels(codes, torch.int8, INT8_DEPTH, lanes, run).bitwise_xor_(-128)
+    return _panels(codes, torch.int8, INT8_DEPTH, lanes, run=4).bitwise_xor_(-128)
 
 
 def product(

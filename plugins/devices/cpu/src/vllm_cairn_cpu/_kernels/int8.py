@@ -16,7 +16,7 @@ _MOST_COLUMNS = 65536  # With more, a sum could leave 32 bits.
 
 def kernels(library: Library) -> list[Kernel]:
     def pack(weight: Any, embeds: bool) -> Any:
-        panels = _panels.pack_int8(weight.codes, library.lanes, library.int8_run)
+        panels = _panels.pack_int8(weight.codes, library.lanes)
         return attrs.evolve(weight, codes=panels, format=_panels.FORMAT)
 
     def linear(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
