@@ -15,7 +15,7 @@ from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_paged._layer import PagedAttention
 from vllm_cairn_testkit.devices import plain_device
 
-SCHEDULER_BLOCK = 32
+SCHEDULER_BLOCK, BLOCKS_PER_TEXT, TEXTS = 32, 72, 3
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -26,9 +26,10 @@ def implementation(request):
 
 def layer_with_poisoned_cache(shape):
     """Anything read that was not written shows as NaN."""
-    index = PageIndex(plain_device(4, 1024, 512), 0, SCHEDULER_BLOCK, 16)
-    keys = torch.full((130, shape.kv_heads, shape.key_width, 16), torch.nan, dtype=shape.dtype)
-    values = torch.full((130, shape.kv_heads, 16, shape.value_width), torch.nan, dtype=shape.dtype)
+    index = PageIndex(plain_device(4, 2304, 2304), 0, SCHEDULER_BLOCK, 16)
+    size = 2 * (1 + TEXTS * BLOCKS_PER_TEXT), shape.kv_heads
+    keys = torch.full((*size, shape.key_width, 16), torch.nan, dtype=shape.dtype)
+    values = torch.full((*size, 16, shape.value_width), torch.nan, dtype=shape.dtype)
     layer = PagedAttention(shape)
     layer.cache = PagedCache(keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3), index)
     return layer
@@ -46,8 +47,8 @@ def make_text(shape, length):
 def run(shape, texts, steps):
     """Each step has a token count for each text. Returns the output for each whole text."""
     layer = layer_with_poisoned_cache(shape)
-    free = random.Random(0).sample(range(1, 65), 64)
-    tables = [free[16 * number : 16 * number + 16] for number in range(len(texts))]
+    free = random.Random(0).sample(range(1, 1 + TEXTS * BLOCKS_PER_TEXT), TEXTS * BLOCKS_PER_TEXT)
+    tables = [free[number::TEXTS] for number in range(len(texts))]
     done, outputs = [0] * len(texts), [[] for _ in texts]
     for counts in steps:
         live = [number for number, count in enumerate(counts) if count]
@@ -113,3 +114,15 @@ def test_the_kernel_gives_the_same_bits_however_a_text_is_chunked(window):
     (whole,) = run(shape, texts, [(200,)])
     assert torch.equal(run(shape, texts, [(1,)] * 200)[0], whole)
     assert torch.equal(run(shape, texts, [(125,), (7,), (68,)])[0], whole)
+
+
+@pytest.mark.usefixtures("implementation")
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS[1:], indirect=True)
+@pytest.mark.parametrize("window", [None, 5, 1100])
+def test_threads_that_share_a_long_context_give_the_same_bits_as_one(window):
+    shape = AttentionShape(4, 2, 16, 16, 0.3, torch.float32, window)
+    texts = [make_text(shape, 2100)]
+    (whole,) = run(shape, texts, [(2100,)])
+    torch.testing.assert_close(whole, expected(shape, *texts[0]))
+    steps = [(count,) for count in (1020, 9, 1, 1017, 1, 1, 1, 50)]
+    assert torch.equal(run(shape, texts, steps)[0], whole)

@@ -1,7 +1,8 @@
 // Paged attention, for decode and prefill alike.
 //
-// Softmax is computed online, over chunks of keys that start at multiples of kChunk. A query's
-// result therefore does not depend on the queries that it is computed with.
+// Softmax is computed online, over chunks of keys that start at multiples of kChunk, and afresh for
+// each span of kSpan. The spans are merged in order, whether or not one thread did them all. A
+// query's result therefore does not depend on the queries that it is computed with.
 #include <cmath>
 
 #include "pages.h"
@@ -10,9 +11,11 @@ namespace cairn {
 namespace {
 
 constexpr int kRows = kLanes == 4 ? 3 : kTileRows;
-constexpr i64 kChunk = 128;
+constexpr i64 kChunk = 128, kSpan = 8 * kChunk;
 // Query heads per task: all of them use each chunk while it is in cache.
 constexpr i64 kQueriesPerTask = 48;
+// With fewer tasks than this, threads could be left idle, so the spans are shared out too.
+constexpr i64 kEnoughTasks = 32;
 
 struct CacheWrite {
   Pages pages;
@@ -59,6 +62,16 @@ struct Task {
   i64 row, head, first_token, tokens;
 };
 
+// The softmax of a task's queries over some of their keys, before it is divided by its mass.
+struct Partial {
+  Partial(float* memory, i64 queries, i64 width)
+      : sums(memory), peaks(sums + queries * width), masses(peaks + queries) {}
+
+  static i64 size(i64 queries, i64 width) { return round_up(queries * (width + 2), 16); }
+
+  float *sums, *peaks, *masses;
+};
+
 template <class T>
 class Attender {
  public:
@@ -70,30 +83,50 @@ class Attender {
         blocks_(a.blocks + task.row * a.blocks_stride),
         first_position_(a.lengths[task.row] - (a.query_starts[task.row + 1] - task.first_token)) {
     static thread_local Scratch scratch;
-    const i64 per_query = pages_.key_width + pages_.value_width + 2;
-    scores_ = scratch.reserve(kRows * kChunk + count_ * per_query);
+    scores_ = scratch.reserve(kRows * kChunk + count_ * pages_.key_width + 2 * partial_size());
     queries_ = scores_ + kRows * kChunk;
-    sums_ = queries_ + count_ * pages_.key_width;
-    peaks_ = sums_ + count_ * pages_.value_width;
-    masses_ = peaks_ + count_;
+    own_partials_ = queries_ + count_ * pages_.key_width;
   }
 
-  void run() {
-    begin();
+  i64 partial_size() const { return Partial::size(count_, pages_.value_width); }
+
+  i64 spans() const {
     const bool padding = a_.lengths[task_.row] == 0;
-    if (!padding)
-      for (i64 chunk = oldest(0) / kChunk * kChunk; chunk <= position(count_ - 1); chunk += kChunk)
-        for (i64 first = 0; first < count_; first += kRows)
-          with_count<kRows>(std::min<i64>(kRows, count_ - first),
-                            [&](auto rows) { attend<rows>(first, chunk); });
+    return padding ? 0 : position(count_ - 1) / kSpan - oldest(0) / kSpan + 1;
+  }
+
+  // Puts a Partial at `memory`, for one of the spans.
+  void attend_span(i64 span, float* memory) {
     for (i64 query = 0; query < count_; ++query) {
-      const float inverse = padding ? 0 : 1 / masses_[query];
+      const T* from = head_of(a_.query, query);
+      for (i64 w = 0; w < pages_.key_width; w += kLanes)
+        store(queries_ + query * pages_.key_width + w, load(from + w) * (float)a_.scale);
+    }
+    const Partial partial = empty(memory);
+    const i64 start = (oldest(0) / kSpan + span) * kSpan;
+    const i64 stop = std::min(start + kSpan, position(count_ - 1) + 1);
+    for (i64 chunk = std::max(start, oldest(0) / kChunk * kChunk); chunk < stop; chunk += kChunk)
+      for (i64 first = 0; first < count_; first += kRows)
+        with_count<kRows>(std::min<i64>(kRows, count_ - first),
+                          [&](auto rows) { attend<rows>(partial, first, chunk); });
+  }
+
+  // `done` is null, or has the Partial of each span.
+  void run(float* done) {
+    const Partial whole = empty(own_partials_);
+    for (i64 span = 0; span < spans(); ++span) {
+      float* memory = done ? done + span * partial_size() : own_partials_ + partial_size();
+      if (!done) attend_span(span, memory);
+      merge(whole, Partial(memory, count_, pages_.value_width));
+    }
+    for (i64 query = 0; query < count_; ++query) {
+      const float inverse = spans() ? 1 / whole.masses[query] : 0;
       T* out = head_of(a_.out, query);
       for (i64 w = 0; w < pages_.value_width; w += kLanes)
-        store(out + w, load(sums_ + query * pages_.value_width + w) * inverse);
+        store(out + w, load(whole.sums + query * pages_.value_width + w) * inverse);
       if (a_.lse)
         a_.lse[((task_.first_token + query / a_.group) * pages_.heads + task_.head) * a_.group +
-               query % a_.group] = peaks_[query] + std::log(masses_[query]);
+               query % a_.group] = whole.peaks[query] + std::log(whole.masses[query]);
     }
   }
 
@@ -122,45 +155,50 @@ class Attender {
            (task_.head * kBlock + key % kBlock) * pages_.value_width;
   }
 
-  void begin() {
-    for (i64 query = 0; query < count_; ++query) {
-      const T* from = head_of(a_.query, query);
-      for (i64 w = 0; w < pages_.key_width; w += kLanes)
-        store(queries_ + query * pages_.key_width + w, load(from + w) * (float)a_.scale);
-    }
-    std::fill_n(sums_, count_ * pages_.value_width, 0.0f);
+  Partial empty(float* memory) const {
+    const Partial partial(memory, count_, pages_.value_width);
+    std::fill_n(partial.sums, count_ * pages_.value_width, 0.0f);
     // Finite, so that a chunk that is all masked for a query subtracts no infinities.
-    std::fill_n(peaks_, count_, std::numeric_limits<float>::lowest());
-    std::fill_n(masses_, count_, 0.0f);
+    std::fill_n(partial.peaks, count_, std::numeric_limits<float>::lowest());
+    std::fill_n(partial.masses, count_, 0.0f);
+    return partial;
+  }
+
+  void merge(const Partial& whole, const Partial& part) const {
+    for (i64 query = 0; query < count_; ++query) {
+      const float top = std::max(whole.peaks[query], part.peaks[query]);
+      const Floats fade = exp(splat(whole.peaks[query] - top));
+      const Floats share = exp(splat(part.peaks[query] - top));
+      for (i64 at = query * pages_.value_width; at < (query + 1) * pages_.value_width; at += kLanes)
+        store(whole.sums + at, fused(load(whole.sums + at), fade, load(part.sums + at) * share));
+      whole.masses[query] = fused(splat(whole.masses[query]), fade, part.masses[query] * share)[0];
+      whole.peaks[query] = top;
+    }
   }
 
   // Takes the keys of one chunk into account, for `Rows` queries from `first` on.
   template <int Rows>
-  __attribute__((noinline)) void attend(i64 first, i64 chunk) {
+  __attribute__((noinline)) void attend(const Partial& partial, i64 first, i64 chunk) {
     const i64 from = std::max(chunk, oldest(first));
     const i64 to = std::min(chunk + kChunk, position(first + Rows - 1) + 1);
     if (from >= to) return;
-    const i64 base = from / kBlock * kBlock;
+    const i64 base = from / kBlock * kBlock, last = position(count_ - 1);
     const i64 key_width = pages_.key_width, value_width = pages_.value_width;
 
     for (i64 key = base; key < to; key += kBlock) {
-      // The first queries to meet a block find it in memory, where the next one is not adjacent.
-      if (first == 0) {
-        prefetch(values_at(key), kBlock * value_width);
-        if (key + kBlock <= position(count_ - 1))
-          prefetch(keys_at(key + kBlock), kBlock * key_width);
-      }
       Floats sum[Rows][kVectors] = {};
-      accumulate(sum, queries_ + first * key_width, key_width, keys_at(key), kBlock, key_width);
+      // Each product fetches the other's next blocks, which the hardware cannot foresee.
+      accumulate(sum, queries_ + first * key_width, key_width, keys_at(key), kBlock, key_width, 1,
+                 values_at(key));
       store_sums(sum, scores_ + key - base, kChunk);
     }
 
     float fade[Rows];
     for (int row = 0; row < Rows; ++row)
-      fade[row] = weigh(first + row, scores_ + row * kChunk, base, to);
+      fade[row] = weigh(partial, first + row, scores_ + row * kChunk, base, to);
 
     for (i64 w = 0; w < value_width; w += kBlock) {
-      float* sums = sums_ + first * value_width + w;
+      float* sums = partial.sums + first * value_width + w;
       Floats sum[Rows][kVectors];
       start_sums(sum, [&](int row, int v) {
         return load(sums + row * value_width + v * kLanes) * fade[row];
@@ -168,7 +206,8 @@ class Attender {
       // Exactly `from` to `to`: a stale value could be NaN, which a weight of zero does not hide.
       for (i64 key = from, stop; key < to; key = stop) {
         stop = std::min(to, round_up(key + 1, kBlock));
-        accumulate(sum, scores_ + key - base, kChunk, values_at(key) + w, value_width, stop - key);
+        accumulate(sum, scores_ + key - base, kChunk, values_at(key) + w, value_width, stop - key,
+                   1, keys_at(std::min(key + kChunk, last)) + w * kBlock);
       }
       store_sums(sum, sums, value_width);
     }
@@ -176,10 +215,10 @@ class Attender {
 
   // Turns a query's scores for the keys `base` to `to` into weights.
   // Returns the factor by which its earlier sums shrink.
-  float weigh(i64 query, float* scores, i64 base, i64 to) {
+  float weigh(const Partial& partial, i64 query, float* scores, i64 base, i64 to) {
     const std::int32_t low = oldest(query) - base, high = position(query) - base;
     const float cap = a_.soft_cap;
-    Floats peak = splat(peaks_[query]);
+    Floats peak = splat(partial.peaks[query]);
     for (std::int32_t at = 0; at < to - base; at += kLanes) {
       Floats score = load(scores + at);
       if (cap != 0) score = cap * tanh(score * (1 / cap));
@@ -195,14 +234,10 @@ class Attender {
       store(scores + at, weight);
       mass += weight;
     }
-    const float fade = exp(splat(peaks_[query] - top))[0];
-    peaks_[query] = top;
-    masses_[query] = masses_[query] * fade + sum_of(mass);
+    const float fade = exp(splat(partial.peaks[query] - top))[0];
+    partial.peaks[query] = top;
+    partial.masses[query] = partial.masses[query] * fade + sum_of(mass);
     return fade;
-  }
-
-  static void prefetch(const T* from, i64 count) {
-    for (i64 at = 0; at < count; at += 64 / sizeof(T)) __builtin_prefetch(from + at, 0, 2);
   }
 
   const Attention& a_;
@@ -211,8 +246,33 @@ class Attender {
   const i64 count_;
   const std::int32_t* const blocks_;
   const i64 first_position_;
-  float *scores_, *queries_, *sums_, *peaks_, *masses_;
+  float *scores_, *queries_, *own_partials_;
 };
+
+template <class T>
+void attend_all(const Attention& a, const std::vector<Task>& tasks) {
+  const i64 count = tasks.size();
+  // Where each task's spans start among all, if they are shared out.
+  i64 starts[kEnoughTasks + 1] = {}, size = 0;
+  bool shared = false;
+  for (i64 i = 0; i < count && count < kEnoughTasks; ++i) {
+    const Attender<T> attender(a, tasks[i]);
+    starts[i + 1] = starts[i] + attender.spans();
+    size = std::max(size, attender.partial_size());
+    shared = shared || attender.spans() > 1;
+  }
+  if (!shared) return parallel_for(count, [&](i64 i) { Attender<T>(a, tasks[i]).run(nullptr); });
+
+  static thread_local Scratch scratch;
+  float* const partials = scratch.reserve(starts[count] * size);
+  parallel_for(starts[count], [&](i64 number) {
+    const i64 i = std::upper_bound(starts, starts + count, number) - starts - 1;
+    const i64 span = number - starts[i];
+    Attender<T> attender(a, tasks[i]);
+    attender.attend_span(span, partials + starts[i] * size + span * attender.partial_size());
+  });
+  parallel_for(count, [&](i64 i) { Attender<T>(a, tasks[i]).run(partials + starts[i] * size); });
+}
 
 void attention(const Attention& a) {
   static thread_local std::vector<Task> planned;
@@ -225,9 +285,7 @@ void attention(const Attention& a) {
       for (i64 token = a.query_starts[row]; token < stop; token += step)
         tasks.push_back({row, head, token, std::min(step, stop - token)});
   }
-  with_type(a.pages.type, [&](auto element) {
-    parallel_for(tasks.size(), [&](i64 i) { Attender<decltype(element)>(a, tasks[i]).run(); });
-  });
+  with_type(a.pages.type, [&](auto element) { attend_all<decltype(element)>(a, tasks); });
 }
 
 }  // namespace

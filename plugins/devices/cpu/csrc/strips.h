@@ -11,10 +11,14 @@ constexpr int kVectors = kStrip / kLanes;
 constexpr int kStripRows = 8 / kVectors;
 
 // sum[row] += the sum over i < count of a[row * a_stride + i * a_step] * b[i * b_stride + 0..16].
-template <int Rows, class T>
+// Given `ahead`, it also fetches 16 elements from there for each i: all at once, they would stall.
+template <int Rows, class T, class Ahead = std::nullptr_t>
 CAIRN_INLINE void accumulate(Floats (&sum)[Rows][kVectors], const float* a, i64 a_stride,
-                             const T* b, i64 b_stride, i64 count, i64 a_step = 1) {
+                             const T* b, i64 b_stride, i64 count, i64 a_step = 1,
+                             Ahead ahead = nullptr) {
+#pragma GCC unroll 2
   for (i64 i = 0; i < count; ++i, a += a_step, b += b_stride) {
+    if constexpr (std::is_pointer_v<Ahead>) __builtin_prefetch(ahead + i * kStrip, 0, 2);
     Floats wide[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) wide[v] = load(b + v * kLanes);
