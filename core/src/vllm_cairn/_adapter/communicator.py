@@ -1,13 +1,25 @@
-"""Sending the collectives of vLLM's layers through Cairn's, which graphs can hold."""
+"""vLLM's process groups, and sending its layers' collectives through those that graphs can hold."""
 
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from vllm.distributed import GroupCoordinator
+from vllm.config import ParallelConfig
+from vllm.distributed import (
+    GroupCoordinator,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
+from vllm.platforms import current_platform
 
 from vllm_cairn.collectives import Group
+
+_SET_TIMER_SLACK = 29
 
 
 class CairnCommunicator(DeviceCommunicatorBase):
@@ -27,3 +39,34 @@ def from_every_rank(value: Any, group: GroupCoordinator) -> list[Any]:
     if group.world_size > 1:
         dist.all_gather_object(values, value, group=group.cpu_group)
     return values
+
+
+def join_groups(parallel: ParallelConfig, rank: int, local_rank: int, address: str) -> None:
+    seconds = parallel.distributed_timeout_seconds
+    timeout = timedelta(seconds=seconds) if seconds else None
+    backend = current_platform.dist_backend
+    with _dozing_threads() if parallel.world_size_across_dp == 1 else nullcontext():
+        init_distributed_environment(
+            parallel.world_size, rank, address, local_rank, backend, timeout
+        )
+        ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
+        )
+
+
+@contextmanager
+def _dozing_threads() -> Iterator[None]:
+    """The timeouts of threads that start in this block may run half a second late.
+
+    vLLM makes over a dozen gloo groups even for a single rank, and each has a thread that wakes
+    every 10 ms. On a small machine that takes a twentieth of a core from the kernels.
+    """
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_SET_TIMER_SLACK, ctypes.c_ulong(500_000_000))
+    try:
+        yield
+    finally:
+        prctl(_SET_TIMER_SLACK, ctypes.c_ulong(0))  # The default.

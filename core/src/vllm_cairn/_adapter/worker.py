@@ -4,13 +4,11 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import attrs
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
@@ -21,6 +19,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_cairn._adapter import assembly, config, messages
 from vllm_cairn._adapter.caches import Caches
+from vllm_cairn._adapter.communicator import join_groups
 from vllm_cairn._adapter.model import VllmModel, load_module
 from vllm_cairn._adapter.profiler import Profiler
 from vllm_cairn._adapter.reporting import startup_phase
@@ -58,23 +57,7 @@ class CairnWorker(WorkerBase):
         self.device = self._device.torch_device
         self._profiler = Profiler(self._device, self.rank)
         assembly.set_up_kernels(self._device)
-        parallel = self.parallel_config
-        init_distributed_environment(
-            parallel.world_size,
-            self.rank,
-            self.distributed_init_method,
-            self.local_rank,
-            self._device.collectives,
-            timedelta(seconds=seconds)
-            if (seconds := parallel.distributed_timeout_seconds)
-            else None,
-        )
-        ensure_model_parallel_initialized(
-            parallel.tensor_parallel_size,
-            parallel.pipeline_parallel_size,
-            parallel.prefill_context_parallel_size,
-            parallel.decode_context_parallel_size,
-        )
+        join_groups(self.parallel_config, self.rank, self.local_rank, self.distributed_init_method)
         set_random_seed(self.model_config.seed)
         assembly.set_up_slots(self._device, self._device.settings)
 
