@@ -1,7 +1,8 @@
 """Time OpenAI-compatible servers side by side, against each other and this machine's limit.
 
 The servers take turns, round by round, so that a noisy moment does not fall on one alone. Prompts
-are fresh random token ids, which no prefix cache can help. Ratios are to the last server named.
+are fresh random token ids, which no prefix cache can help, except in long-decode. Ratios are to the
+last server named.
 """
 
 import argparse
@@ -51,10 +52,11 @@ class Server:
 
     def seconds(self, workload: Workload) -> float:
         model = self._call("models")["data"][0]["id"]
+        draws = random.Random(0 if workload.cached else None)
         bodies = [
             {
                 "model": model,
-                "prompt": random.choices(range(1000, 20000), k=workload.prompt),
+                "prompt": draws.choices(range(1000, 20000), k=workload.prompt),
                 "max_tokens": workload.output,
                 "temperature": 0,
                 "ignore_eos": True,

@@ -20,6 +20,9 @@ class ModelCost:
     attention_width: int
     """Layers times query heads times head width."""
 
+    cache_bytes: int
+    """A token's keys and values, in 16 bits."""
+
     bytes_per_weight: int
 
     @classmethod
@@ -33,6 +36,7 @@ class ModelCost:
             model.base_model.num_parameters(exclude_embeddings=True),
             model.get_output_embeddings().weight.numel(),
             config.num_hidden_layers * heads * width,
+            config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width * 4,
             1 if int8 else 2,
         )
 
@@ -65,15 +69,16 @@ class Machine:
     def least_seconds(
         self, model: ModelCost, requests: int, prompt: int, output: int, cached: bool
     ) -> float:
-        """Each step reads the weights once, and takes the longer of its reads and its sums."""
+        """Each step reads the weights and the cache once, or does its sums if they take longer."""
         steps = [
             (1, prompt) if cached else (prompt, 0),
             *((1, prompt + done) for done in range(output - 1)),
         ]
         return sum(
             max(
-                model.weight_bytes / self.bytes_per_second,
-                requests * model.operations(*step) / self.operations_per_second,
+                (model.weight_bytes + requests * context * model.cache_bytes)
+                / self.bytes_per_second,
+                requests * model.operations(tokens, context) / self.operations_per_second,
             )
-            for step in steps
+            for tokens, context in steps
         )
