@@ -219,7 +219,12 @@ class Attender {
     const std::int32_t low = oldest(query) - base, high = position(query) - base;
     const float cap = a_.soft_cap;
     Floats peak = splat(partial.peaks[query]);
-    for (std::int32_t at = 0; at < to - base; at += kLanes) {
+    std::int32_t at = 0;
+    // Most keys need neither a cap nor a mask.
+    for (const i64 plain = cap == 0 && low <= 0 ? std::min<i64>(to - base, high + 1) : 0;
+         at + 2 * kLanes <= plain; at += 2 * kLanes)
+      peak = larger(larger(load(scores + at), load(scores + at + kLanes)), peak);
+    for (; at < to - base; at += kLanes) {
       Floats score = load(scores + at);
       if (cap != 0) score = cap * tanh(score * (1 / cap));
       const Ints key = lane_numbers() + at;
@@ -229,7 +234,8 @@ class Attender {
     }
     const float top = max_of(peak);
     Floats mass = {};
-    for (i64 at = 0; at < to - base; at += kLanes) {
+#pragma GCC unroll 2
+    for (at = 0; at < to - base; at += kLanes) {
       const Floats weight = exp(load(scores + at) - top);
       store(scores + at, weight);
       mass += weight;

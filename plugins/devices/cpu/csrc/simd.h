@@ -178,7 +178,17 @@ CAIRN_INLINE Shorts to_half(Floats x) {
 
 #endif
 
-CAIRN_INLINE Floats load(const Bf16* from) { return (Floats)(widen(read<Shorts>(from)) << 16); }
+CAIRN_INLINE Floats load(const Bf16* from) {
+#if defined(__AVX2__) && CAIRN_LANES == 8
+  // One shuffle in place of a widening and a shift, which would both hold up the products.
+  const Words places = (Words)lane_numbers() * 0x02020000 + 0x01008080;
+  return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(from)),
+                                     (__m256i)places);
+#else
+  return (Floats)(widen(read<Shorts>(from)) << 16);
+#endif
+}
+
 CAIRN_INLINE Floats load(const Half* from) { return from_half(read<Shorts>(from)); }
 
 CAIRN_INLINE void store(Bf16* to, Floats value) {
@@ -220,9 +230,14 @@ void convert(const T* from, float* to, i64 count) {
 CAIRN_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
 CAIRN_INLINE float max_of(Floats x) {
-  float top = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) top = std::max(top, x[lane]);
-  return top;
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    Floats partner;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) partner[lane] = x[lane ^ half];
+    x = larger(partner, x);
+  }
+  return x[0];
 }
 
 // Good to about one part in ten million. It is exactly 0 below -87, and stops growing at 88.
