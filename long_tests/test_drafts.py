@@ -260,5 +260,7 @@ def test_taps(model, install_drafter, monkeypatch, name, cuts, layout, materiali
     arguments["compilation_config"]["decode_cudagraph_capture_request_sizes"] = [1]
     with engine(path, **SMALL, **arguments, speculative_config=spec) as llm:
         generate(llm, [prompt], SamplingParams(max_tokens=1))
-        seen = llm.collective_rpc(lambda w: w._parts.drafter and w._parts.drafter.seen.tolist())[-1]
+        seen = llm.collective_rpc(
+            lambda w: w._rig.parts.drafter and w._rig.parts.drafter.seen.tolist()
+        )[-1]
     torch.testing.assert_close(torch.tensor(seen), torch.cat(expected, 1), atol=1e-3, rtol=1e-3)

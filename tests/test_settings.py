@@ -130,7 +130,8 @@ def test_dummy_weights(tiny_llama):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_feature_without_a_plugin_is_refused(tiny_llama, arguments, named):
+def test_a_feature_without_a_plugin_is_refused(tiny_llama, arguments, named, monkeypatch):
+    monkeypatch.setenv("CAIRN_PLUGINS", "cpu,paged")
     assert named in refusal(tiny_llama, **arguments)
 
 
@@ -228,7 +229,8 @@ def test_tokens_that_only_the_tokenizer_has(tmp_path, monkeypatch):
             current_platform.validate_request({"prompt_token_ids": [1, 200]}, params)
 
 
-def test_a_call_that_nothing_implements_says_how_to_go_on(tiny_llama):
+def test_a_call_that_nothing_implements_says_how_to_go_on(tiny_llama, monkeypatch):
+    monkeypatch.setenv("CAIRN_PLUGINS", "-sleep")
     with engine(tiny_llama, enforce_eager=True) as llm:
         with pytest.raises(RuntimeError, match="wake_up"):
             llm.sleep()

@@ -9,6 +9,7 @@ from vllm_cairn.hookspecs import hookimpl
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example
     from vllm_cairn.device import Device
+    from vllm_cairn.ledger import Ledger
     from vllm_cairn.loading import WeightLoader
     from vllm_cairn.runner import Runner, RunnerParts
     from vllm_cairn.sampling import LogitsFilter, Sampler
@@ -40,10 +41,13 @@ def cairn_weight_loader(settings: Settings) -> WeightLoader:
 
 
 @hookimpl
-def cairn_logits_filters(device: Device) -> list[LogitsFilter]:
+def cairn_logits_filters(device: Device, ledger: Ledger) -> list[LogitsFilter]:
+    from vllm_cairn._adapter.processors import CustomProcessors
     from vllm_cairn._engine.filters import AllowedIds, BadWords, Bias, MinTokens, Penalties
 
-    return [kind(device) for kind in (AllowedIds, Bias, MinTokens, Penalties, BadWords)]
+    own = [kind(device) for kind in (AllowedIds, Bias, MinTokens, Penalties, BadWords)]
+    custom = CustomProcessors(device, ledger)
+    return [*own, custom] if custom.processors else [*own]
 
 
 @hookimpl

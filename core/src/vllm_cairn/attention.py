@@ -21,7 +21,7 @@ class AttentionShape:
     """One attention layer, as the model declared it.
 
     A query sees the latest `window` tokens, its own among them. With a `soft_cap`, each scaled
-    score s becomes `soft_cap * tanh(s / soft_cap)`.
+    score s becomes `soft_cap * tanh(s / soft_cap)`. Unless it is `causal`, it sees its whole row.
     """
 
     heads: int
@@ -32,6 +32,7 @@ class AttentionShape:
     dtype: torch.dtype
     window: int | None = None
     soft_cap: float | None = None
+    causal: bool = True
 
 
 class Attention(PagedLayer, ABC):

@@ -18,6 +18,9 @@ class CacheShape:
     With a `window`, the layer reads only that many of the latest tokens, and the scheduler may
     free the blocks before them. Unless it is `causal`, all the tokens of a row see what its last
     one does. Such a layer attends by `PageIndex.attend_short`, in steps of equally long rows.
+
+    Unless it is `lasting`, it holds only the current step, and only until the next layer runs.
+    Rows must then be whole prompts.
     """
 
     heads: int
@@ -26,6 +29,7 @@ class CacheShape:
     dtype: torch.dtype
     window: int | None = None
     causal: bool = True
+    lasting: bool = True
 
     @property
     def token_bytes(self) -> int:

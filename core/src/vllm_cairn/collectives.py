@@ -1,4 +1,4 @@
-"""Groups of ranks, and the exchanges between them. All of these may be captured in a graph."""
+"""Groups of ranks, and the exchanges between them. Those of tensors may be captured in a graph."""
 
 from __future__ import annotations
 
@@ -10,7 +10,13 @@ import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from vllm.distributed import GroupCoordinator, get_tp_group, model_parallel_is_initialized
+from vllm.distributed import (
+    GroupCoordinator,
+    get_pcp_group,
+    get_pp_group,
+    get_tp_group,
+    model_parallel_is_initialized,
+)
 
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite
@@ -21,6 +27,7 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_to_all",
+    "from_every_rank",
     "padded",
     "reduce_scatter",
     "tensor_group",
@@ -101,6 +108,17 @@ def padded(x: Tensor, rows: int, value: int = 0) -> Tensor:
 def tensor_group() -> Group:
     """The ranks among which `--tensor-parallel-size` splits each layer."""
     return Group.of(get_tp_group()) if model_parallel_is_initialized() else Group()
+
+
+def from_every_rank(value: Any, group: GroupCoordinator | None = None) -> list[Any]:
+    """The picklable `value` of each rank of `group`, or else of the engine. It is slow."""
+    values = [value]
+    for each in [group] if group else [get_tp_group(), get_pcp_group(), get_pp_group()]:
+        if each.world_size > 1:
+            gathered: list[Any] = [None] * each.world_size
+            dist.all_gather_object(gathered, values, group=each.cpu_group)
+            values = [item for items in gathered for item in items]
+    return values
 
 
 class TokenShards(Group):

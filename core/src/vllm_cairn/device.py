@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -75,6 +75,16 @@ class Device(ABC):
     def allocate(self, size: int) -> torch.Tensor:
         """`size` zeroed bytes that will live as long as the engine."""
         return torch.zeros(size, dtype=torch.uint8, device=self.torch_device)
+
+    def park(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+        """Move `tensors` to the host, and leave them empty. The function returned undoes that.
+
+        They include every view of their memory. A device that has the host's memory does nothing.
+        """
+        return lambda: None
+
+    def trim(self) -> None:  # noqa: B027
+        """Give the memory that no tensor uses back to the system."""
 
     def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
         """How to store a cache whose scheduler blocks hold `block_size` tokens."""

@@ -1,4 +1,4 @@
-"""The default runner: admit, plan, lay out, forward, sample, commit."""
+"""The default runner, whose steps end in sampling and committing."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,10 +10,11 @@ from vllm import SamplingParams
 
 from vllm_cairn._engine.filters import apply_grammars
 from vllm_cairn._engine.prompt_scores import PromptScorer
-from vllm_cairn.ledger import Request, Schedule
-from vllm_cairn.runner import Runner, RunnerParts, StepOutput
+from vllm_cairn.ledger import Request
+from vllm_cairn.planning import PlanningRunner
+from vllm_cairn.runner import RunnerParts, StepOutput
 from vllm_cairn.sampling import Draw, Logprobs
-from vllm_cairn.step import Batch, Kind, Row
+from vllm_cairn.step import Batch
 
 __all__ = ["GenerationRunner", "Sampled"]
 
@@ -21,24 +22,17 @@ Sampled = tuple[Tensor, Logprobs | None]
 """What the sampler gave."""
 
 
-class GenerationRunner(Runner):
+class GenerationRunner(PlanningRunner):
     """A subclass changes what becomes of the tokens drawn by overriding `conclude`."""
 
     def __init__(self, parts: RunnerParts) -> None:
-        self.parts = parts
+        super().__init__(parts)
         self._model = parts.target.model
         self._scorer = PromptScorer(parts.device, self._model, parts.ledger.tokens)
-        self._started: tuple[Batch, Tensor] | None = None
 
-    def start(self, schedule: Schedule) -> None:
-        self.parts.ledger.admit(schedule)
-        if schedule.counts:
-            batch = self._plan(schedule)
-            self._started = batch, self.parts.target.run(batch)
-
-    def finish(self, grammars: Mapping[str, np.ndarray]) -> Callable[[], StepOutput]:
-        assert self._started is not None, "finish() follows a start() that had tokens"
-        (batch, hidden), self._started = self._started, None
+    def answer(
+        self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]
+    ) -> Callable[[], StepOutput]:
         draws, tokens = _draws_of(batch)
         prompts, sampled = {}, None
         if self._model.has_head:
@@ -86,40 +80,14 @@ class GenerationRunner(Runner):
 
         return wait
 
-    def warm_up(self) -> None:
-        for each in self.parts.target, *self.parts.draft_passes:
-            each.warm_up()
-
-    def idle(self) -> None:
-        if self._started:  # An idle step may come before `finish`, and replay over its result.
-            self._started = self._started[0], self._started[1].clone()
-        self.parts.target.idle()
-
-    def rehearse_largest(self) -> None:
+    def rehearse_answer(self, hidden: Tensor) -> None:
         settings, ledger = self.parts.device.settings, self.parts.ledger
-        hidden = self.parts.target.rehearse_largest()
-        for each in self.parts.draft_passes:
-            each.rehearse_largest()
-        if not self._model.has_head:
-            return
         logits = self._model.logits(hidden[: settings.max_requests * (1 + settings.max_drafts)])
         # A top-k this large makes any device sort the vocabulary.
         params = SamplingParams(top_p=0.9, top_k=logits.shape[1] - 1, logprobs=1)
         nobody = Request("", ledger.spare_row, params, 0, 1, 1, 1, 0, [])
         draws = [Draw(index, nobody, 1) for index in range(len(logits))]
         self.parts.sampler.sample(logits, draws, ledger.tokens)
-
-    def _plan(self, schedule: Schedule) -> Batch:
-        rows = []
-        for request_id, count in schedule.counts.items():
-            request = self.parts.ledger[request_id]
-            count -= max(0, schedule.drafts.get(request_id, 0) - request.drafted)
-            kind = Kind.DECODE if count == 1 else Kind.VERIFY
-            if request.computed < request.arrival_length:
-                kind = Kind.PREFILL
-            rows.append(Row(kind, request, request.computed, count))
-        # Short rows first: a layer may run them together, and each long one by itself.
-        return Batch(tuple(sorted(rows, key=lambda row: (row.kind is Kind.PREFILL, row.count))))
 
     def _sample(
         self, hidden: Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]

@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from vllm_cairn.checks import Example
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
+    from vllm_cairn.ledger import Ledger
     from vllm_cairn.loading import ModelEdit, WeightLoader
     from vllm_cairn.runner import Model, Runner, RunnerParts
     from vllm_cairn.sampling import LogitsFilter, Sampler
+    from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
 
@@ -114,7 +116,8 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
     """
 
 
-# Called in each worker. Those about a model are called again for a draft model, with its settings.
+# Called in each worker. Those about a model are called again for a draft model, with its settings,
+# and whenever the weights are reloaded.
 
 
 @_hookspec
@@ -159,7 +162,9 @@ def cairn_weight_loader(settings: Settings, device: Device) -> WeightLoader | No
 
 
 @_hookspec
-def cairn_logits_filters(settings: Settings, device: Device) -> Iterable[LogitsFilter]:
+def cairn_logits_filters(
+    settings: Settings, device: Device, ledger: Ledger
+) -> Iterable[LogitsFilter]:
     """Changes to the logits before a token is drawn. They run by `LogitsFilter.order`."""
 
 
@@ -178,6 +183,11 @@ def cairn_stages(settings: Settings, device: Device, model: Model) -> Iterable[S
 @_hookspec
 def cairn_runner(parts: RunnerParts) -> Runner | None:
     """What runs the steps, or None to leave that to others. One role."""
+
+
+@_hookspec
+def cairn_services(settings: Settings, worker: Worker) -> Iterable[Service]:
+    """What answers vLLM's calls to the worker, and follows its steps. One role per call."""
 
 
 # Called by the `cairn` command.

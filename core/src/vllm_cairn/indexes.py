@@ -222,3 +222,14 @@ class PageIndex(RowIndex):
                 blocks = row.request.blocks[self._group][:widest]
                 owned[number, : len(blocks)] = blocks
         return owned
+
+
+class PassingIndex(PageIndex):
+    """For a cache that is not lasting: the step's rows take its blocks in turn."""
+
+    def _owned(self, batch: Batch) -> np.ndarray:
+        needed = np.array([-(-row.stop // self._scheduler_block) for row in batch.rows])
+        columns = np.arange(max(needed))
+        needed *= [row.request is not None for row in batch.rows]
+        firsts = 1 + np.cumsum(needed) - needed
+        return np.where(columns < needed[:, None], firsts[:, None] + columns, 0).astype(np.int32)

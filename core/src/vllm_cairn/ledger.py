@@ -5,19 +5,55 @@ from __future__ import annotations
 import random
 from collections import deque
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 import torch
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
+    from vllm import PoolingParams, SamplingParams
+    from vllm.lora.request import LoRARequest
+    from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
 
     from vllm_cairn.device import Device
 
 BlockIds = Sequence[Sequence[int]]
 """Scheduler blocks, for each cache group."""
+
+
+@attrs.frozen
+class Attachments:
+    """What a request brings besides tokens and sampling parameters."""
+
+    pooling: PoolingParams | None = None
+    adapter: LoRARequest | None = None
+    media: list[MultiModalFeatureSpec] = attrs.Factory(list)
+    embeddings: torch.Tensor | None = None
+    """On the host, in place of the prompt's tokens, except where `keeps_token` is true."""
+    keeps_token: Sequence[bool] | None = None
+
+
+@attrs.frozen
+class MediaOrders:
+    """The scheduler's decisions about encoded media. An item is an index into a request's."""
+
+    encode: Mapping[str, Sequence[int]] = attrs.Factory(dict)
+    forget: Sequence[str] = ()
+    """By their identifiers."""
+    payloads: Mapping[str, Mapping[int, MultiModalKwargsItem | None]] = attrs.Factory(dict)
+    """New `data` for items."""
+
+
+@attrs.frozen
+class TransferOrders:
+    """Those about caches that come from elsewhere, or go there."""
+
+    metadata: Any
+    """From the scheduler's side of the KV connector to the worker's."""
+    finished: set[str]
+    loads_first: bool
+    """Whether this very step reads something that is yet to be loaded."""
 
 
 @attrs.frozen
@@ -30,6 +66,7 @@ class Arrival:
     prompt_length: int
     computed: int
     blocks: BlockIds
+    attached: Attachments = attrs.Factory(Attachments)
 
 
 @attrs.frozen
@@ -56,6 +93,9 @@ class Schedule:
     next_drafts: int = 0
     """The most that each request should get for its next step."""
 
+    media: MediaOrders = MediaOrders()
+    transfers: TransferOrders | None = None
+
 
 @attrs.define(eq=False)
 class Request:
@@ -80,6 +120,7 @@ class Request:
     drafted: int = 0
     """Drafts that follow its `length` tokens."""
     arrival_tokens: Sequence[int] = ()
+    attached: Attachments = attrs.Factory(Attachments)
 
 
 @attrs.frozen
@@ -110,6 +151,7 @@ class Ledger:
         self._free_rows = list(reversed(range(settings.max_requests)))
         self._requests: dict[str, Request] = {}
         self._uncommitted: deque[_Result] = deque()
+        self._failures: dict[str, str] = {}
         self._in_flight: int = settings.vllm_config.max_concurrent_batches
         # For requests without a seed: alike on an engine's ranks, and not on another engine's.
         config = settings.vllm_config
@@ -118,6 +160,9 @@ class Ledger:
 
     def __getitem__(self, request_id: str) -> Request:
         return self._requests[request_id]
+
+    def get(self, request_id: str) -> Request | None:
+        return self._requests.get(request_id)
 
     def __contains__(self, request: Request) -> bool:
         """Whether this stay goes on."""
@@ -155,6 +200,18 @@ class Ledger:
         It is None if `write` has already put them in their places.
         """
         self._uncommitted.append(_Result(requests, tokens, waits, counts))
+
+    def fail(self, request: Request, reason: str) -> None:
+        """End a request of the current step with an error, and keep its blocks from any other.
+
+        Call it on every rank. The request may still run for a step or two, whose results are lost.
+        """
+        self._failures.setdefault(request.id, reason)
+
+    def take_failures(self) -> dict[str, str]:
+        """For the worker: the reasons since it last asked, by request."""
+        failures, self._failures = self._failures, {}
+        return failures
 
     def read(self, rows: np.ndarray, positions: np.ndarray) -> torch.Tensor:
         """The tokens at these places."""
@@ -206,4 +263,5 @@ class Ledger:
             computed=arrival.computed,
             blocks=[np.array(blocks, np.int32) for blocks in arrival.blocks],
             arrival_tokens=tuple(arrival.tokens),
+            attached=arrival.attached,
         )

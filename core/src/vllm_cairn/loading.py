@@ -41,3 +41,8 @@ def float_weight(layer: torch.nn.Module) -> Weight | None:
     """The matrix of a loaded linear layer, if all that the layer does is multiply by it."""
     weight = getattr(getattr(layer, "quant_method", None), "weight", None)
     return weight if isinstance(weight, Weight) else None
+
+
+def towers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """The parts of a multimodal model that encode media, and so never see a step's tokens."""
+    return [model.get_submodule(name) for name in getattr(model, "_tower_model_names", ())]

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.runner import Model
+from vllm_cairn.services import Service
 from vllm_cairn.step import Batch, Stage
 
 __all__ = ["Pass"]
@@ -21,10 +22,16 @@ class Pass:
     """The `stages` are sorted, outermost first. The model's tokens come from the ledger."""
 
     def __init__(
-        self, device: Device, ledger: Ledger, model: Model, stages: Sequence[Stage]
+        self,
+        device: Device,
+        ledger: Ledger,
+        model: Model,
+        stages: Sequence[Stage],
+        services: Sequence[Service] = (),
     ) -> None:
         self.model = model
         self.stages = stages
+        self._services = services
         self._device = device
         self._ledger = ledger
         shape = 2, device.settings.max_tokens
@@ -68,8 +75,11 @@ class Pass:
             model.inlet[: len(own)] = own
         for index in model.indexes:
             index.update(view)
+        inputs = {"tokens": tokens, "positions": positions}
+        for service in self._services:
+            service.feed(view, inputs)
 
-        forward: Callable[[], Tensor] = partial(model.forward, tokens, positions)
+        forward: Callable[[], Tensor] = partial(model.forward, **inputs)
         for stage in reversed(self.stages):
             forward = partial(stage.forward, view, forward)
         return forward()

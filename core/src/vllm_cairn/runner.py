@@ -41,8 +41,13 @@ class Model(ABC):
     """Set if every row that it runs has this many tokens."""
 
     @abstractmethod
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """Each token's final hidden state and then its taps, or its row of the next `inlet`."""
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, **others: torch.Tensor
+    ) -> torch.Tensor:
+        """Each token's final hidden state and then its taps, or its row of the next `inlet`.
+
+        The `others` are arguments for the module, from services.
+        """
 
     @abstractmethod
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
@@ -84,6 +89,8 @@ class StepOutput:
     """The values for `SamplingParams.prompt_logprob_token_ids`."""
     verified: Mapping[str, int] | None = None
     """How many drafts each request ran, in an engine that has them."""
+    pooled: Mapping[str, np.ndarray] | None = None
+    """A pooling model's results, for the requests whose prompts are complete."""
 
 
 class Runner(ABC):
@@ -91,7 +98,7 @@ class Runner(ABC):
 
     @abstractmethod
     def start(self, schedule: Schedule) -> None:
-        """Admit `schedule`, and run the model if it has any tokens. Only then `finish` follows."""
+        """Run the model for a `schedule` that has tokens, and that the ledger has admitted."""
 
     @abstractmethod
     def finish(self, grammars: Mapping[str, np.ndarray]) -> Callable[[], StepOutput]:
@@ -112,6 +119,10 @@ class Runner(ABC):
     @abstractmethod
     def rehearse_largest(self) -> None:
         """Take as much memory as any step could, sampling included, and change no request."""
+
+    def tasks(self) -> Sequence[str]:
+        """vLLM's names for what requests may ask of it."""
+        return ("generate",)
 
     def drafts(self) -> Mapping[str, list[int]]:
         """Those that the latest step's requests have now. It may wait for the device."""

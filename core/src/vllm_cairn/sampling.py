@@ -44,7 +44,7 @@ class LogitsFilter(ABC):
     """Changes logits before the temperature is applied. A lower `order` runs earlier.
 
     Core's filters have the orders 100 (allowed ids), 200 (bias), 300 (min tokens),
-    400 (penalties) and 500 (bad words).
+    400 (penalties), 500 (bad words) and 600 (vLLM's custom logits processors).
     """
 
     order: int

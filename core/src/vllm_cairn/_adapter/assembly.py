@@ -1,6 +1,6 @@
 """Asking the hooks for a worker's parts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,9 +11,11 @@ from vllm_cairn._compose import composition
 from vllm_cairn.device import Device
 from vllm_cairn.drafting import Drafter
 from vllm_cairn.kernels import Kernel, install_kernels
+from vllm_cairn.ledger import Ledger
 from vllm_cairn.loading import ModelEdit, WeightLoader
 from vllm_cairn.runner import Model, Runner, RunnerParts
 from vllm_cairn.sampling import Sampler
+from vllm_cairn.services import Service, Worker
 from vllm_cairn.settings import Settings
 from vllm_cairn.slots import install_slots
 from vllm_cairn.step import Stage
@@ -56,9 +58,9 @@ def stages(device: Device, settings: Settings, model: Model) -> tuple[Stage, ...
     return composition.current().ordered("cairn_stages", model=model, **site)
 
 
-def sampler(device: Device) -> Sampler:
+def sampler(device: Device, ledger: Ledger) -> Sampler:
     composed, site = composition.current(), {"settings": device.settings, "device": device}
-    filters = composed.ordered("cairn_logits_filters", **site)
+    filters = composed.ordered("cairn_logits_filters", ledger=ledger, **site)
     made: Sampler = composed.one("cairn_sampler", "sampler", filters=filters, **site)
     return made
 
@@ -74,6 +76,20 @@ def drafter_class(settings: Settings) -> type[Drafter] | None:
 def runner(parts: RunnerParts) -> Runner:
     made: Runner = composition.current().one("cairn_runner", "runner", parts=parts)
     return made
+
+
+def services(worker: Worker) -> tuple[list[Service], dict[str, Callable[..., Any]]]:
+    """The services in their order, and the calls that they answer."""
+    made: list[Service] = []
+
+    def calls_of(offered: Iterable[Service]) -> dict[str, Callable[..., Any]]:
+        made.extend(offered := list(offered))
+        return {name: call for each in offered for name, call in each.calls().items()}
+
+    calls = composition.current().roles(
+        "cairn_services", "call '{}'", calls_of, settings=worker.device.settings, worker=worker
+    )
+    return sorted(made, key=lambda each: (each.order, type(each).__module__)), calls
 
 
 def summary(made: Runner, parts: RunnerParts) -> str:

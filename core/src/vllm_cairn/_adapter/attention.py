@@ -13,6 +13,8 @@ from vllm_cairn.attention import Attention, AttentionShape, as_attention
 from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
 
+_PACKAGES = {"decoder": "vllm-cairn-paged", "encoder_only": "vllm-cairn-pooling"}
+
 
 class CairnBackend(AttentionBackend):
     @staticmethod
@@ -25,8 +27,11 @@ class CairnBackend(AttentionBackend):
 
     @staticmethod
     def get_builder_cls() -> Any:
-        # Cairn's runner keeps a PageIndex instead, so only a layer that rewrites them asks.
-        raise _unsupported("attention with metadata of its own, such as chunked local attention")
+        return _NoMetadata
+
+
+class _NoMetadata:
+    """Cairn keeps a PageIndex instead. vLLM's variants of attention only subclass this."""
 
 
 class CairnImpl(AttentionImpl[Any]):
@@ -89,8 +94,8 @@ def attach_attention(settings: Settings, replacements: Collection[type]) -> dict
         if kind not in makers:
             raise StartupError(
                 f"The model needs '{kind}' attention, which no plugin in use provides.",
-                composition.how_to_get("vllm-cairn-paged")
-                if kind == "decoder"
+                composition.how_to_get(_PACKAGES[kind])
+                if kind in _PACKAGES
                 else "Serve another model, or install a plugin that provides it.",
             )
         impl = layer.impl

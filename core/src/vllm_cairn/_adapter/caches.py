@@ -13,16 +13,18 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_cairn._adapter import cache_contract
 from vllm_cairn._adapter.cache_builder import CacheBuilder
 from vllm_cairn._adapter.cache_contract import keeps_every_token
-from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn._adapter.shared_pages import SharedPage, attention_planes
-from vllm_cairn.caches import PagedCache, PagedLayer, lay_out_pages
+from vllm_cairn.caches import CacheShape, PagedCache, PagedLayer, lay_out_pages
+from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.errors import StartupError
-from vllm_cairn.indexes import PageIndex, RowIndex
+from vllm_cairn.indexes import PageIndex, PassingIndex, RowIndex
 from vllm_cairn.slots import filled
 from vllm_cairn.states import RecurrentLayer, StateIndex, States
 
 _log = logging.getLogger("vllm.cairn")
+
+_BINDINGS = "cache", "states"
 
 
 class Caches:
@@ -39,7 +41,9 @@ class Caches:
     ) -> None:
         self._device = device
         self._config = device.settings.vllm_config
-        self._paged = {name: each for name, each in layers.items() if isinstance(each, PagedLayer)}
+        paged = {name: each for name, each in layers.items() if isinstance(each, PagedLayer)}
+        self._paged = {name: each for name, each in paged.items() if each.cache_shape.lasting}
+        self._passing = [each for each in paged.values() if not each.cache_shape.lasting]
         self._recurrent = {
             n: each for n, each in layers.items() if isinstance(each, RecurrentLayer)
         }
@@ -48,6 +52,7 @@ class Caches:
         self._indexes: dict[object, RowIndex] = {}
         self._draft_indexes: dict[object, RowIndex] = {}
         self._by_scheduler_block: list[torch.Tensor] = []
+        self.pages: dict[str, tuple[CacheShape, Sequence[torch.Tensor]]] = {}
 
     @property
     def indexes(self) -> tuple[RowIndex, ...]:
@@ -100,7 +105,8 @@ class Caches:
 
     def allocate(self, plan: KVCacheConfig) -> None:
         """Place every layer where vLLM's planner put it. Its groups overlay one allocation."""
-        self._forget()
+        self.release()
+        self._bind_passing()
         memory = self._device.allocate(
             max((each.size for each in plan.kv_cache_tensors), default=0)
         )
@@ -121,7 +127,8 @@ class Caches:
 
     def allocate_for_padding(self) -> None:
         """Let all layers share the blocks of one step: padding rows keep nothing in them."""
-        self._forget()
+        self.release()
+        self._bind_passing()
         settings, block_size = self._device.settings, self._config.cache_config.block_size
         blocks = settings.max_tokens // block_size + settings.max_requests + 1
         sizes = {name: blocks * self._page_bytes(name) for name in self._paged | self._recurrent}
@@ -129,6 +136,19 @@ class Caches:
         for name, size in sizes.items():
             self._bind([name], memory[None, :size], blocks, 0, block_size)
         self._bind_drafts(blocks, 0, block_size)
+
+    def release(self) -> None:
+        for layer in self._layers():
+            for name in _BINDINGS:
+                vars(layer).pop(name, None)
+        self._indexes, self._draft_indexes, self._by_scheduler_block, self.pages = {}, {}, [], {}
+
+    def take_over(self, old: "Caches") -> None:
+        """Go on with the memory and the indexes of another build of the same model."""
+        for layer, forerunner in zip(self._layers(), old._layers(), strict=True):
+            vars(layer).update({k: v for k, v in vars(forerunner).items() if k in _BINDINGS})
+        self._indexes, self._draft_indexes = old._indexes, old._draft_indexes
+        self._by_scheduler_block, self.pages = old._by_scheduler_block, old.pages
 
     def zero(self, blocks: Sequence[int]) -> None:
         """vLLM asks for this in hybrid models: another group's bytes could read as NaN."""
@@ -166,10 +186,8 @@ class Caches:
             cache.mamba_block_size = page.block_size
         return page
 
-    def _forget(self) -> None:
-        self._indexes.clear()
-        self._draft_indexes.clear()
-        self._by_scheduler_block.clear()
+    def _layers(self) -> list[object]:
+        return [*self._paged.values(), *self._recurrent.values(), *self._passing, *self._drafts]
 
     def _page_bytes(self, name: str) -> int:
         if self._shared:
@@ -189,7 +207,21 @@ class Caches:
             return
 
         layers = [self._paged[name] for name in names]
-        self._bind_pages(layers, regions, blocks, group, block_size, self._indexes)
+        planes = self._bind_pages(layers, regions, blocks, group, block_size, self._indexes)
+        for number, name in enumerate(names):
+            self.pages[name] = layers[number].cache_shape, [plane[number] for plane in planes]
+
+    def _bind_passing(self) -> None:
+        device, size = self._device, self._device.block_size
+        blocks = device.settings.max_tokens // size + device.settings.max_requests + 1
+        shared: dict[CacheShape, PagedCache] = {}
+        for layer in self._passing:
+            if (shape := layer.cache_shape) not in shared:
+                layout = device.cache_layout(shape, size)
+                memory = device.allocate(blocks * size * shape.token_bytes).view(blocks, -1)
+                index = self._indexes[shape] = PassingIndex(device, 0, size, layout.block_size)
+                shared[shape] = PagedCache(*lay_out_pages(memory, shape, layout, size), index)
+            layer.cache = shared[shape]
 
     def _bind_drafts(self, blocks: int, group: int, block_size: int) -> None:
         for layer in self._drafts:
@@ -204,7 +236,8 @@ class Caches:
         group: int,
         block_size: int,
         indexes: dict[object, Any],
-    ) -> None:
+    ) -> list[torch.Tensor]:
+        """Returns the planes, as [layers, blocks, bytes]."""
         shape = layers[0].cache_shape
         layout = self._device.cache_layout(shape, block_size)
         if (key := (group, block_size, layout.block_size, shape.causal)) not in indexes:
@@ -214,5 +247,6 @@ class Caches:
             pages = lay_out_pages(region.view(blocks, -1), shape, layout, block_size)
             layer.cache = PagedCache(*pages, indexes[key])
         widths = [blocks * width for width in attention_planes(self._device, shape, block_size)]
-        planes = (plane.unflatten(1, (blocks, -1)) for plane in regions.split(widths, dim=1))
+        planes = [plane.unflatten(1, (blocks, -1)) for plane in regions.split(widths, dim=1)]
         self._by_scheduler_block += [plane.transpose(0, 1) for plane in planes]
+        return planes

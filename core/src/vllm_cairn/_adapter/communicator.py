@@ -4,13 +4,10 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from vllm.config import ParallelConfig
 from vllm.distributed import (
-    GroupCoordinator,
     ensure_model_parallel_initialized,
     init_distributed_environment,
 )
@@ -31,14 +28,6 @@ class CairnCommunicator(DeviceCommunicatorBase):
 
     def _group(self) -> Group:
         return Group(self.rank_in_group, self.world_size, self.device_group)
-
-
-def from_every_rank(value: Any, group: GroupCoordinator) -> list[Any]:
-    """For start-up: each rank's picklable `value`."""
-    values = [value] * group.world_size
-    if group.world_size > 1:
-        dist.all_gather_object(values, value, group=group.cpu_group)
-    return values
 
 
 def join_groups(parallel: ParallelConfig, rank: int, local_rank: int, address: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import TYPE_CHECKING, cast
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 # vLLM itself writes these into additional_config.
 _VLLM_KEYS = {"gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend"}
+
+_SCHEDULERS = "vllm_cairn._adapter.scheduler."
 
 
 def device_offer() -> DeviceOffer:
@@ -69,6 +72,7 @@ def apply_defaults(config: VllmConfig) -> None:
     if config.speculative_config:
         speculation.review(config)
     features.refuse_absent(config, composed.features())
+    _choose_scheduler(config)
     settings = settings_of(config)
     if (method := config.model_config.quantization) and method not in composed.quantizations():
         raise StartupError(
@@ -88,3 +92,22 @@ def apply_defaults(config: VllmConfig) -> None:
         config.cache_config.block_size = device_class().block_size
     if config.parallel_config.worker_cls == "auto":
         config.parallel_config.worker_cls = "vllm_cairn._adapter.worker.CairnWorker"
+
+
+def _choose_scheduler(config: VllmConfig) -> None:
+    scheduler = config.scheduler_config
+    name = "AsyncCairnScheduler" if scheduler.async_scheduling else "CairnScheduler"
+    piped_drafts = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
+    if patient := piped_drafts and not scheduler.async_scheduling:
+        name = "PatientScheduler"
+    if scheduler.scheduler_cls is None or str(scheduler.scheduler_cls).startswith(_SCHEDULERS):
+        scheduler.scheduler_cls = _SCHEDULERS + name
+    elif patient:
+        raise StartupError(
+            "Drafts in a pipeline need Cairn's scheduler, unless scheduling is asynchronous.",
+            "Start without --scheduler-cls, or with --async-scheduling.",
+        )
+
+
+# vLLM warns of any scheduler but its own, and users can do nothing about this one.
+logging.getLogger("vllm.config.scheduler").addFilter(lambda r: _SCHEDULERS not in r.getMessage())

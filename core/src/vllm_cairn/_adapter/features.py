@@ -42,6 +42,10 @@ def _flag(name: str, flag: str, setting: str, off: object = None) -> Feature:
     return Feature(name, flag, setting, f"Start without {flag}.", lambda v: v and v != off)
 
 
+def _plugged(name: str, flag: str, setting: str, package: str) -> Feature:
+    return Feature(name, flag, setting, f"Or start without {flag}.", package=package)
+
+
 def _ranks(name: str, setting: str, package: str) -> Feature:
     flag, path = f"--{setting.replace('_', '-')}", f"parallel_config.{setting}"
     return Feature(name, flag, path, "Or start without it.", lambda size: size > 1, package)
@@ -100,9 +104,15 @@ FEATURES = (
     _flag("dbo", "--ubatch-size", "parallel_config.ubatch_size", 1),
     _flag("dbo", "--enable-dbo", "parallel_config.enable_dbo"),
     _flag("spec_decode", "--speculative-config", "speculative_config"),
-    _flag("lora", "--enable-lora", "lora_config"),
-    _flag("sleep", "--enable-sleep-mode", "model_config.enable_sleep_mode"),
-    _flag("kv_transfer", "--kv-transfer-config", "kv_transfer_config"),
+    _plugged("lora", "--enable-lora", "lora_config", "vllm-cairn-lora"),
+    _plugged("sleep", "--enable-sleep-mode", "model_config.enable_sleep_mode", "vllm-cairn-sleep"),
+    _plugged("kv_transfer", "--kv-transfer-config", "kv_transfer_config", "vllm-cairn-kv-transfer"),
+    _flag(
+        "sleep_options",
+        "--sleep-preserve-parameter-names",
+        "model_config.sleep_preserve_parameter_names",
+    ),
+    _flag("sleep_options", "--enable-nccl-comm-suspend", "model_config.enable_nccl_comm_suspend"),
     _flag("kv_offload", "--kv-offloading-size", "cache_config.kv_offloading_size"),
     _flag("kv_quantization", "--kv-cache-dtype", "cache_config.cache_dtype", "auto"),
     _flag("kv_sharing", "--kv-sharing-fast-prefill", "cache_config.kv_sharing_fast_prefill"),
@@ -110,8 +120,12 @@ FEATURES = (
     _flag("weight_transfer", "--weight-transfer-config", "weight_transfer_config"),
     _flag("offload", "--cpu-offload-gb", "offload_config.uva.cpu_offload_gb"),
     _flag("offload", "--offload-group-size", "offload_config.prefetch.offload_group_size"),
-    _flag("prompt_embeds", "--enable-prompt-embeds", "model_config.enable_prompt_embeds"),
-    _flag("logits_processors", "--logits-processors", "model_config.logits_processors"),
+    _plugged(
+        "prompt_embeds",
+        "--enable-prompt-embeds",
+        "model_config.enable_prompt_embeds",
+        "vllm-cairn-multimodal",
+    ),
     _flag("watermark", "--watermark-config", "watermark_config"),
     _flag("trace_replay", "--enable-trace-replay", "model_config.enable_trace_replay"),
     _flag("sampling_mask", "--return-sampling-mask", "model_config.return_sampling_mask"),
@@ -133,18 +147,14 @@ FEATURES = (
     _flag("moe_backend", "--moe-backend", "kernel_config.moe_backend", "auto"),
     _flag("replayssm", "--use-replayssm", "cache_config.use_replayssm"),
     _flag("non_causal", "use_non_causal", "attention_config.use_non_causal"),
-    Feature(
-        "pooling",
-        "A pooling model",
-        "model_config.pooler_config",
-        "Serve a generative model.",
-    ),
+    _model("pooling", "A pooling model", "pooler_config", "vllm-cairn-pooling"),
     Feature(
         "multimodal",
         "Multimodal input",
         "model_config.multimodal_config",
-        "Start with --language-model-only.",
+        "Or start with --language-model-only.",
         lambda media: not media.language_model_only,
+        "vllm-cairn-multimodal",
     ),
     _model("sparse", "A model with sparse attention", "hf_text_config.index_topk"),
     _model("moe", "A mixture-of-experts model", "is_moe", "vllm-cairn-moe"),
@@ -156,8 +166,9 @@ FEATURES = (
 
 _NAN_VARIABLES = "VLLM_COMPUTE_NANS_IN_LOGITS", "VLLM_RAISE_ON_LOGIT_NANS"
 
-# Sampling parameters, and the feature that each needs.
+# Parameters of requests, and the feature that each needs.
 _PARAMETERS = {
+    "late_interaction_params": "late_interaction",
     "thinking_token_budget": "thinking_budget",
     "trace_decode_token_ids": "trace_replay",
     "watermarking": "watermark",

@@ -1,39 +1,54 @@
 """Translating the scheduler's messages, and the answers to them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 import torch
+from vllm import SamplingParams
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.outputs import (
+    EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
+    KVConnectorOutput,
     LogprobsLists,
     LogprobsTensors,
     ModelRunnerOutput,
 )
 
-from vllm_cairn.ledger import Arrival, Progress, Schedule
+from vllm_cairn.ledger import Arrival, Attachments, MediaOrders, Progress, Schedule, TransferOrders
 from vllm_cairn.runner import StepOutput
+
+_NO_SAMPLING = SamplingParams()
 
 
 def read_schedule(message: SchedulerOutput) -> Schedule:
     known = message.scheduled_cached_reqs
     arrivals = []
     for new in message.scheduled_new_reqs:
-        assert new.sampling_params is not None
-        assert new.prompt_token_ids is not None
         assert new.prefill_token_ids is not None
+        attached = Attachments(
+            pooling=new.pooling_params,
+            adapter=new.lora_request,
+            media=list(new.mm_features or ()),
+            embeddings=new.prompt_embeds,
+            keeps_token=new.prompt_is_token_ids,
+        )
         arrivals.append(
             Arrival(
                 id=new.req_id,
-                params=new.sampling_params,
+                params=new.sampling_params or _NO_SAMPLING,
                 tokens=new.prefill_token_ids,
-                prompt_length=len(new.prompt_token_ids),
+                prompt_length=new.prompt_len,
                 computed=new.num_computed_tokens,
                 blocks=new.block_ids,
+                attached=attached,
             )
         )
+    transfers = None
+    if (metadata := message.kv_connector_metadata) is not None:
+        transfers = TransferOrders(metadata, message.finished_req_ids, message.has_sync_kv_loads)
     return Schedule(
         counts=message.num_scheduled_tokens,
         arrivals=arrivals,
@@ -42,6 +57,12 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
         departures=sorted({*message.finished_req_ids, *(message.preempted_req_ids or ())}),
         drafts={name: len(each) for name, each in message.scheduled_spec_decode_tokens.items()},
         next_drafts=message.num_spec_tokens_to_schedule,
+        media=MediaOrders(
+            message.scheduled_encoder_inputs,
+            message.free_encoder_mm_hashes,
+            message.encoder_input_updates,
+        ),
+        transfers=transfers,
     )
 
 
@@ -57,15 +78,36 @@ def read_grammars(
     return dict(zip(names, np.split(masks, np.cumsum(counts[:-1], dtype=int)), strict=True))
 
 
+def without_tokens(transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
+    if transfers is None:
+        return EMPTY_MODEL_RUNNER_OUTPUT
+    return ModelRunnerOutput(req_ids=[], kv_connector_output=transfers)
+
+
+@dataclass
+class Output(ModelRunnerOutput):
+    failures: dict[str, str] = field(default_factory=dict)
+    """For Cairn's scheduler: the reasons for which requests must end."""
+
+
 class PendingOutput(AsyncModelRunnerOutput):
     """A step's answer, for which vLLM waits when it needs it."""
 
-    def __init__(self, wait: Callable[[], StepOutput]) -> None:
+    def __init__(
+        self,
+        wait: Callable[[], StepOutput],
+        failures: dict[str, str],
+        transfers: KVConnectorOutput | None,
+    ) -> None:
         self._wait = wait
+        self._failures = failures
+        self._transfers = transfers
 
     def get_output(self) -> ModelRunnerOutput:
         step, tensor = self._wait(), torch.from_numpy
-        output = ModelRunnerOutput(
+        output = Output(
+            failures=self._failures,
+            kv_connector_output=self._transfers,
             req_ids=list(step.tokens),
             sampled_token_ids=list(step.tokens.values()),
             logprobs=_lists(step) if step.logprobs else None,
@@ -80,10 +122,13 @@ class PendingOutput(AsyncModelRunnerOutput):
         if step.verified is not None:
             counts = [step.verified.get(request, 0) for request in step.tokens]
             output.num_drafted_tokens_per_req = output.num_verified_tokens_per_req = counts
+        if step.pooled is not None:
+            pooled = step.pooled
+            output.pooler_output = [tensor(pooled[r]) if r in pooled else None for r in step.tokens]
         return output
 
-    def get_kv_connector_output(self) -> None:
-        return None
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self._transfers
 
 
 def _lists(step: StepOutput) -> LogprobsLists:

@@ -12,18 +12,19 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn._adapter.attention import attach_attention
 from vllm_cairn._adapter.boundaries import Inlet, columns_of
-from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn._adapter.strict_loading import load_strictly
 from vllm_cairn._adapter.taps import attach_taps
 from vllm_cairn._compose import composition
 from vllm_cairn._engine import layers
 from vllm_cairn.caches import PagedLayer
+from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.drafting import Taps
 from vllm_cairn.errors import StartupError
@@ -63,6 +64,8 @@ def _build(device: Device, settings: Settings) -> Any:
     if settings.is_draft and spec and spec.method == "mtp":
         config = copy.copy(config)  # vLLM's MTP classes make their layers from the target's sizes.
         config.model_config = device.settings.vllm_config.model_config
+    # vLLM would share rotary tables with an earlier model, which may have given up its memory.
+    rotary_embedding._ROPE_DICT.clear()
     try:
         with device.torch_device:
             return initialize_model(config, model_config=settings.vllm_config.model_config)
@@ -90,6 +93,7 @@ def load_module(
     loader: WeightLoader,
     edits: Sequence[ModelEdit],
     leaves_out: Callable[[str], bool] = lambda name: False,
+    weights: Tensors | None = None,
 ) -> tuple[Any, CachedLayers]:
     # vLLM's own load_model() cannot be used: it calls torch.accelerator.empty_cache(),
     # which raises in a CPU build of torch.
@@ -97,7 +101,8 @@ def load_module(
     replacements = _replace_layers(settings)
 
     def read() -> Tensors:
-        return (each for each in read_checkpoint(settings, module) if not leaves_out(each[0]))
+        tensors = read_checkpoint(settings, module) if weights is None else weights
+        return (each for each in tensors if not leaves_out(each[0]))
 
     with set_current_vllm_config(config):
         with set_default_torch_dtype(settings.dtype):
@@ -154,14 +159,19 @@ class VllmModel(Model):
         reserved = getattr(model_config, "masked_token_ids", None)  # New in vLLM 0.35.
         self._reserved = device.upload(np.array(reserved, np.int64)) if reserved else None
 
-    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, **others: torch.Tensor
+    ) -> torch.Tensor:
         received, given = self._inlet.unpacked(len(tokens)) if self._inlet else (None, [])
+        embedded = others.pop("inputs_embeds", None)
+        raw = embedded is None or self._config.model_config.requires_raw_input_tokens
         with calling(self._config):
             outputs = self.module(
-                input_ids=tokens,
+                input_ids=tokens if raw else None,
                 positions=positions,
                 intermediate_tensors=received,
-                inputs_embeds=None,
+                inputs_embeds=embedded,
+                **others,
             )
         own, *taps = outputs if self._tap_width else (outputs,)
         parts = [own, *given, *taps] if self.has_head else [*columns_of(own), *given, *taps]

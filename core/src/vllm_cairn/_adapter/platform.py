@@ -125,6 +125,14 @@ class CairnPlatform(Platform):
         torch.manual_seed(seed)
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """None, or NIXL would confine the worker to one core of each node."""
+        return []
+
+    def is_sleep_mode_available(self) -> bool:
+        return True  # If no plugin provides it, Cairn's own refusal says which does.
+
+    @classmethod
     def is_pin_memory_available(cls) -> bool:
         return False
 

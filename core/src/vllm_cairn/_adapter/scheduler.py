@@ -1,16 +1,60 @@
-"""vLLM's synchronous scheduler, made to keep drafts back until the token before them is there.
+"""vLLM's schedulers, with the two things that Cairn needs of them."""
 
-In a pipeline, it learns of a step's drafts before it has that step's output, and would run them.
-"""
-
+import logging
 from typing import Any
 
+import torch
+from vllm.config import VllmConfig
+from vllm.outputs import RequestError
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import RequestStatus
 
+_log = logging.getLogger("vllm.cairn")
 
-class PatientScheduler(Scheduler):
+
+def ends_requests(config: VllmConfig) -> bool:
+    """Whether the engine's scheduler is one of these, or a subclass."""
+    return issubclass(config.scheduler_config.get_scheduler_cls(), CairnScheduler)
+
+
+class CairnScheduler(Scheduler):
+    """Ends the requests that a worker failed. vLLM's own can only lose the whole engine."""
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        endings = []
+        for name, reason in getattr(model_runner_output, "failures", {}).items():
+            if (request := self.requests.get(name)) is None or request.is_finished():
+                continue
+            groups = self.kv_cache_manager.get_block_ids(name)
+            self.kv_cache_manager.evict_blocks({block for group in groups for block in group})
+            self.finish_requests(name, RequestStatus.FINISHED_ERROR)
+            error = RequestError(code="validation_error", message=reason)
+            ending = EngineCoreOutput(name, [], finish_reason=FinishReason.ERROR, error=error)
+            ending.stop_reason = reason  # `LLM` does not pass the error on.
+            _log.warning("Request %s failed: %s", name, reason)
+            if request.pooling_params:  # Or the server would look for its text.
+                ending.pooling_output = torch.empty(0)
+            endings.append((request.client_index, ending))
+        outputs = super().update_from_output(scheduler_output, model_runner_output)
+        for client, ending in endings:
+            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(ending)
+        return outputs
+
+
+class AsyncCairnScheduler(CairnScheduler, AsyncScheduler):
+    pass
+
+
+class PatientScheduler(CairnScheduler):
+    """Keeps drafts back until the token before them is there.
+
+    In a pipeline, vLLM's synchronous scheduler learns of a step's drafts before it has that step's
+    output, and would run them.
+    """
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._kept_back: dict[str, list[int]] = {}

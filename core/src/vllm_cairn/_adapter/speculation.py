@@ -51,7 +51,7 @@ def drafter_name(config: VllmConfig, drafters: Mapping[str, str]) -> str:
 
 
 def review(config: VllmConfig) -> None:
-    """Refuse a draft that nothing can run, and choose the scheduler."""
+    """Refuse a draft that nothing can run."""
     spec: Any = config.speculative_config
     drafter_name(config, composition.current().drafters())
     # Of the methods without a model, some name the target here, and others nothing.
@@ -60,15 +60,6 @@ def review(config: VllmConfig) -> None:
         layouts.refuse_misfit(spec.draft_model_config, config.parallel_config)
     except StartupError as misfit:
         raise StartupError(f"The draft model does not fit. {misfit.cause}", misfit.remedy) from None
-    scheduler = config.scheduler_config
-    if config.parallel_config.pipeline_parallel_size > 1 and not scheduler.async_scheduling:
-        ours = "vllm_cairn._adapter.scheduler.PatientScheduler"
-        if scheduler.scheduler_cls not in (None, ours):
-            raise StartupError(
-                "Drafts in a pipeline need Cairn's scheduler, unless scheduling is asynchronous.",
-                "Start without --scheduler-cls, or with --async-scheduling.",
-            )
-        scheduler.scheduler_cls = ours
 
 
 def draft_settings(settings: Settings) -> Settings:

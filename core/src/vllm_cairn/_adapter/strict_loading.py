@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
 from vllm.distributed import get_ep_group, get_tp_group
 
-from vllm_cairn._adapter.communicator import from_every_rank
 from vllm_cairn.checkpoints import checkpoint_folder, stored_tensors
+from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import Tensors, WeightLoader
 

@@ -6,31 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import attrs
 import torch
+import torch.distributed as dist
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_cairn._adapter import assembly, config, messages
-from vllm_cairn._adapter.caches import Caches
+from vllm_cairn._adapter import assembly, config, messages, scheduler
 from vllm_cairn._adapter.communicator import join_groups
-from vllm_cairn._adapter.model import VllmModel, load_module
 from vllm_cairn._adapter.profiler import Profiler
 from vllm_cairn._adapter.reporting import startup_phase
-from vllm_cairn._adapter.workshop import DraftWorkshop
+from vllm_cairn._adapter.rig import Rig
 from vllm_cairn._engine.layers import register_norms
-from vllm_cairn.drafting import Taps
+from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
 from vllm_cairn.kernels import kernel_calls
-from vllm_cairn.ledger import Ledger, Schedule
-from vllm_cairn.passes import Pass
-from vllm_cairn.runner import RunnerParts
+from vllm_cairn.ledger import Schedule
 
 _log = logging.getLogger("vllm.cairn")
 
@@ -42,12 +38,31 @@ def _refused(what: str, remedy: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+def _failing_once(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the last rank raises: vLLM would take the answers after an error for the next call's."""
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        result = fault = None
+        try:
+            result = call(*args, **kwargs)
+        except Exception as error:
+            _log.debug("A call failed.", exc_info=True)
+            fault = str(error) or repr(error)
+        ranks, faults = zip(*from_every_rank((dist.get_rank(), fault)), strict=True)
+        if any(faults) and dist.get_rank() == max(ranks):
+            raise RuntimeError(next(filter(None, faults)))
+        return result
+
+    return wrapped
+
+
 class CairnWorker(WorkerBase):
     def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
         register_norms()  # The base class looks the providers up.
         super().__init__(vllm_config, *args, **kwargs)
         self._failure: Exception | None = None
         self._schedule = Schedule({})
+        self._transfers: KVConnectorOutput | None = None
 
     # Start-up, in the order of vLLM's calls.
 
@@ -56,10 +71,8 @@ class CairnWorker(WorkerBase):
         self._device = config.device_class()(config.settings_of(self.vllm_config), self._place())
         self.device = self._device.torch_device
         self._profiler = Profiler(self._device, self.rank)
-        assembly.set_up_kernels(self._device)
         join_groups(self.parallel_config, self.rank, self.local_rank, self.distributed_init_method)
         set_random_seed(self.model_config.seed)
-        assembly.set_up_slots(self._device, self._device.settings)
 
     def _place(self) -> int:
         """Among the host's workers, or its visible cards. Ray and data parallelism assign these."""
@@ -70,28 +83,14 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        device, settings = self._device, self._device.settings
-        loader = assembly.weight_loader(device, settings)
-        module, layers = load_module(
-            device, settings, loader, assembly.model_edits(device, settings)
-        )
-        drafter_class = assembly.drafter_class(settings)
-        model = VllmModel(device, module, drafter_class.taps(settings) if drafter_class else Taps())
-        ledger, sampler = Ledger(device), assembly.sampler(device)
-        target = Pass(device, ledger, model, assembly.stages(device, settings, model))
-        parts, draft_layers = RunnerParts(device, ledger, target, sampler), {}
-        if drafter_class and model.has_head:
-            workshop = DraftWorkshop(device, ledger, sampler, module)
-            parts = attrs.evolve(
-                parts, drafter=drafter_class(workshop), draft_passes=workshop.passes
-            )
-            draft_layers = workshop.cached_layers
-        self._caches = Caches(device, layers, draft_layers)
-        self._runner, self._parts = assembly.runner(parts), parts
-        _log.info("%s", assembly.summary(self._runner, parts))
+        rig = self._rig = Rig(self._device)
+        vars(self).update(rig.calls)
+        if self.parallel_config.distributed_executor_backend == "mp":
+            vars(self).update({name: _failing_once(call) for name, call in rig.calls.items()})
+        _log.info("%s", assembly.summary(rig.runner, rig.parts))
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        return self._caches.describe()
+        return self._rig.caches.describe()
 
     get_kv_cache_spec = get_kv_cache_layer_configs  # Its name in vLLM 0.34.
 
@@ -100,13 +99,11 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def determine_available_memory(self) -> int:
-        cache, needed = self.cache_config, self._caches.one_context()
+        cache, needed = self.cache_config, self._rig.caches.one_context()
         budget: int = cache.kv_cache_memory_bytes or self._device.cache_budget(
-            cache.gpu_memory_utilization, needed, self._rehearse
+            cache.gpu_memory_utilization, needed, self._rig.rehearse
         )
-        for each in self._parts.target, *self._parts.draft_passes:
-            for stage in each.stages:
-                stage.reset()
+        self._rig.drop_caches()
         # vLLM fits a length of -1 to the budget, and a block count overrides the budget.
         fixed = self.model_config.original_max_model_len != -1 and not cache.num_gpu_blocks_override
         if fixed and budget < needed:
@@ -117,7 +114,7 @@ class CairnWorker(WorkerBase):
                 f"Lower --max-model-len, {'raise --gpu-memory-utilization, ' if shared else ''}"
                 f"or give --kv-cache-memory-bytes {needed} or more.",
             )
-        return self._caches.for_the_planner(budget)
+        return self._rig.caches.for_the_planner(budget)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -125,53 +122,61 @@ class CairnWorker(WorkerBase):
     @startup_phase()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self._caches.allocate(kv_cache_config)
-        self._hand_indexes_out()
+        self._rig.cache_plan = kv_cache_config
+        self._rig.allocate_caches()
+        for service in self._rig.services:
+            service.start()
 
     @startup_phase()
-    @torch.inference_mode()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
-        self._runner.warm_up()
+        self._rig.warm_up()
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
-    def _hand_indexes_out(self) -> None:
-        self._parts.target.model.indexes = self._caches.indexes
-        for each in self._parts.draft_passes:
-            each.model.indexes = self._caches.draft_indexes
-
-    @torch.inference_mode()
-    def _rehearse(self) -> None:
-        self._caches.allocate_for_padding()
-        self._hand_indexes_out()
-        self._runner.warm_up()
-        self._runner.rehearse_largest()
+    def shutdown(self) -> None:
+        for service in self._rig.services if hasattr(self, "_rig") else ():
+            service.close()
 
     # Steps.
 
     @torch.inference_mode()
-    def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | None:
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        rig = self._rig
         self._profiler.step()
         if blocks := scheduler_output.new_block_ids_to_zero:
-            self._caches.zero(blocks)
+            rig.caches.zero(blocks)
         for copy in scheduler_output.kv_cache_block_copies or ():
-            self._caches.copy(copy.src_block_id, copy.dst_block_id)
+            rig.caches.copy(copy.src_block_id, copy.dst_block_id)
         with self._stepping():
-            self._schedule = messages.read_schedule(scheduler_output)
-            self._runner.start(self._schedule)
-        return None if scheduler_output.num_scheduled_tokens else EMPTY_MODEL_RUNNER_OUTPUT
+            schedule = self._schedule = messages.read_schedule(scheduler_output)
+            rig.ledger.admit(schedule)
+            for service in rig.services:
+                service.begin(schedule)
+            if schedule.counts:
+                rig.in_step = True
+                rig.runner.start(schedule)
+            reports = [service.end(schedule) for service in rig.services]
+            self._transfers = next(filter(None, reports), None)
+        if not schedule.counts:
+            return messages.without_tokens(self._transfers)
+        # vLLM does not ask a pooling model a second time.
+        return self.sample_tokens(None) if self.model_config.runner_type == "pooling" else None
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> messages.PendingOutput:
+        rig = self._rig
         with self._stepping():
             most = self._device.settings.max_drafts
-            grammars = messages.read_grammars(grammar_output, self._schedule, most)
-            return messages.PendingOutput(self._runner.finish(grammars))
+            wait = rig.runner.finish(messages.read_grammars(grammar_output, self._schedule, most))
+            rig.in_step, failures = False, rig.ledger.take_failures()
+            if failures and not scheduler.ends_requests(self.vllm_config):
+                raise RuntimeError(f"The --scheduler-cls cannot end failed requests: {failures}")
+            return messages.PendingOutput(wait, failures, self._transfers)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
         with self._stepping():
-            drafts = self._runner.drafts()
+            drafts = self._rig.runner.drafts()
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     @contextmanager
@@ -195,7 +200,8 @@ class CairnWorker(WorkerBase):
 
     @torch.inference_mode()
     def _idle(self) -> None:
-        self._runner.idle()
+        if self._rig.has_caches:
+            self._rig.runner.idle()
 
     def probe_forward(self) -> str | None:
         try:
@@ -215,31 +221,32 @@ class CairnWorker(WorkerBase):
 
     def cairn_statistics(self) -> dict[str, Any]:
         """For `collective_rpc`: kernel calls by operation, and each stage's counters."""
-        counters = dict(self._runner.statistics())
-        for each in self._parts.target, *self._parts.draft_passes:
-            prefix = "" if each is self._parts.target else "draft_"
+        counters = dict(self._rig.runner.statistics())
+        for service in self._rig.services:
+            counters.update(service.statistics())
+        for each in self._rig.passes:
+            prefix = "" if each is self._rig.parts.target else "draft_"
             for name, count in (item for s in each.stages for item in s.statistics().items()):
                 counters[prefix + name] = counters.get(prefix + name, 0) + count
         return {"kernels": kernel_calls(), **counters}
 
     def get_model(self) -> torch.nn.Module:
-        return self._parts.target.model.module
+        return self._rig.parts.target.model.module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",)
+        return tuple(self._rig.runner.tasks())
 
     def synchronize_device(self) -> None:
         self._device.synchronize()
 
+    # Calls that vLLM makes or offers whatever the flags. A service's answer takes their place.
+
     def reset_encoder_cache(self) -> None:
         """There is none."""
 
-    # Calls that vLLM offers whatever the flags.
-
-    sleep = discard = _refused("sleep mode", "Call wake_up() to resume serving.")
-    reload_weights = reset_weights = update_config = _refused(
-        "changing the model while serving", "Start a new engine."
-    )
+    sleep = discard = _refused("sleep mode", "Call wake_up(), or install vllm-cairn-sleep.")
+    reload_weights = _refused("reloading weights", "Install vllm-cairn-sleep.")
+    reset_weights = update_config = _refused("this change to a model", "Start a new engine.")
     save_sharded_state = compute_weight_checksums = checkpoint_prepare = _refused(
         "reading the weights back", "Use the checkpoint that was loaded."
     )

@@ -81,7 +81,7 @@ class _DraftModel(Model):
         self._config = settings.vllm_config
         self._call = call
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, **others: Tensor) -> Tensor:
         with calling(self._config):
             return self._call(tokens, positions, self.inlet[: len(tokens)])
 

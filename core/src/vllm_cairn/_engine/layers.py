@@ -57,12 +57,11 @@ def replacements() -> dict[str, type]:
         # The scaled variants differ only in their table of angles.
         if rotary.forward_native is RotaryEmbedding.forward_native:
             forwards[rotary] = _rotate
-    forwards[MRotaryEmbedding] = _rotate_text
     made = {
         layer.__name__: type(layer.__name__, (layer,), {"forward_oot": forward})
         for layer, forward in forwards.items()
     }
-    return {**made, "GemmaRMSNorm": _OffsetNorm}
+    return {**made, "GemmaRMSNorm": _OffsetNorm, "MRotaryEmbedding": _RotaryOfAxes}
 
 
 def _family(layer: Any) -> Iterator[Any]:
@@ -86,22 +85,35 @@ def _rotate(
     positions: torch.Tensor,
     query: torch.Tensor,
     key: torch.Tensor | None = None,
+    angles: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    positions = positions.flatten()
+    positions, table = positions.flatten(), layer.cos_sin_cache if angles is None else angles
 
     def turn(x: torch.Tensor) -> torch.Tensor:
         heads = x.reshape(len(positions), -1, layer.head_size)
-        turned = ops.rotate(heads, positions, layer.cos_sin_cache, not layer.is_neox_style)
+        turned = ops.rotate(heads, positions, table, not layer.is_neox_style)
         return turned.view(x.shape)
 
     return turn(query), None if key is None else turn(key)
 
 
-def _rotate_text(layer: Any, positions: torch.Tensor, *vectors: torch.Tensor) -> Any:
-    """M-RoPE is plain RoPE while positions have one axis."""
-    if positions.dim() == 1:
-        return _rotate(layer, positions, *vectors)
-    return layer.forward_native(positions, *vectors)
+class _RotaryOfAxes(MRotaryEmbedding):
+    """M-RoPE: each channel takes its angle from one axis of the positions, if they have several."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        sections = self.mrope_section or [self.rotary_dim // 2]
+        axes = [axis for axis, size in enumerate(sections) for _ in range(size)]
+        if self.mrope_interleaved:
+            turns = (divmod(channel, len(sections)) for channel in range(len(axes)))
+            axes = [axis if turn < sections[axis] else 0 for turn, axis in turns]
+        self._axes = torch.tensor(axes * 2)
+
+    def forward_oot(self, positions: torch.Tensor, query: torch.Tensor, key: Any = None) -> Any:
+        if positions.dim() == 1:
+            return _rotate(self, positions, query, key)
+        angles = self.cos_sin_cache.gather(0, positions.T.index_select(1, self._axes))
+        return _rotate(self, torch.arange(len(angles), device=angles.device), query, key, angles)
 
 
 class _OffsetNorm(GemmaRMSNorm):
@@ -159,7 +171,8 @@ def pack_float_weights(model: torch.nn.Module, vocabulary_too: bool) -> None:
     }
     layer: Any
     for layer in model.modules():
-        if weight_format := formats.get(type(getattr(layer, "quant_method", None))):
+        weight_format = formats.get(type(getattr(layer, "quant_method", None)))
+        if weight_format and not layer.weight.is_meta:  # As the head of a model that pools is.
             if layer.weight not in packed:
                 weight = packed[layer.weight] = ops.pack_weight(
                     layer.weight.data, layer.weight in tables

@@ -61,9 +61,9 @@ def test_each_draft_token_gets_room_for_a_state(mamba2, prefix_caching):
             with mock.patch.object(
                 type(llm.llm_engine.vllm_config), "num_speculative_tokens", drafts
             ):
-                return llm.collective_rpc(lambda worker: worker._caches.one_context())[0]
+                return llm.collective_rpc(lambda worker: worker._rig.caches.one_context())[0]
 
-        (page,) = llm.collective_rpc(lambda worker: worker._caches._shared.bytes)
+        (page,) = llm.collective_rpc(lambda worker: worker._rig.caches._shared.bytes)
         assert one_request(3) - one_request(0) == 3 * 2 * page  # Two layers.
 
 

@@ -98,7 +98,7 @@ def test_a_family_runs_on_torch_npu_and_waits_once_a_step(tmp_path, family, mode
     assert (counted.get("graph_replays", 0) > 10) == (mode != "NONE")
 
 
-@pytest.mark.parametrize("mode", ["NONE", "FULL_DECODE_ONLY"])
+@pytest.mark.parametrize("mode", [pytest.param("NONE", marks=pytest.mark.slow), "FULL_DECODE_ONLY"])
 def test_the_fused_preprocessing_shares_the_cache_with_the_plain_one(tmp_path, mode):
     sizes = DEEPSEEK | {"hidden_size": 6144, "q_lora_rank": 1536, "num_hidden_layers": 1}
     path, reference = tiny_architecture(tmp_path, "deepseek_v3", **sizes)

@@ -91,7 +91,7 @@ def test_smollm2_in_bf16_is_about_as_close_as_transformers_own_bf16(smollm2, mod
     assert (counted.get("graph_replays", 0) > 10) == (mode != "NONE")
 
 
-@pytest.mark.parametrize("mode", ["NONE", "FULL"])
+@pytest.mark.parametrize("mode", [pytest.param("NONE", marks=pytest.mark.slow), "FULL"])
 def test_sliding_windows_and_preemption(tmp_path, mode):
     shape = {"head_dim": 64, "sliding_window": 5}
     model = tiny_checkpoint(
@@ -119,8 +119,12 @@ def test_shapes_outside_the_limits_take_the_portable_path_in_graphs_too(model, r
     assert counted["graph_callbacks"] > 0
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("asynchronous", [True, False], ids=["async", "sync"])
+@pytest.mark.parametrize(
+    "mode", [*MODES[:2], *(pytest.param(m, marks=pytest.mark.slow) for m in MODES[2:])]
+)
+@pytest.mark.parametrize(
+    "asynchronous", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["async", "sync"]
+)
 def test_a_steady_decode_step_waits_once(wide_heads, mode, asynchronous):
     kinds = [
         {"temperature": 0},

@@ -42,12 +42,14 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
             num_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, scale
         )
         self.attention = LatentAttention(self._shape, mla_modules.kv_b_proj)
-        config = get_current_vllm_config().model_config.hf_text_config
+        engine = get_current_vllm_config()
+        config = engine.model_config.hf_text_config
         # vLLM's DeepSeek class does not read this key, which transformers does.
         self._adjacent = getattr(config, "rope_interleave", True) and not getattr(
             mla_modules.rotary_emb, "is_neox_style", True
         )
-        self._fusable = not getattr(config, "llama_4_scaling", None)
+        # The fused form reads the matrices, and would pass their adapters by.
+        self._fusable = not (getattr(config, "llama_4_scaling", None) or engine.lora_config)
         self._fused: ops.Projections | None = None
 
     def process_weights_after_loading(self) -> None:

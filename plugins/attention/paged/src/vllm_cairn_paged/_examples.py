@@ -53,9 +53,16 @@ def _write(device: Device) -> Callable[[], torch.Tensor]:
 
 
 def _attend(
-    spans: Spans, width: int, window: int | None, device: Device, weighed: bool = False
+    spans: Spans,
+    width: int,
+    window: int | None,
+    device: Device,
+    weighed: bool = False,
+    causal: bool = True,
 ) -> Callable[[], torch.Tensor]:
-    shape = AttentionShape(6, _KV_HEADS, width, width, 0.2, device.settings.dtype, window)
+    shape = AttentionShape(
+        6, _KV_HEADS, width, width, 0.2, device.settings.dtype, window, None, causal
+    )
     cache = _empty_cache(device, width)
     ops.cache_write(*_step(device, cache, [(0, max(1, start)) for start, _ in spans]), cache)
     key, value = _step(device, cache, spans)
@@ -96,6 +103,7 @@ EXAMPLES = [
         )
     ),
     Example("paged_attention", "with its mass", partial(_attend, _DECODE, 128, None, weighed=True)),
+    Example("paged_attention", "not causal", partial(_attend, _MIXED, 64, None, causal=False)),
     Example("span_attention", "causal, latent widths", partial(_span, 192, 6, True)),
     Example("span_attention", "earlier tokens, latent widths", partial(_span, 192, 6, False)),
     Example("span_attention", "causal, grouped", partial(_span, 64, 2, True)),

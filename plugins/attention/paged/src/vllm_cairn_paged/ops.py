@@ -50,7 +50,8 @@ def _attend_rows(
             continue
         for first in range(start, stop, _QUERIES_AT_ONCE):
             own = slice(first, min(first + _QUERIES_AT_ONCE, stop))
-            out[own], scores = _attend(query[own], length - (stop - own.stop), row, cache, shape)
+            end = length - (stop - own.stop) * shape.causal
+            out[own], scores = _attend(query[own], end, row, cache, shape)
             if mass is not None:
                 mass[own] = scores.logsumexp(-1).flatten(0, 1).T
 
@@ -58,7 +59,7 @@ def _attend_rows(
 def _attend(
     query: Tensor, end: int, row: int, cache: PagedCache, shape: AttentionShape
 ) -> tuple[Tensor, Tensor]:
-    """The results and scores of consecutive queries, the last of which is at `end` - 1."""
+    """The results and scores of consecutive queries, the last of which sees `end` keys."""
     window = shape.window or end
     begin = end - len(query)
     seen = torch.arange(max(0, begin + 1 - window), end, device=query.device)
@@ -69,8 +70,9 @@ def _attend(
     scores = torch.einsum("qhgw,khw->hgqk", grouped, cache.keys[place].float()) * shape.scale
     if shape.soft_cap:
         scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
-    distance = torch.arange(begin, end, device=query.device)[:, None] - seen
-    scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+    if shape.causal:
+        distance = torch.arange(begin, end, device=query.device)[:, None] - seen
+        scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
     result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), cache.values[place].float())
     return result.flatten(1, 2), scores
 

@@ -1,7 +1,7 @@
 """The device. Importing this module needs a working torch_npu, or a stand-in for it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from vllm_cairn_ascend._binding import bind_to_card
 from vllm_cairn_ascend._capture import AclGraphPool
 from vllm_cairn_ascend._kernels._fused_attention import BLOCK
 from vllm_cairn_ascend._options import AscendOptions
+from vllm_cairn_ascend._parking import park
 from vllm_cairn_ascend._transfers import Transfers
 
 __all__ = ["AscendDevice"]
@@ -102,6 +103,13 @@ class AscendDevice(Device):
                 "Lower --kv-cache-memory-bytes or --gpu-memory-utilization.",
             )
         return super().allocate(size)
+
+    def park(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+        return park(tensors)
+
+    def trim(self) -> None:
+        self.synchronize()
+        torch_npu.npu.empty_cache()
 
     def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
         return CacheLayout(block_size if block_size % BLOCK else BLOCK, apart=True)

@@ -61,6 +61,7 @@ def install_once() -> None:
         "torch_npu",
         __version__="emulated",
         npu=npu,
+        get_npu_format=lambda tensor, /: allocation_of(tensor).format,
         npu_fusion_attention=_not_emulated,  # transformers imports it wherever it finds a card.
         # Emulated graphs own all their memory, so nothing can be left dangling.
         _C=SimpleNamespace(_weak_ref_tensor=lambda tensor, /: tensor.detach()),

@@ -83,6 +83,9 @@ class CpuDevice(Device):
             )
         return _memory.allocate(size)
 
+    def trim(self) -> None:
+        _memory.trim()
+
     def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
         return attention.cache_layout(shape, block_size)
 

@@ -1,6 +1,7 @@
 """Large, long-lived allocations."""
 
 import contextlib
+import ctypes
 import mmap
 import weakref
 from collections.abc import Callable
@@ -24,8 +25,13 @@ def allocate(size: int) -> torch.Tensor:
     return torch.frombuffer(_map(max(size, 1)), dtype=torch.uint8)[:size]
 
 
+def trim() -> None:
+    with contextlib.suppress(AttributeError):  # Only glibc keeps freed memory in this way.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class _Shelf:
-    """A region that small matrices share, which is freed with the last of them."""
+    """A region that small matrices share."""
 
     def __init__(self) -> None:
         self._region: Callable[[], mmap.mmap | None] = lambda: None
@@ -37,7 +43,16 @@ class _Shelf:
             region = _map(_SHELF_BYTES)
             self._region, self._used = weakref.ref(region), 0
         start, self._used = self._used, self._used + size + -size % _CACHE_LINE
-        return torch.frombuffer(region, dtype=torch.uint8, count=size, offset=start)
+        lease = memoryview(region)[start : start + size]
+        weakref.finalize(lease, _give_back, region, start, start + size).atexit = False
+        return torch.frombuffer(lease, dtype=torch.uint8)
+
+
+def _give_back(region: mmap.mmap, start: int, stop: int) -> None:
+    """The pages that hold nothing else."""
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if start < stop:
+        region.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 _shelf = _Shelf()

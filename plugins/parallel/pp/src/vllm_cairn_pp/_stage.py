@@ -1,5 +1,6 @@
 """Moving hidden states down the pipeline, and tokens back up."""
 
+import functools
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,12 @@ from vllm.distributed import get_pp_group
 from vllm_cairn.step import Batch, Stage
 
 
+@functools.lru_cache(maxsize=1)  # A model that is loaded again gets a new stage.
+def _sibling_of(group: Any) -> Any:
+    """On a card one communicator's work is in order, so tokens would hold up the next batch."""
+    return group.make_sibling_device_group("cairn_tokens")
+
+
 class PipelineStage(Stage):
     # Just outside the graphs, which then hold no waiting for another stage.
     order = 900
@@ -19,8 +26,7 @@ class PipelineStage(Stage):
         self._inlet = inlet
         self._in_flight = in_flight
         self._group = get_pp_group()
-        # On a card one communicator's work is in order, so tokens would hold up the next batch.
-        self._token_group = self._group.make_sibling_device_group("cairn_tokens")
+        self._token_group = _sibling_of(self._group)
         self._sending: deque[tuple[Any, torch.Tensor]] = deque()
         self._counts: Counter[str] = Counter(pipeline_bytes_sent=0)
 

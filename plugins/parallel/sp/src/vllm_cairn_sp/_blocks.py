@@ -15,6 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_cairn import StartupError
 from vllm_cairn.caches import PagedLayer
+from vllm_cairn.loading import towers
 from vllm_cairn.states import RecurrentLayer
 
 
@@ -35,9 +36,11 @@ class Blocks:
     obstacles: list[str] = attrs.Factory(list)
     """Modules that would exchange or mix tokens in some other way."""
 
+    skipped: list[nn.Module] = attrs.Factory(list)
+
     @classmethod
     def of(cls, model: nn.Module) -> Blocks:
-        blocks = cls()
+        blocks = cls(skipped=towers(model))
         blocks._visit("the model", model, beside_experts=False)
         return blocks
 
@@ -50,6 +53,8 @@ class Blocks:
             )
 
     def _visit(self, name: str, module: nn.Module, beside_experts: bool) -> None:
+        if module in self.skipped:
+            return
         narrowing = _split_children(module, RowParallelLinear)
         if _mixes(module):
             if len(narrowing) != 1 or not narrowing[0].reduce_results:

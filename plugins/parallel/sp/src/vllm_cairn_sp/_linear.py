@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,7 @@ class Regrouping:
     summing: Group
 
     @classmethod
+    @functools.lru_cache(maxsize=1)  # A model that is loaded again must not make more groups.
     def of(cls, tensor: Group, summing_size: int) -> Regrouping:
         """Every worker calls this. Tensor-parallel ranks have consecutive numbers."""
         grid = torch.arange(dist.get_world_size(), device="cpu")

@@ -30,20 +30,27 @@ class Shards:
         for block in *blocks.mixers, *blocks.embeddings:
             block.register_forward_pre_hook(self._join_arguments, with_kwargs=True)
         for table in blocks.embeddings:
-            table.register_forward_hook(lambda _, __, rows: self._own(rows, self._axis))
+            table.register_forward_hook(self._share_rows_out)
 
     def _enter(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments:
-        self._tokens = len(kwargs["positions"])
+        self._tokens = kwargs["positions"].shape[-1]
         self._each = -(-self._tokens // self._group.size)
-        shards = _each_tensor(self._own, kwargs)
-        self._inputs = [(shards[name], kwargs[name]) for name in ("input_ids", "positions")]
+        shards = _each_tensor(self._own, kwargs | {"positions": None})
+        shards["positions"] = self._own(kwargs["positions"], -1)  # M-RoPE's have a row per axis.
+        given = (name for name in ("input_ids", "positions") if kwargs[name] is not None)
+        self._inputs = [(shards[name], kwargs[name]) for name in given]
         return args, shards
+
+    def _share_rows_out(self, _: nn.Module, __: Any, rows: Tensor) -> Tensor:
+        return self._own(rows, self._axis) if self._inputs else rows
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> Any:
         self._inputs = []
         return _each_tensor(lambda x: self._group.joined(x)[: self._tokens], outputs)
 
     def _join_arguments(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments:
+        if not self._inputs:  # Tokens are embedded before the model is called, to mix in media.
+            return args, kwargs
         joined: Arguments = tree_map_only(Tensor, self._joined, (args, kwargs))
         return joined
 

@@ -38,9 +38,8 @@ class VerifyingRunner(GenerationRunner):
 
     def start(self, schedule: Schedule) -> None:
         super().start(schedule)
-        if schedule.counts:
-            self._depth = schedule.next_drafts
-            self._latest = [self.parts.ledger[name] for name in schedule.counts]
+        self._depth = schedule.next_drafts
+        self._latest = [self.parts.ledger[name] for name in schedule.counts]
 
     def conclude(
         self, batch: Batch, hidden: Tensor, draws: Sequence[Draw], sampled: Sampled | None

@@ -33,7 +33,7 @@ def kernels(library: Library) -> list[Kernel]:
             *(*pages(cache.keys, cache.values), *heads(query), *heads(out)),
             *(index.blocks, index.blocks.stride(0), index.query_starts, index.lengths),
             *(query.shape[0], query.shape[1] // shape.kv_heads, shape.window or 0),
-            *(float(shape.scale), float(shape.soft_cap or 0), True, mass),
+            *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, mass),
         )
 
     return [

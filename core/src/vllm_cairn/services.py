@@ -1,0 +1,99 @@
+"""What a plugin keeps in a worker for its whole life, and what the worker lets it do."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from vllm.v1.outputs import KVConnectorOutput
+
+    from vllm_cairn.caches import CacheShape
+    from vllm_cairn.device import Device
+    from vllm_cairn.ledger import Ledger, Schedule
+    from vllm_cairn.loading import Tensors
+    from vllm_cairn.runner import Model, RunnerParts
+    from vllm_cairn.step import Batch
+
+__all__ = ["Service", "Worker"]
+
+
+class Worker(ABC):
+    """Every rank must call the methods that change it, and between steps."""
+
+    device: Device
+    ledger: Ledger
+
+    parts: RunnerParts
+    """Those of the current model. There are none yet when a service is made."""
+
+    cache_plan: Any
+    """vLLM's `KVCacheConfig`, once the caches exist."""
+
+    @abstractmethod
+    def pages(self) -> Mapping[str, tuple[CacheShape, Sequence[Tensor]]]:
+        """Each paged layer's memory, as [scheduler blocks, bytes] in the device's own layout.
+
+        There are two such tensors if the device keeps keys and values apart, and otherwise one.
+        """
+
+    @abstractmethod
+    def drop_caches(self) -> None:
+        """Let go of the caches and the graphs. No step with tokens may run until they are back."""
+
+    @abstractmethod
+    def restore_caches(self) -> None:
+        """Make empty caches if they were dropped, and warm up."""
+
+    @abstractmethod
+    def rebuild(self, weights: Tensors | None) -> None:
+        """Load a new model beside the old one, from `weights` or else the checkpoint, and swap.
+
+        Requests, caches and services stay. After a `ValueError`, so does the old model.
+        """
+
+
+class Service:
+    """Sees every step, and outlives the model. A lower `order` goes first.
+
+    Override what you need. No method is called for a draft model.
+    """
+
+    order: int = 0
+
+    def calls(self) -> Mapping[str, Callable[..., Any]]:
+        """Methods for the worker, by the names that vLLM or `collective_rpc` calls them by."""
+        return {}
+
+    def attach(self, model: Model) -> None:
+        """A model has been loaded, perhaps in place of another."""
+
+    def start(self) -> None:
+        """The caches exist for the first time."""
+
+    def begin(self, schedule: Schedule) -> None:
+        """The ledger has admitted a step, which may have no tokens."""
+
+    def feed(self, view: Batch, inputs: dict[str, Tensor]) -> None:
+        """Change or add to the arguments of `Model.forward`, outside any graph.
+
+        For each size of `view`, give the same names and memory every time: graphs read from there.
+        """
+
+    def end(self, schedule: Schedule) -> KVConnectorOutput | None:
+        """The step's forward pass has been launched. One service may report on transfers."""
+        return None
+
+    def rehearse_largest(self) -> object:
+        """Take as much memory as this service could, and return what would stay allocated."""
+        return None
+
+    def statistics(self) -> Mapping[str, int]:
+        """Counters for the worker's `cairn_statistics` call, under names of the service's own."""
+        return {}
+
+    def close(self) -> None:
+        """The worker is shutting down."""
