@@ -1,0 +1,66 @@
+"""Embedding, classification and reranking."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from vllm_cairn import StartupError, hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.attention import Attention, AttentionShape
+    from vllm_cairn.runner import Runner, RunnerParts
+    from vllm_cairn.services import Service, Worker
+    from vllm_cairn.settings import Settings
+
+
+def _pools(settings: Settings) -> bool:
+    return settings.vllm_config.model_config.runner_type == "pooling"
+
+
+@hookimpl
+def cairn_features() -> list[str]:
+    return ["pooling"]
+
+
+@hookimpl
+def cairn_configure(settings: Settings) -> None:
+    config = settings.vllm_config
+    if not _pools(settings) or config.model_config.attn_type != "encoder_only":
+        return
+    parallel = config.parallel_config
+    cutting = {
+        "--enable-chunked-prefill": config.scheduler_config.enable_chunked_prefill,
+        "--enable-prefix-caching": config.cache_config.enable_prefix_caching,
+        "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
+    }
+    for flag in filter(cutting.get, cutting):
+        raise StartupError(
+            f"An encoder reads each prompt whole, and {flag} would cut it.", "Start without it."
+        )
+
+
+@hookimpl
+def cairn_attention() -> dict[str, Callable[[AttentionShape], Attention]]:
+    from vllm_cairn_pooling._attention import EncoderAttention
+
+    return {"encoder_only": EncoderAttention}
+
+
+@hookimpl
+def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
+    if not _pools(settings):
+        return []
+    from vllm_cairn_pooling._segments import Segments
+
+    return [Segments(worker.device)]
+
+
+@hookimpl
+def cairn_runner(parts: RunnerParts) -> Runner | None:
+    if not _pools(parts.device.settings):
+        return None
+    from vllm_cairn_pooling._runner import PoolingRunner
+
+    return PoolingRunner(parts)

@@ -1,0 +1,28 @@
+"""Attention in which every token sees its whole prompt."""
+
+import attrs
+from torch import Tensor
+
+from vllm_cairn import StartupError
+from vllm_cairn.attention import Attention, AttentionShape
+from vllm_cairn.caches import CacheShape
+from vllm_cairn_paged import ops
+
+
+class EncoderAttention(Attention):
+    """It goes through a passing cache, so that a device's paged kernels and graphs serve it."""
+
+    def __init__(self, shape: AttentionShape) -> None:
+        if shape.window:
+            raise StartupError(
+                "The encoder has local attention, which vllm-cairn-pooling does not implement.",
+                "Serve another model.",
+            )
+        self._shape = attrs.evolve(shape, causal=False)
+        self.cache_shape = CacheShape(
+            shape.kv_heads, shape.key_width, shape.value_width, shape.dtype, lasting=False
+        )
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
+        ops.cache_write(key, value, self.cache)
+        ops.paged_attention(self.cache, self._shape, query, out, None)

@@ -1,0 +1,90 @@
+"""Tiny pooling models against transformers."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from vllm import PoolingParams
+
+from vllm_cairn.checks import randomized
+from vllm_cairn_testkit.checkpoints import byte_tokenizer
+from vllm_cairn_testkit.engines import engine, portable_operations, refusal, statistics
+from vllm_cairn_testkit.scenarios import random_prompt
+
+SIZES = {"vocab_size": 257, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 2, "max_position_embeddings": 260}
+SIZES |= {"position_embedding_type": "absolute"}
+GRAPHS = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [8, 48]}
+# Replayed with and without padding, and then too large for any graph, with rows of several blocks.
+BATCHES = [[8], [1, 30, 7], [200, 3, 131, 33]]
+
+
+def tiny_encoder(folder, model_type, maker=AutoModel, **config):
+    made = AutoConfig.for_model(model_type, **SIZES, **config)
+    model = randomized(maker.from_config(made, attn_implementation="eager"))
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder), model
+
+
+def prompts_of(lengths):
+    return [[2 + token for token in random_prompt(length, 250, length)] for length in lengths]
+
+
+def encode(llm, prompts, task, params=None):
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    outputs = llm.encode(requests, params, pooling_task=task, use_tqdm=False)
+    return [output.outputs.data for output in outputs]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [("float32", 1e-5), pytest.param("float16", 5e-3, marks=pytest.mark.slow)]
+)
+@torch.no_grad()
+def test_embeddings_of_xlm_roberta(tmp_path, dtype, limit):
+    path, model = tiny_encoder(tmp_path, "xlm-roberta")
+    with engine(path, dtype=dtype, compilation_config=GRAPHS) as llm:
+        for prompts in map(prompts_of, BATCHES):
+            for prompt, found in zip(prompts, encode(llm, prompts, "embed"), strict=True):
+                first = model(torch.tensor([prompt])).last_hidden_state[0, 0]
+                assert (found - first / first.norm()).abs().max() < limit
+        counters = statistics(llm)
+    assert counters["graph_replays"] >= 2
+    if dtype == "float16":
+        assert "paged_attention" not in portable_operations(counters)
+
+
+@torch.no_grad()
+def test_a_cross_encoder_is_told_where_the_second_text_starts(tmp_path):
+    path, model = tiny_encoder(tmp_path, "bert", AutoModelForSequenceClassification, num_labels=3)
+    with engine(path, compilation_config=GRAPHS) as llm:
+        for prompts in map(prompts_of, BATCHES):
+            spans = [(len(prompt) // 3, len(prompt)) for prompt in prompts]
+            params = [PoolingParams(extra_kwargs={"compressed_token_type_ids": s}) for s in spans]
+            results = encode(llm, prompts, "classify", params)
+            for prompt, (start, stop), found in zip(prompts, spans, results, strict=True):
+                types = (torch.arange(stop)[None] >= start).long()
+                expected = model(torch.tensor([prompt]), token_type_ids=types).logits[0]
+                torch.testing.assert_close(found, expected.softmax(0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [{}, pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.host)],
+    ids=["alone", "pp2"],
+)
+@torch.no_grad()
+def test_every_token_of_a_decoder_across_chunks(tiny_qwen3, layout):
+    model, prompts = AutoModel.from_pretrained(tiny_qwen3), prompts_of([70, 5, 41])
+    options = {"runner": "pooling", "pooler_config": {"task": "token_embed"}, **layout}
+    with engine(tiny_qwen3, max_num_batched_tokens=32, compilation_config=GRAPHS, **options) as llm:
+        results = encode(llm, prompts, "token_embed", PoolingParams(use_activation=False))
+    for prompt, found in zip(prompts, results, strict=True):
+        expected = model(torch.tensor([prompt])).last_hidden_state[0]
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("flag", ["enable_chunked_prefill", "enable_prefix_caching"])
+def test_cutting_an_encoders_prompts_is_refused(tmp_path, flag):
+    path, _ = tiny_encoder(tmp_path, "xlm-roberta")
+    assert flag.replace("_", "-") in refusal(path, **{flag: True})
