@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_cairn_testkit.architectures import tiny_architecture
+from vllm_cairn_testkit.images import tiny_seeing
 from vllm_cairn_testkit.servers import server
 
 
@@ -19,14 +19,14 @@ def test_a_feature_whose_plugin_is_absent(tiny_llama):
 
 @pytest.mark.slow
 def test_an_architecture_whose_plugin_is_absent(tmp_path):
-    model, _ = tiny_architecture(tmp_path, "kimi_k3")
+    model = tiny_seeing(tmp_path, "kimi_k3").path
     assert "vllm-cairn-kimi-k3" in last_words(model, CAIRN_PLUGINS="-kimi_k3")
 
 
 @pytest.mark.slow
 def test_a_flag_whose_plugin_is_absent(tiny_llama):
-    message = last_words(tiny_llama, "--enable-lora")
-    assert "'lora', which no plugin in use provides. Start without --enable-lora" in message
+    message = last_words(tiny_llama, "--enable-lora", CAIRN_PLUGINS="-lora")
+    assert "'lora', which no plugin in use provides. vllm-cairn-lora is installed but" in message
 
 
 @pytest.mark.slow

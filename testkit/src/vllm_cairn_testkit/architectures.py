@@ -44,7 +44,7 @@ _HYBRID = {
     "num_hidden_layers": 4,
     "layer_types": ["linear_attention"] * 3 + ["full_attention"],
 }
-_DELTA_NET = _HYBRID | {
+DELTA_NET = _HYBRID | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
@@ -59,9 +59,9 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         **{"num_heads": 8, "intermediate_size": 128, "state_size": 32, "n_groups": 2},
         "time_step_limit": (0.3, 1.5),
     },
-    "qwen3_next": _DELTA_NET | _SHARED,
-    "qwen3_5_text": _DELTA_NET,
-    "qwen3_5_moe_text": _DELTA_NET | _SHARED,
+    "qwen3_next": DELTA_NET | _SHARED,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | _SHARED,
     "kimi_linear": {
         **_LATENT,
         **_HYBRID,

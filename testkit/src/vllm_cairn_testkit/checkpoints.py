@@ -33,10 +33,10 @@ def tiny_checkpoint(folder: Path, model_type: str, **config: Any) -> str:
     return str(folder)
 
 
-def byte_tokenizer() -> Any:
+def byte_tokenizer(**options: Any) -> Any:
     """A token for each byte, and `END_OF_TEXT`."""
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", **options)

@@ -39,12 +39,12 @@ _TINY: dict[str, Any] = SIZES | {
 
 
 def tiny_k3(folder: Path, mxfp4: bool = False, **config: Any) -> Any:
-    """Save a `randomized` K3 in the published layout, and return its language model."""
+    """Save a `randomized` K3 as published but for its tower, and return its language model."""
     text, source = _TINY | config, _source()
     model = randomized(source.KimiLinearForCausalLM(source.KimiLinearConfig(**text)))
     model.config._attn_implementation = "eager"
     packed = _round_experts_to_mxfp4(model) if mxfp4 else {}
-    tensors = {"vision_tower.patch_embed.proj.weight": torch.zeros(4, 3, 2, 2)}
+    tensors = {}
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):
             tensor = nn.functional.pad(tensor, (0, 128 - len(tensor)))
@@ -56,10 +56,15 @@ def tiny_k3(folder: Path, mxfp4: bool = False, **config: Any) -> Any:
     text["model_type"] = "kimi_linear"
     if mxfp4:
         text["quantization_config"] = _quantization()
-    outer = {"model_type": "kimi_k3", "architectures": ["KimiK3ForConditionalGeneration"]}
+    outer = {"model_type": "kimi_k3", "architectures": ["KimiLinearForCausalLM"]}
     (folder / "config.json").write_text(json.dumps(outer | {"text_config": text}))
     byte_tokenizer().save_pretrained(folder)
     return model
+
+
+def moonshot_module(name: str) -> Any:
+    _source()
+    return importlib.import_module(f"moonshot.{name}")
 
 
 def _quantization() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Kimi K3's language model, and Kimi Linear."""
+"""Kimi K3, and Kimi Linear."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ def cairn_features() -> list[str]:
 
 @hookimpl
 def cairn_models() -> dict[str, str]:
-    names = "KimiLinearForCausalLM", "KimiK3ForConditionalGeneration"
-    return dict.fromkeys(names, "vllm_cairn_kimi_k3._model:KimiForCausalLM")
+    return {
+        "KimiLinearForCausalLM": "vllm_cairn_kimi_k3._model:KimiForCausalLM",
+        "KimiK3ForConditionalGeneration": "vllm_cairn_kimi_k3._with_images:KimiWithImages",
+    }
 
 
 @hookimpl

@@ -56,6 +56,7 @@ class _Decoder(nn.Module):
         self.embed_tokens: Any = PPMissingLayer()
         if stage.is_first_rank or (self._is_last and config.tie_word_embeddings):
             self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
+        self.embedded = nn.Identity()  # For a tap, since media do not pass through the table.
         self._start, self._stop, self.layers = make_layers(
             config.num_hidden_layers,
             lambda prefix: _Layer(config, engine, prefix, extract_layer_index(prefix)),
@@ -85,7 +86,7 @@ class _Decoder(nn.Module):
             entrance: Any = self.before_head if at_head else self.layers[number].before_attention
             entrance.norm.register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
         elif number == 0 and get_pp_group().is_first_rank:
-            self.embed_tokens.register_forward_hook(lambda _, __, embedded: keep(embedded))
+            self.embedded.register_forward_hook(lambda _, __, embedded: keep(embedded))
         elif number - 1 in own:
             layer = self.layers[number - 1]
             layer.register_forward_hook(lambda _, inputs, __: keep(inputs[0].total()))
@@ -123,15 +124,13 @@ def _names(config: KimiConfig) -> WeightsMapper:
             at = f".layers.{layer}.self_attn"
             stacked[f"{at}.{letter}_proj."] = f"{at}.qkv_proj.", shard
     return WeightsMapper(
-        orig_to_new_prefix={"language_model.": "", "vision_tower.": None, "mm_projector.": None},
+        orig_to_new_prefix={"language_model.": ""},
         orig_to_new_substr=renamed,
         orig_to_new_stacked=stacked,
     )
 
 
 class KimiForCausalLM(nn.Module):
-    """Text only: K3's vision tower is not loaded, and vLLM refuses requests with images."""
-
     is_hybrid = True
     supports_pp = True
     takes_empty_stages = True
@@ -165,7 +164,7 @@ class KimiForCausalLM(nn.Module):
         if intermediate_tensors is not None:
             return self.model(intermediate_tensors["running"], intermediate_tensors["bank"])
         embedded = self.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
-        return self.model(embedded, None)
+        return self.model(self.model.embedded(embedded), None)
 
     def tap(self, layer: int, materialized: bool, keep: Callable[[Tensor], None]) -> bool:
         return self.model.tap(layer, materialized, keep)

@@ -1,0 +1,59 @@
+"""Images and other media, and prompts that are given as embeddings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_cairn import StartupError, hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.services import Service, Worker
+    from vllm_cairn.settings import Settings
+
+
+@hookimpl
+def cairn_features() -> list[str]:
+    return ["multimodal", "prompt_embeds"]
+
+
+@hookimpl
+def cairn_configure(settings: Settings) -> None:
+    config = settings.vllm_config
+    media = config.model_config.multimodal_config
+    if media is None or media.language_model_only:
+        return
+    if config.model_config.is_mm_prefix_lm:
+        raise StartupError(
+            "The model lets an image's tokens see each other, and Cairn's attention is causal.",
+            "Start with --language-model-only.",
+        )
+    lacking = {
+        "--mm-encoder-only": media.mm_encoder_only,
+        "--video-pruning-rate": media.is_multimodal_pruning_enabled(),
+        "cudagraph_mm_encoder": config.compilation_config.cudagraph_mm_encoder,
+    }
+    for flag in filter(lacking.get, lacking):
+        raise StartupError(f"vllm-cairn-multimodal does not implement {flag}.", "Start without it.")
+
+
+@hookimpl
+def cairn_layers(settings: Settings) -> dict[str, type]:
+    if settings.vllm_config.model_config.multimodal_config is None:
+        return {}
+    from vllm_cairn_multimodal._attention import TowerAttention
+
+    return {"MMEncoderAttention": TowerAttention}
+
+
+@hookimpl
+def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
+    model = settings.vllm_config.model_config
+    if not (model.supports_multimodal_inputs or model.enable_prompt_embeds):
+        return []
+    from vllm_cairn_multimodal._embeddings import Embeddings
+    from vllm_cairn_multimodal._encoder import Encoder
+    from vllm_cairn_multimodal._positions import Positions
+
+    encoder = Encoder(worker)
+    services = [encoder, Embeddings(worker, encoder)]
+    return [*services, Positions(worker)] if model.uses_mrope else services

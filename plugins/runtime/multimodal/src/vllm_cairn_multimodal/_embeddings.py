@@ -1,0 +1,79 @@
+"""Embedding a step's tokens, with media and given embeddings in their places."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from vllm.distributed import get_pp_group
+
+from vllm_cairn.ledger import Request, Schedule
+from vllm_cairn.runner import Model
+from vllm_cairn.services import Service, Worker
+from vllm_cairn.step import Batch, Row
+from vllm_cairn_multimodal._encoder import Encoder
+
+
+class Embeddings(Service):
+    def __init__(self, worker: Worker, encoder: Encoder) -> None:
+        self._ledger, self._device, self._encoder = worker.ledger, worker.device, encoder
+        settings = worker.device.settings
+        self._width: int = settings.vllm_config.model_config.get_inputs_embeds_size()
+        self._is_first: bool = get_pp_group().is_first_rank
+        shape = settings.max_tokens * self._is_first, self._width
+        self._buffer = torch.zeros(shape, dtype=settings.dtype, device=worker.device.torch_device)
+
+    def attach(self, model: Model) -> None:
+        self._module: Any = model.module
+
+    def begin(self, schedule: Schedule) -> None:
+        for arrival in schedule.arrivals:
+            given = arrival.attached.embeddings
+            if given is not None and not (self._fits(given) and given.isfinite().all()):
+                self._ledger.fail(
+                    self._ledger[arrival.id],
+                    f"prompt_embeds must be finite, with {self._width} values for each token.",
+                )
+
+    def feed(self, view: Batch, inputs: dict[str, Tensor]) -> None:
+        if not self._is_first:
+            return
+        prompts = [
+            (row.request, row, first - row.start)
+            for row, first in zip(view.rows, view.query_starts.tolist(), strict=False)
+            if row.request and row.start < row.request.prompt_length
+        ]
+        pieces, is_media = [], np.zeros(view.size, bool)
+        for request, row, shift in prompts:
+            for positions, piece in self._media_of(request, row):
+                is_media[positions + shift] = True
+                pieces.append(piece)
+        media = {"multimodal_embeddings": pieces, "is_multimodal": torch.from_numpy(is_media)}
+        embedded = inputs["inputs_embeds"] = self._buffer[: view.size]
+        embedded.copy_(self._module.embed_input_ids(inputs["tokens"], **(media if pieces else {})))
+
+        for request, row, shift in prompts:
+            if (given := request.attached.embeddings) is not None and self._fits(given):
+                positions = np.arange(row.start, min(row.stop, len(given)))
+                if (keeps := request.attached.keeps_token) is not None:
+                    positions = positions[~np.array(keeps[row.start : row.stop], bool)]
+                values = self._device.upload(given[positions].float().numpy())
+                embedded[self._device.upload(positions + shift)] = values.to(embedded.dtype)
+
+    def _fits(self, given: Tensor) -> bool:
+        return given.shape[1:] == (self._width,)
+
+    def _media_of(self, request: Request, row: Row) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """The positions in `row` that each item fills, and what it fills them with."""
+        for item in request.attached.media:
+            place = item.mm_position
+            if place.offset >= row.stop or place.offset + place.length <= row.start:
+                continue
+            offsets = np.arange(place.length)
+            filled = place.offset + (
+                offsets if place.is_embed is None else offsets[place.is_embed.numpy()]
+            )
+            start, stop = np.searchsorted(filled, [row.start, row.stop])
+            if start < stop and not self._encoder.has_failed(item):
+                yield filled[start:stop], self._encoder.outputs[item.identifier][start:stop]

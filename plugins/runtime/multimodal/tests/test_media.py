@@ -1,0 +1,118 @@
+"""Images and prompt embeddings against transformers, and against Moonshot's K3."""
+
+import functools
+
+import pytest
+import torch
+from PIL import Image
+from vllm import SamplingParams
+
+from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.images import picture, tiny_seeing
+from vllm_cairn_testkit.reference import TOLERANCE, Reference
+from vllm_cairn_testkit.scenarios import random_prompt
+from vllm_cairn_testkit.transcripts import difference
+
+PARAMS = SamplingParams(max_tokens=5, ignore_eos=True, logprobs=5, seed=0)
+SEEING = {
+    "max_model_len": 400,
+    "max_num_batched_tokens": 67,
+    "enable_prefix_caching": True,
+    "limit_mm_per_prompt": {"image": 2, "video": 0},
+    "compilation_config": {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 32]},
+    "tokenizer_mode": "hf",
+}
+WIDE, TALL = picture(64, 32), picture(24, 56, seed=1)
+SLOW, RANKS = pytest.mark.slow, [pytest.mark.slow, pytest.mark.host]
+SHARDED = {"tensor_parallel_size": 2, "additional_config": {"enable_flashcomm1": True}}
+DRAFTS = {
+    "speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
+}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return functools.cache(lambda name: tiny_seeing(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param("internvl", {}, id="internvl"),
+        pytest.param("qwen3_5", {}, marks=SLOW, id="qwen3_5"),
+        pytest.param("kimi_k3", {}, marks=SLOW, id="kimi_k3"),
+        pytest.param("internvl", {"pipeline_parallel_size": 2}, marks=RANKS, id="internvl pp2"),
+        pytest.param("qwen3_5", {"pipeline_parallel_size": 2}, marks=RANKS, id="qwen3_5 pp2"),
+        pytest.param("qwen3_5", SHARDED | DRAFTS, marks=RANKS, id="qwen3_5 sp2 drafts"),
+    ],
+)
+def test_none_one_and_two_images_chunked_and_cached(tiny, name, options):
+    model = tiny(name)
+    # The first step ends inside the image, and several blocks follow it.
+    long = ("a" * 45, WIDE, " and ", TALL, "What do they have in common? " * 7)
+    together = [model.request("No image."), model.request(TALL, "What?"), model.request(*long)]
+    other_image = model.request(long[0], picture(64, 32, seed=2), *long[2:])
+    with engine(model.path, **SEEING, **options) as llm:
+
+        def check(*requests):
+            outputs = llm.generate(list(requests), PARAMS, use_tqdm=False)
+            errors = [model.error(*pair) for pair in zip(requests, outputs, strict=True)]
+            print(name, errors)
+            assert all(error < TOLERANCE for error in errors)
+            return outputs
+
+        (first,) = check(together[2])
+        assert check(*together)[2].num_cached_tokens > 45, "the prefix cache was not hit"
+        assert statistics(llm)["media_encoded"] == 2
+        (second,) = check(other_image)
+        assert statistics(llm)["graph_replays"]
+    assert model.error(together[2], second) > 10 * TOLERANCE, "the image makes no difference"
+    assert first.prompt_token_ids == second.prompt_token_ids
+
+
+def refuse_blank_images(worker):
+    model = worker.get_model()
+    encode = model.embed_multimodal
+
+    def fussy(**inputs):
+        if inputs["pixel_values"].float().flatten(2).std(2).max() < 1e-3:
+            raise RuntimeError("it is blank")
+        return encode(**inputs)
+
+    model.embed_multimodal = fussy
+
+
+@pytest.mark.parametrize("stages", [pytest.param(1, marks=SLOW), pytest.param(2, marks=RANKS)])
+def test_an_image_that_the_tower_fails_on_harms_no_other_request(tiny, stages, monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    model = tiny("internvl")
+    good, bad = model.request(TALL, "?"), model.request(Image.new("RGB", (32, 32)), "?" * 40)
+    with engine(model.path, **SEEING, pipeline_parallel_size=stages) as llm:
+        llm.collective_rpc(refuse_blank_images)
+        for _ in range(2):  # The second time, the scheduler believes that the image is encoded.
+            failed, served = llm.generate([bad, good], PARAMS, use_tqdm=False)
+            assert (failed.outputs[0].finish_reason, failed.outputs[0].token_ids) == ("error", [])
+            assert "it is blank" in failed.outputs[0].stop_reason
+            assert model.error(good, served) < TOLERANCE
+
+
+@SLOW
+def test_the_memory_of_the_tower_is_rehearsed(tiny):
+    model = tiny("internvl")
+    measured = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
+    with engine(model.path, **SEEING, **measured, num_gpu_blocks_override=32) as llm:
+        assert statistics(llm)["kernels"]["span_attention"]
+
+
+def test_prompt_embeddings(tiny_llama):
+    table = Reference(tiny_llama).tables()[0].detach()
+    prompts = [random_prompt(length, 256, length) for length in (70, 3)]
+    given = [{"prompt_embeds": table[prompt]} for prompt in prompts]
+    broken = {"prompt_embeds": torch.full((4, 64), torch.nan)}
+    options = {"max_num_batched_tokens": 32, "compilation_config": SEEING["compilation_config"]}
+    with engine(tiny_llama, enable_prompt_embeds=True, **options) as llm:
+        *outputs, failed = llm.generate([*given, broken], PARAMS, use_tqdm=False)
+        expected = generate(llm, prompts, PARAMS)
+    assert Reference(tiny_llama).worst_error(expected) < TOLERANCE
+    assert difference(outputs, expected) < 1e-5
+    assert "must be finite" in failed.outputs[0].stop_reason
