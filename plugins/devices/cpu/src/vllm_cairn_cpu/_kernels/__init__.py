@@ -2,6 +2,7 @@
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_cpu._kernels import (
+    adapters,
     attention,
     experts,
     int8,
@@ -16,5 +17,5 @@ from vllm_cairn_cpu._native import Library
 
 
 def kernels_of(library: Library) -> list[Kernel]:
-    modules = linear, int8, rowwise, attention, latent, recurrent, experts, kimi, sampling
+    modules = linear, int8, rowwise, attention, latent, recurrent, experts, kimi, adapters, sampling
     return [kernel for module in modules for kernel in module.kernels(library)]

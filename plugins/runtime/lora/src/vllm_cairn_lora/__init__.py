@@ -1,0 +1,66 @@
+"""PEFT's LoRA adapters."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_cairn import StartupError, hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.checks import Example
+    from vllm_cairn.device import Device
+    from vllm_cairn.loading import ModelEdit
+    from vllm_cairn.services import Service, Worker
+    from vllm_cairn.settings import Settings
+
+_LACKING = (
+    "enable_embedding_modules",
+    "enable_mixed_moe_lora_format",
+    "enable_moe_shared_loras",
+    "enable_tower_connector_lora",
+    "fully_sharded_loras",
+    "max_expert_lora_rank",
+    "max_lora_cls_labels",
+    "specialize_active_lora",
+)
+
+
+@hookimpl
+def cairn_features() -> list[str]:
+    return ["lora"]
+
+
+@hookimpl
+def cairn_configure(settings: Settings) -> None:
+    if (lora := settings.vllm_config.lora_config) is None:
+        return
+    lacking = [name for name in _LACKING if getattr(lora, name, None)]
+    if lora.lora_dtype != settings.dtype:
+        lacking.append("a lora_dtype other than the model's")
+    if lacking:
+        raise StartupError(f"vllm-cairn-lora does not implement {lacking[0]}.", "Start without it.")
+
+
+@hookimpl
+def cairn_model_edits(settings: Settings, device: Device) -> list[ModelEdit]:
+    if settings.vllm_config.lora_config is None or settings.is_draft:
+        return []
+    from vllm_cairn_lora._sockets import FitSockets
+
+    return [FitSockets(device)]
+
+
+@hookimpl
+def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
+    if settings.vllm_config.lora_config is None:
+        return []
+    from vllm_cairn_lora._library import Library
+
+    return [Library(worker)]
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_lora._examples import EXAMPLES
+
+    return EXAMPLES

@@ -1,0 +1,112 @@
+"""The adapters on the host, and which of them is in each slot of the device."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import attrs
+import numpy as np
+from torch import Tensor
+from vllm.lora.request import LoRARequest
+
+from vllm_cairn.ledger import Request, Schedule
+from vllm_cairn.runner import Model
+from vllm_cairn.services import Service, Worker
+from vllm_cairn.step import Batch
+from vllm_cairn_lora._reading import Matrices, read_adapter
+from vllm_cairn_lora._sockets import Sockets
+
+
+@attrs.define(eq=False)
+class _Adapter:
+    number: int
+    path: str
+    matrices: Matrices
+    pinned: bool = False
+
+
+class Library(Service):
+    """A request keeps its adapter until it leaves, even if that is unloaded meanwhile."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._ledger, self._device = worker.ledger, worker.device
+        self._config: Any = worker.device.settings.vllm_config.lora_config
+        self._loaded: dict[int, _Adapter] = {}  # The least recently used comes first.
+        self._of_request: WeakKeyDictionary[Request, _Adapter] = WeakKeyDictionary()
+        self._adapted_tokens = 0
+
+    def calls(self) -> dict[str, Callable[..., Any]]:
+        offered = self.add_lora, self.remove_lora, self.pin_lora, self.list_loras
+        return {call.__name__: call for call in offered}
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        before = self._loaded.get(lora_request.lora_int_id)
+        return self._adapter_for(lora_request) is not before
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self._loaded.pop(lora_id, None) is not None
+
+    def pin_lora(self, lora_id: int) -> bool:
+        if lora_id not in self._loaded:
+            raise ValueError(f"No adapter with the id {lora_id} is loaded. Add it first.")
+        self._loaded[lora_id].pinned = True
+        return True
+
+    def list_loras(self) -> set[int]:
+        return set(self._loaded)
+
+    def attach(self, model: Model) -> None:
+        self._module, self._sockets = model.module, Sockets.of(model.module)
+        self._slots: dict[_Adapter, int] = {}
+
+    def begin(self, schedule: Schedule) -> None:
+        ledger = self._ledger
+        for arrival in schedule.arrivals:
+            if arrival.attached.adapter:
+                try:
+                    adapter = self._adapter_for(arrival.attached.adapter)
+                except ValueError as refusal:
+                    ledger.fail(ledger[arrival.id], str(refusal))
+                    continue
+                # The scheduler counts adapters by their ids, so one id may have one slot only.
+                sharing = [r for r, its in self._of_request.items() if its.number == adapter.number]
+                self._of_request.update(dict.fromkeys([*sharing, ledger[arrival.id]], adapter))
+        needed = {self._of_request.get(ledger[name]) for name in schedule.counts}
+        for adapter in filter(None, needed - set(self._slots)):
+            slot = len(self._slots)
+            if slot == self._config.max_loras:
+                slot = self._slots.pop(next(each for each in self._slots if each not in needed))
+            self._plug_in(adapter, slot)
+
+    def feed(self, view: Batch, inputs: dict[str, Tensor]) -> None:
+        adapters = (row.request and self._of_request.get(row.request) for row in view.rows)
+        slots = np.array([self._slots[each] if each else -1 for each in adapters], np.int32)
+        self._device.upload(by_token := slots[view.token_rows], self._sockets.slots)
+        self._adapted_tokens += int((by_token >= 0).sum())
+
+    def statistics(self) -> dict[str, int]:
+        return {"adapted_tokens": self._adapted_tokens}
+
+    def _adapter_for(self, request: LoRARequest) -> _Adapter:
+        number, loaded = request.lora_int_id, self._loaded
+        adapter = known = loaded.get(number)
+        if adapter is None or request.load_inplace or adapter.path != request.lora_path:
+            matrices = read_adapter(request, self._module, self._device.settings)
+            adapter = _Adapter(number, request.lora_path, matrices, bool(known and known.pinned))
+        loaded.pop(number, None)
+        spare = [other for other, each in loaded.items() if not each.pinned]
+        for other in spare[: max(0, len(loaded) + 1 - self._config.max_cpu_loras)]:
+            del loaded[other]
+        loaded[number] = adapter
+        return adapter
+
+    def _plug_in(self, adapter: _Adapter, slot: int) -> None:
+        by_module = self._sockets.by_module
+        for socket in {socket for sockets in by_module.values() for socket in sockets}:
+            socket.down[slot].zero_()
+            socket.up[slot].zero_()
+        for name, pairs in adapter.matrices.items():
+            for socket, (down, up) in zip(by_module[name], pairs, strict=True):
+                socket.down[slot, : len(down)].copy_(down)
+                socket.up[slot, : len(up)].copy_(up)
+        self._slots[adapter] = slot
