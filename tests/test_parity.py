@@ -12,7 +12,9 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
 
-@pytest.mark.parametrize("replayed", [False, True], ids=["eager", "replayed"])
+@pytest.mark.parametrize(
+    "replayed", [pytest.param(False, marks=pytest.mark.slow), True], ids=["eager", "replayed"]
+)
 @pytest.mark.parametrize(
     "model",
     [
@@ -55,7 +57,9 @@ def test_synchronous_scheduling(tiny_llama):
     assert all(error < TOLERANCE for error in errors.values()), errors
 
 
-@pytest.mark.parametrize("model_type", ["qwen2", "phi"])  # Phi's head gets a bias while loading.
+@pytest.mark.parametrize(
+    "model_type", [pytest.param("qwen2", marks=pytest.mark.slow), "phi"]
+)  # Phi's head gets a bias while loading.
 def test_a_model_of_vllms_transformers_backend(tmp_path, model_type):
     model = tiny_checkpoint(tmp_path, model_type)
     with engine(model, model_impl="transformers", **CRAMPED) as llm:
@@ -69,6 +73,6 @@ def test_the_comparison_notices_one_wrong_cache_block(tiny_qwen3):
     params = SamplingParams(max_tokens=4, logprobs=5, seed=1, ignore_eos=True)
     with engine(tiny_qwen3) as llm:
         generate(llm, [prompt], params)
-        llm.collective_rpc(lambda worker: worker._caches.zero([1]))
+        llm.collective_rpc(lambda worker: worker._rig.caches.zero([1]))
         outputs = generate(llm, [prompt], params)
     assert Reference(tiny_qwen3).worst_error(outputs) > 50 * TOLERANCE

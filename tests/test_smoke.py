@@ -51,6 +51,7 @@ def test_prefix_hits_of_a_hybrid_whose_blocks_grew_in_the_engines_own_process(tm
     assert reference.worst_error(outputs) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_script_with_the_worker_in_a_process_of_its_own(tiny_llama):
     program = f"""
 import torch, vllm

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import operator
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from uuid import uuid4
 import pytest
 from vllm import LLM, AsyncEngineArgs, RequestOutput, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+from vllm.model_executor.models import registry
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_cairn import StartupError
@@ -31,7 +33,11 @@ _SMALL: dict[str, Any] = {
 @contextmanager
 def engine(model: str, **arguments: Any) -> Iterator[LLM]:
     """An `LLM` with small limits in fp32, unless `arguments` differ. Open one at a time."""
-    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+    with (
+        mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        # To keep CUDA out of this process, vLLM would start another for each new model class.
+        mock.patch.object(registry, "_run_in_subprocess", operator.call),
+    ):
         try:
             llm = LLM(model, **(_SMALL | arguments))
             try:
