@@ -8,6 +8,7 @@ copies that loading makes instead.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os.path import commonprefix
 from typing import Any
 
@@ -16,7 +17,7 @@ from safetensors import SafetensorError
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
-from vllm.distributed import get_ep_group, get_tp_group
+from vllm.distributed import GroupCoordinator, get_ep_group, get_tp_group
 
 from vllm_cairn.checkpoints import checkpoint_folder, stored_tensors
 from vllm_cairn.collectives import from_every_rank
@@ -45,23 +46,25 @@ def load_strictly(
         shape = list(watch.shapes[name])
         return StartupError(f"{name} {shape} in {_files(config, name)} {fault}.", remedy)
 
-    try:
-        with watch:
-            loader.load(model, lambda: watch.one_by_one(read()))
-    except SafetensorError:
-        stored_tensors(checkpoint_folder(config))  # It says which file is damaged, and where.
-        raise
-    except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
-        if isinstance(error, StartupError | torch.OutOfMemoryError) or watch.current is None:
-            raise
-        cause = " ".join(str(error).split()).split(". ")[0][:200] or "its shape is wrong"
-        raise refuse(watch.current[0], f"does not fit the model: {cause.rstrip('.')}") from error
-    if not watch.shapes:
-        return  # The weights came from elsewhere, as with --load-format dummy.
-
     parallel = config.parallel_config
     spread = parallel.enable_expert_parallel or parallel.data_parallel_size > 1
     sharing = get_ep_group() if spread else get_tp_group()
+    with _failing_together(sharing):
+        try:
+            with watch:
+                loader.load(model, lambda: watch.one_by_one(read()))
+        except SafetensorError:
+            stored_tensors(checkpoint_folder(config))  # It says which file is damaged, and where.
+            raise
+        except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
+            if isinstance(error, StartupError | torch.OutOfMemoryError) or watch.current is None:
+                raise
+            cause = " ".join(str(error).split()).split(". ")[0][:200] or "its shape is wrong"
+            fault = f"does not fit the model: {cause.rstrip('.')}"
+            raise refuse(watch.current[0], fault) from error
+    if not watch.shapes:
+        return  # The weights came from elsewhere, as with --load-format dummy.
+
     read_by_all: Counter[str] = sum(from_every_rank(watch.read, sharing), Counter())
     used: set[str] = set().union(*from_every_rank(watch.used, sharing))
     # A class may leave out whole parts, such as a draft layer or another stage's layers.
@@ -78,6 +81,22 @@ def load_strictly(
             raise StartupError(f"{_files(config, missing[0])} lacks {names}.", remedy)
         smallest = min(watch.sources[unfilled[0]], key=lambda name: watch.shapes[name].numel())
         raise refuse(smallest, f"and the tensors beside it leave part of {unfilled[0]} empty")
+
+
+@contextmanager
+def _failing_together(group: GroupCoordinator) -> Iterator[None]:
+    """A tensor may fit one rank's share and not another's, which would then wait for it."""
+    fault = None
+    try:
+        yield
+    except Exception as error:
+        fault = error
+        raise
+    finally:
+        ours = fault if isinstance(fault, StartupError | None) else RuntimeError(repr(fault))
+        faults = from_every_rank(ours, group)
+    if any(faults):
+        raise next(filter(None, faults))
 
 
 class _Watch(TorchDispatchMode):

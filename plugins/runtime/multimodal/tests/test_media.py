@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from vllm import SamplingParams
 
-from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.images import picture, tiny_seeing
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import random_prompt
@@ -102,6 +102,12 @@ def test_the_memory_of_the_tower_is_rehearsed(tiny):
     measured = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
     with engine(model.path, **SEEING, **measured, num_gpu_blocks_override=32) as llm:
         assert statistics(llm)["kernels"]["span_attention"]
+
+
+@SLOW
+def test_features_for_several_layers_are_refused(tiny):
+    deep = {"vision_config": {"deepstack_visual_indexes": [0]}}
+    assert "DeepStack" in refusal(tiny("qwen3_5").path, hf_overrides=deep)
 
 
 def test_prompt_embeddings(tiny_llama):

@@ -97,6 +97,7 @@ def trained(path, folder):
         pytest.param({}, marks=SLOW, id="alone"),
         pytest.param({"load_format": "dummy"}, marks=pytest.mark.host, id="dummy"),
         pytest.param({"pipeline_parallel_size": 2}, marks=RANKS, id="pp2"),
+        pytest.param({"tensor_parallel_size": 2}, marks=RANKS, id="tp2"),
     ],
 )
 def test_a_trainers_new_weights(tiny_qwen3, tmp_path, options):
@@ -117,6 +118,9 @@ def test_a_trainers_new_weights(tiny_qwen3, tmp_path, options):
 
         with pytest.raises(Exception, match=r"not replaced: .* lacks model.layers.1.mlp.down_proj"):
             reload(weights_path=str(tmp_path / "lacking"))
+        narrow = "model.layers.0.mlp.down_proj.weight"  # Enough for a first rank, but no second.
+        with pytest.raises(Exception, match=f"not replaced: {narrow}"):
+            reload(weights_iterator=list((tensors | {narrow: tensors[narrow][:, :60]}).items()))
         assert difference(ask(llm), expected) == 0
 
         reload(weights_path=tiny_qwen3)

@@ -4,6 +4,7 @@ All layers are loaded before the forward pass and saved after it, so graphs need
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,8 @@ class Transfers(Service):
         self._config: Any = worker.device.settings.vllm_config
         self._invalid: set[int] = set()
         self._recomputed = 0
+        # The scheduler takes blocks that were never loaded for good until it hears of the failure.
+        self._unloaded: deque[set[int]] = deque(maxlen=self._config.max_concurrent_batches + 1)
 
     def calls(self) -> dict[str, Callable[..., Any]]:
         return {"get_kv_connector_handshake_metadata": self._handshake}
@@ -62,6 +65,11 @@ class Transfers(Service):
         assert schedule.transfers is not None
         self._connector.handle_preemptions(schedule.transfers.metadata)
         self._connector.bind_connector_metadata(schedule.transfers.metadata)
+        self._unloaded.append(set())
+        if unloaded := set().union(*self._unloaded):
+            for request in (self._worker.ledger[arrival.id] for arrival in schedule.arrivals):
+                if self._computed_blocks(request) & unloaded:
+                    self._fail(request)
         if schedule.transfers.loads_first:
             self._load_first(schedule)
 
@@ -122,16 +130,27 @@ class Transfers(Service):
         if not broke and self._config.kv_transfer_config.kv_load_failure_policy == "fail":
             return  # The scheduler ends those that needed the blocks.
         for request in (self._worker.ledger[arrival.id] for arrival in schedule.arrivals):
-            blocks = {int(block) for group in request.blocks for block in group}
-            if request.computed and (broke or blocks & invalid):
+            blocks = self._computed_blocks(request)
+            if blocks and (broke or blocks & invalid):
                 self._invalid = self._invalid - blocks
                 self._recompute(request)
 
+    def _computed_blocks(self, request: Request) -> set[int]:
+        count = -(-request.computed // self._config.cache_config.block_size)
+        return {int(block) for group in request.blocks for block in group[:count]}
+
+    def _fail(self, request: Request) -> None:
+        self._unloaded[-1] |= self._computed_blocks(request) - {0}
+        self._worker.ledger.fail(request, "Its cache could not be loaded. Send it again.")
+
     def _recompute(self, request: Request) -> None:
         """Here and now, because the scheduler may have planned further steps on these blocks."""
-        # Engines that share experts must keep in step, and media may never have been encoded.
-        if self._config.parallel_config.data_parallel_size > 1 or request.attached.media:
-            self._worker.ledger.fail(request, "Its cache could not be loaded. Send it again.")
+        if (
+            self._config.parallel_config.data_parallel_size > 1  # The engines must keep in step.
+            or request.attached.media  # They may never have been encoded.
+            or 0 in self._computed_blocks(request)  # A window has left no room for early tokens.
+        ):
+            self._fail(request)
             return
         most = self._worker.device.settings.max_tokens
         for start in range(0, request.computed, most):

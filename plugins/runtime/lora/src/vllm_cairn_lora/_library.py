@@ -26,7 +26,7 @@ class _Adapter:
 
 
 class Library(Service):
-    """A request keeps its adapter until it leaves, even if that is unloaded meanwhile."""
+    """A request keeps its adapter until it leaves, though unloaded, unless that is replaced."""
 
     def __init__(self, worker: Worker) -> None:
         self._ledger, self._device = worker.ledger, worker.device
@@ -41,7 +41,8 @@ class Library(Service):
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         before = self._loaded.get(lora_request.lora_int_id)
-        return self._adapter_for(lora_request) is not before
+        moved = before is not None and before.path != lora_request.lora_path
+        return self._adapter_for(lora_request, anew=moved) is not before
 
     def remove_lora(self, lora_id: int) -> bool:
         return self._loaded.pop(lora_id, None) is not None
@@ -87,10 +88,11 @@ class Library(Service):
     def statistics(self) -> dict[str, int]:
         return {"adapted_tokens": self._adapted_tokens}
 
-    def _adapter_for(self, request: LoRARequest) -> _Adapter:
+    def _adapter_for(self, request: LoRARequest, anew: bool = False) -> _Adapter:
+        """A request that has waited may name a path from before the adapter was replaced."""
         number, loaded = request.lora_int_id, self._loaded
         adapter = known = loaded.get(number)
-        if adapter is None or request.load_inplace or adapter.path != request.lora_path:
+        if adapter is None or request.load_inplace or anew:
             matrices = read_adapter(request, self._module, self._device.settings)
             adapter = _Adapter(number, request.lora_path, matrices, bool(known and known.pinned))
         loaded.pop(number, None)

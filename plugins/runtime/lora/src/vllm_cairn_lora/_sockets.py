@@ -9,13 +9,19 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import LinearBase, QKVParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 from vllm.model_executor.utils import get_packed_modules_mapping
 
 from vllm_cairn import StartupError
-from vllm_cairn.collectives import tensor_group
+from vllm_cairn.collectives import TokenShards, tensor_group
 from vllm_cairn.device import Device
 from vllm_cairn.loading import ModelEdit, towers
+from vllm_cairn.slots import filled
 from vllm_cairn_lora import ops
 
 _IN_A_NUMBERED_LAYER = re.compile(r"\.\d+\.")
@@ -135,9 +141,12 @@ class FitSockets(ModelEdit):
 def _adaptable_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """Those whose rows are the step's tokens, each by the first name that it has."""
     elsewhere = {module for tower in towers(model) for module in tower.modules()}
+    sharded = filled(TokenShards)().size > 1
     for path, layer in model.named_modules():
         if (
             isinstance(layer, LinearBase)
+            # A layer that every rank has whole may then be given only the rank's tokens.
+            and not (sharded and (layer.tp_size == 1 or isinstance(layer, ReplicatedLinear)))
             and layer not in elsewhere
             and _IN_A_NUMBERED_LAYER.search(path)
             and not _OTHER_USES.search(path)

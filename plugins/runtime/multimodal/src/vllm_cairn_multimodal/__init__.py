@@ -27,6 +27,13 @@ def cairn_configure(settings: Settings) -> None:
             "The model lets an image's tokens see each other, and Cairn's attention is causal.",
             "Start with --language-model-only.",
         )
+    tower = getattr(config.model_config.hf_config, "vision_config", None)
+    if getattr(tower, "deepstack_visual_indexes", None):
+        raise StartupError(
+            "The model adds image features to several layers (DeepStack), through a buffer that "
+            "graphs and shards would leave stale.",
+            "Start with --language-model-only.",
+        )
     lacking = {
         "--mm-encoder-only": media.mm_encoder_only,
         "--video-pruning-rate": media.is_multimodal_pruning_enabled(),

@@ -101,8 +101,7 @@ class Encoder(Service):
             item.mm_position.get_num_embeds(),
             self._config.model_config.get_inputs_embeds_size(),
         )
-        # A tower may give features for several layers side by side.
-        if output.dim() != 2 or len(output) != places or output.shape[1] % width:
+        if output.shape != (places, width):
             raise ValueError(f"it gives {list(output.shape)} for {places} tokens of width {width}")
         return output
 
