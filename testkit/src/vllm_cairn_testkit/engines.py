@@ -5,7 +5,7 @@ import gc
 import operator
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 from uuid import uuid4
@@ -37,6 +37,8 @@ def engine(model: str, **arguments: Any) -> Iterator[LLM]:
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
         # To keep CUDA out of this process, vLLM would start another for each new model class.
         mock.patch.object(registry, "_run_in_subprocess", operator.call),
+        # It saves a server time, but would add half a second to the end of each engine.
+        mock.patch("vllm_cairn._adapter.communicator._dozing_threads", nullcontext),
     ):
         try:
             llm = LLM(model, **(_SMALL | arguments))

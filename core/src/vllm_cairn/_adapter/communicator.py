@@ -48,13 +48,14 @@ def join_groups(parallel: ParallelConfig, rank: int, local_rank: int, address: s
 
 @contextmanager
 def _dozing_threads() -> Iterator[None]:
-    """The timeouts of threads that start in this block may run half a second late.
+    """The timeouts of threads that start in this block may run 40 ms late.
 
     vLLM makes over a dozen gloo groups even for a single rank, and each has a thread that wakes
-    every 10 ms. On a small machine that takes a twentieth of a core from the kernels.
+    every 10 ms. On a small machine that takes a twentieth of a core from the kernels. Ending a
+    group waits for its thread, so any later would slow shutdown down.
     """
     prctl = ctypes.CDLL(None).prctl
-    prctl(_SET_TIMER_SLACK, ctypes.c_ulong(500_000_000))
+    prctl(_SET_TIMER_SLACK, ctypes.c_ulong(40_000_000))
     try:
         yield
     finally:
