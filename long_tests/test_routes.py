@@ -152,28 +152,30 @@ def prompt_tokens(served, source):
     return float(re.search(rf'prompt_tokens_by_source_total{{.*"{source}".*}} (\S+)', metrics)[1])
 
 
+def nixl(model, role, *more):
+    config = f'{{"kv_connector": "NixlConnector", "kv_role": "{role}", '
+    config += '"kv_load_failure_policy": "recompute"}'
+    local = {"UCX_NET_DEVICES": "lo", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
+    local["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
+    flags = "--kv-transfer-config", config, "--additional-config", '{"cpu_threads": 1}'
+    return server(model, *SMALL, *flags, *more, environment=local)
+
+
+def prefilled(prefill, prompt):
+    remote = {"do_remote_decode": True}
+    return greedy(prefill, prompt, max_tokens=1, kv_transfer_params=remote)["kv_transfer_params"]
+
+
 def test_a_prefill_server_and_a_decode_server_through_nixl(tiny_qwen3):
-    def nixl(role):
-        config = f'{{"kv_connector": "NixlConnector", "kv_role": "{role}", '
-        config += '"kv_load_failure_policy": "recompute"}'
-        local = {"UCX_NET_DEVICES": "lo", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
-        local["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
-        flags = "--kv-transfer-config", config, "--additional-config", '{"cpu_threads": 1}'
-        return server(tiny_qwen3, *SMALL, *flags, environment=local)
-
-    def prefilled(prompt):
-        remote = {"do_remote_decode": True}
-        return greedy(prefill, prompt, max_tokens=1, kv_transfer_params=remote)[
-            "kv_transfer_params"
-        ]
-
     reference, prompts = Reference(tiny_qwen3), [random_prompt(n, 256, n) for n in (100, 77, 90)]
-    with nixl("kv_consumer") as decode, ExitStack() as running:
-        prefill = running.enter_context(nixl("kv_producer"))
+    with nixl(tiny_qwen3, "kv_consumer") as decode, ExitStack() as running:
+        prefill = running.enter_context(nixl(tiny_qwen3, "kv_producer"))
         prefill.wait_until_ready()
         decode.wait_until_ready()
         for prompt in prompts[:2]:
-            tokens = tokens_of(greedy(decode, prompt, kv_transfer_params=prefilled(prompt)))
+            tokens = tokens_of(
+                greedy(decode, prompt, kv_transfer_params=prefilled(prefill, prompt))
+            )
             assert tokens == tokens_of(greedy(prefill, prompt))
             assert is_greedy(reference, prompt, tokens)
         sources = [prompt_tokens(decode, s) for s in ("external_kv_transfer", "local_compute")]
@@ -181,7 +183,20 @@ def test_a_prefill_server_and_a_decode_server_through_nixl(tiny_qwen3):
         assert sources[0] >= 175
         assert sources[1] <= 2
 
-        lost = prefilled(prompts[2])
+        lost = prefilled(prefill, prompts[2])
         running.close()
         tokens = tokens_of(greedy(decode, prompts[2], kv_transfer_params=lost))
         assert is_greedy(reference, prompts[2], tokens)
+
+
+def test_servers_whose_blocks_differ_transfer_nothing(tiny_qwen3):
+    prompt = random_prompt(100, 256, 0)
+    with (
+        nixl(tiny_qwen3, "kv_producer") as prefill,
+        nixl(tiny_qwen3, "kv_consumer", "--block-size", "64") as decode,
+    ):
+        prefill.wait_until_ready()
+        decode.wait_until_ready()
+        tokens = tokens_of(greedy(decode, prompt, kv_transfer_params=prefilled(prefill, prompt)))
+        assert "compatibility hash mismatch" in decode.output()
+    assert is_greedy(Reference(tiny_qwen3), prompt, tokens)
