@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 
+from vllm_cairn_sleep._holdings import held_by
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.engines import engine, generate, statistics
@@ -37,6 +38,7 @@ ORDERS = [
     "reload",
 ]
 SLOW, RANKS = pytest.mark.slow, [pytest.mark.slow, pytest.mark.host]
+NZ = 29
 ON_A_CARD = os.environ.get("CAIRN_DEVICE") == "ascend-emulator"
 # There, 16 bits reach the NZ format and the quantized operators.
 HALF = {"dtype": "float16", "additional_config": {"weight_nz_mode": 2}} if ON_A_CARD else {}
@@ -50,6 +52,14 @@ def follow(llm, order):
             llm.collective_rpc("reload_weights")
         else:
             llm.wake_up(None if move == "all" else [move])
+
+
+def count_nz_matrices(worker):
+    import torch_npu
+
+    held = (x for x in held_by([worker.get_model()]) if x.device.type == "npu" and x.numel())
+    formats = {x.untyped_storage().data_ptr(): torch_npu.get_npu_format(x) for x in held}
+    return sum(each == NZ for each in formats.values())
 
 
 def ask(llm):
@@ -75,11 +85,15 @@ def test_every_order_gives_the_same_tokens(tmp_path, name, options, orders):
         path, _ = tiny_architecture(tmp_path, name)
     with engine(path, **SLEEPY, **options) as llm:
         expected = ask(llm)
+        tiled = llm.collective_rpc(count_nz_matrices)[0] if ON_A_CARD else 0
+        assert tiled or "dtype" not in options
         for order in orders:
             follow(llm, order)
             replays = statistics(llm)["graph_replays"]
             assert difference(ask(llm), expected) == 0, order
             assert statistics(llm)["graph_replays"] > replays
+            # A matrix that woke up untiled would give the same tokens, only slowly.
+            assert not ON_A_CARD or llm.collective_rpc(count_nz_matrices) == [tiled], order
 
 
 def trained(path, folder):
