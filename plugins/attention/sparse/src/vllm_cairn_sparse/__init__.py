@@ -1,0 +1,1 @@
+"""Attention over the tokens that a lightning indexer selects, for Cairn."""
