@@ -17,7 +17,9 @@ from vllm_cairn_testkit.engines import engine, portable_operations
 from vllm_cairn_testkit.reference import Reference
 from vllm_cairn_testkit.scenarios import CRAMPED, errors_by_scenario
 
-RECURRENT = [name for name in ARCHITECTURES if not name.startswith(("deepseek", "qwen3_moe"))]
+# Those with sparse attention have a file of their own.
+DENSE = [name for name in ARCHITECTURES if not name.startswith(("deepseek_v32", "deepseek_v4"))]
+RECURRENT = [name for name in DENSE if not name.startswith(("deepseek", "qwen3_moe"))]
 
 eager_and_replayed = pytest.mark.parametrize("eager", [True, False], ids=["eager", "replayed"])
 
@@ -28,7 +30,7 @@ def tiny(tmp_path_factory):
 
 
 @eager_and_replayed
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", DENSE)
 def test_every_scenario(tiny, name, eager):
     counters = check_architecture(*tiny(name), enforce_eager=eager)
     assert portable_operations(counters) == []

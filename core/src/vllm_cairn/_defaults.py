@@ -21,9 +21,10 @@ def cairn_models() -> dict[str, str]:
     # vLLM may send Llama through its Transformers backend, where rotary embedding and the
     # residual sums are plain torch calls that no kernel can replace. Its own class still ships.
     llama = "vllm.model_executor.models.llama:LlamaForCausalLM"
-    # vLLM's own K3 class would fail before the absence of its plugin could be reported. So any
-    # text model stands in for it until then: the feature "kimi" keeps it from being built.
-    return {"LlamaForCausalLM": llama, "KimiK3ForConditionalGeneration": llama}
+    # vLLM's own classes for these would fail before the absence of their plugins could be
+    # reported. So any text model stands in until then: their features keep it from being built.
+    absent = "KimiK3ForConditionalGeneration", "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM"
+    return dict.fromkeys(("LlamaForCausalLM", *absent), llama)
 
 
 @hookimpl

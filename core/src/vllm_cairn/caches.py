@@ -21,6 +21,9 @@ class CacheShape:
 
     Unless it is `lasting`, it holds only the current step, and only until the next layer runs.
     Rows must then be whole prompts.
+
+    If it is `gathered`, each token picks the entries that it reads. An entry is then contiguous,
+    the index is a `TokenIndex`, and only the last of every `rate` tokens need leave an entry.
     """
 
     heads: int
@@ -30,9 +33,12 @@ class CacheShape:
     window: int | None = None
     causal: bool = True
     lasting: bool = True
+    gathered: bool = False
+    rate: int = 1
 
     @property
     def token_bytes(self) -> int:
+        """Those of one entry."""
         return self.heads * (self.key_width + self.value_width) * self.dtype.itemsize
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm_cairn.caches import PagedCache
     from vllm_cairn.device import Device
 
-__all__ = ["LongRow", "PageIndex", "RowIndex"]
+__all__ = ["LongRow", "PageIndex", "RowIndex", "TokenIndex"]
 
 
 class RowIndex(ABC):
@@ -222,6 +222,30 @@ class PageIndex(RowIndex):
                 blocks = row.request.blocks[self._group][:widest]
                 owned[number, : len(blocks)] = blocks
         return owned
+
+
+class TokenIndex(PageIndex):
+    """For `gathered` caches. One with a rate has `block_size // rate` entries in a block."""
+
+    rows: Tensor
+    """[tokens]: the row of each of this rank's tokens."""
+    seen: Tensor
+    """[tokens]: how many tokens of that row it may see. Padding sees none."""
+
+    def __init__(
+        self, device: Device, group: int, scheduler_block: int, block_size: int, causal: bool = True
+    ) -> None:
+        super().__init__(device, group, scheduler_block, block_size)
+        self._sees_ahead = not causal
+        self._by_token = self._zeros(2, device.settings.max_tokens)
+        self.rows, self.seen = self._by_token
+
+    def update(self, view: Batch) -> None:
+        super().update(view)
+        seen = np.array(self.host_lengths)[view.token_rows]
+        if not self._sees_ahead:
+            seen = np.minimum(seen, view.positions + 1)
+        self._device.upload(np.array([view.token_rows, seen], np.int32), self._by_token)
 
 
 class PassingIndex(PageIndex):

@@ -60,7 +60,9 @@ class _Predictor(nn.Module):
         config.update({"num_hidden_layers": 1, "first_k_dense_replace": 0})
         config.tie_word_embeddings = False
         if getattr(config, "layer_types", None):
-            config.layer_types = ["full_attention"]
+            config.layer_types = config.layer_types[-1:]
+        if getattr(config, "mlp_layer_types", None):
+            config.mlp_layer_types = ["sparse"]
         self.body: Any = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         decoder, width = self.body.model, config.hidden_size
         self.enorm, self.hnorm = (
@@ -77,7 +79,7 @@ class _Predictor(nn.Module):
 
     def forward(self, tokens: Tensor, states: Tensor) -> Any:
         embedded = self.body.model.embed_tokens(tokens)
-        if self.body.config.model_type == "deepseek_v3":
+        if self.body.config.model_type.startswith("deepseek_v3"):
             embedded[0] = 0  # As vLLM's class has it.
         mixed = self.fc(torch.cat([self.enorm(embedded), self.hnorm(states)], dim=1))
         return self.body.model(inputs_embeds=mixed[None], use_cache=False).last_hidden_state[0]
@@ -96,7 +98,7 @@ def _save_eagle(folder: Path, predictor: _Predictor, _: Path) -> None:
 def _save_mtp(folder: Path, predictor: Any, target: Path) -> None:
     """The target's checkpoint, with the layer added under its publisher's names."""
     config = json.loads((target / "config.json").read_text())
-    if config["model_type"] == "deepseek_v3":
+    if config["model_type"].startswith("deepseek_v3"):
         key, prefix = "num_nextn_predict_layers", f"model.layers.{config['num_hidden_layers']}."
         layer, names = prefix, ["enorm", "hnorm", "eh_proj", "shared_head.norm"]
     else:

@@ -19,6 +19,7 @@ class Shared:
     index_keys: Tensor = field(init=False)  # [entry, index_head_dim]
     chosen: Tensor = field(init=False)  # [token, entry], a mask
     candidates: Tensor | None = None  # [token, entry], a mask
+    context: Tensor | None = None  # For a draft's block: the inputs of the tokens before it
 
 
 class Attention(nn.Module):
@@ -40,6 +41,8 @@ class Attention(nn.Module):
         self.indexer = _Indexer(config, layer) if layer in config.index_source_layer_ids else None
 
     def forward(self, x: Tensor, shared: Shared) -> Any:
+        first = 0 if shared.context is None else len(shared.context)
+        x = x if shared.context is None else torch.cat([shared.context, x])
         config, positions = self._config, torch.arange(len(x))
         angles = positions[:, None] * self._speeds
         low_rank = self.q_norm(self.wq_a(x))
@@ -47,6 +50,8 @@ class Attention(nn.Module):
         keys = _rotated(self.kv_norm(self.wkv(x)), angles)
         age = positions[:, None] - positions
         seen = (age >= 0) & (age < config.sliding_window)
+        if first:
+            seen[first:] = positions >= first - config.sliding_window
 
         if self.compressor is not None:
             assert self.indexer is not None
@@ -66,7 +71,7 @@ class Attention(nn.Module):
         # The keys are the values too, so the result has a rotation to be undone.
         groups = _rotated(shares @ keys, -angles).reshape(len(x), config.o_groups, -1)
         wo_a = self.wo_a.weight.unflatten(0, (config.o_groups, -1))
-        return self.wo_b(torch.einsum("tgi,goi->tgo", groups, wo_a).flatten(1))
+        return self.wo_b(torch.einsum("tgi,goi->tgo", groups, wo_a).flatten(1))[first:]
 
 
 class _Compressor(nn.Module):

@@ -7,6 +7,8 @@ from typing import Any
 from vllm import LLM
 
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.deepseek_v4 import tiny_v4
+from vllm_cairn_testkit.deepseek_v41 import tiny_v41
 from vllm_cairn_testkit.engines import engine, statistics
 from vllm_cairn_testkit.moonshot import tiny_k3
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
@@ -55,6 +57,8 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK,
+    # With few heads, tokens would tie at a score of zero.
+    "deepseek_v32": _DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 11},
     "mamba2": {
         **{"num_heads": 8, "intermediate_size": 128, "state_size": 32, "n_groups": 2},
         "time_step_limit": (0.3, 1.5),
@@ -70,14 +74,19 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     },
 }
 
-ARCHITECTURES = (*_CONFIGS, "kimi_k3")
+_AS_PUBLISHED: dict[str, Callable[..., Any]] = {
+    "kimi_k3": tiny_k3,
+    "deepseek_v4": tiny_v4,
+    "deepseek_v41": tiny_v41,
+}
+ARCHITECTURES = (*_CONFIGS, *_AS_PUBLISHED)
 """Their model types."""
 
 
 def tiny_architecture(folder: Path, model_type: str, **config: Any) -> tuple[str, Reference]:
     """Save one of `ARCHITECTURES`, with changes to its `config`. Returns its path and oracle."""
-    if model_type == "kimi_k3":
-        return str(folder), Reference(tiny_k3(folder, **config))
+    if model_type in _AS_PUBLISHED:
+        return str(folder), Reference(_AS_PUBLISHED[model_type](folder, **config))
     path = tiny_checkpoint(folder, model_type, **(_CONFIGS[model_type] | config))
     return path, Reference(path)
 
@@ -100,6 +109,8 @@ def _check(
     reference: Reference,
     arguments: dict[str, Any],
 ) -> dict[str, Any]:
+    if hasattr(reference.module.config, "hc_mult"):  # Each of V4's windows takes blocks too.
+        arguments = {"num_gpu_blocks_override": 36} | arguments
     # vLLM would take K3's own tokenizer class, whatever the checkpoint has.
     with engine(path, **(CRAMPED | {"tokenizer_mode": "hf"} | arguments)) as llm:
         errors = compare(llm, reference)

@@ -45,18 +45,20 @@ def tiny_draft(
     folder: Path, kind: str, target: str, reference: Reference, drafts: int = 3
 ) -> TinyDraft:
     """`kind` is a speculative method, or "dspark_deepspec", "dspark_mla" or "dflash_zlab"."""
-    from vllm_cairn_testkit import _predictors, _speculators
+    from vllm_cairn_testkit import _deepseek_drafts, _predictors, _speculators
 
     lessons = [Lesson(list(prompt), len(prompt)) for prompt in (*SHORT_PROMPTS, LONG_PROMPT[:299])]
     for lesson, count in zip(lessons, (5, 8, 11, 14, 17, 8), strict=True):
         for _ in range(count):
             lesson.tokens.append(int(reference.logits(lesson.tokens)[-1].argmax()))
     make = _predictors.make if kind in ("eagle", "mtp", "draft_model") else _speculators.make
+    if built_in := hasattr(reference.module.config, "hc_mult"):
+        make = _deepseek_drafts.make
     torch.manual_seed(0)
     logits = make(folder, kind, target, reference, lessons, drafts)
     method = kind if kind == "draft_model" else kind.partition("_")[0]
     spec = {"method": method, "num_speculative_tokens": drafts}
-    if kind == "mtp":
+    if kind == "mtp" or built_in:
         return TinyDraft(str(folder), spec, logits)
     return TinyDraft(target, spec | {"model": str(folder)}, logits)
 

@@ -54,6 +54,10 @@ def layer_errors(llm: LLM, folder: str) -> dict[str, float]:
     for name in ranks[0]:
         home, _, last = name.rpartition(".")
         layers = [f"{home}.{part}" for part in _FUSED.get(last, [last])]
+        if f"{home}.w1.weight" in stored:
+            layers = [
+                f"{home}.{w}" for w in (["w2"] if last in ("w2", "down_proj") else ["w1", "w3"])
+            ]
         pairs = list(_compared(stored, layers, [calls[name] for calls in ranks]))
         errors[name] = max(np.abs(got - want).max() / np.abs(want).max() for got, want in pairs)
     return errors

@@ -15,23 +15,23 @@ class Reference:
     """A checkpoint in fp32, with plain attention and no cache. Or a model that is already so."""
 
     def __init__(self, model: str | torch.nn.Module) -> None:
-        self._model: Any = model
+        self.module: Any = model
         if isinstance(model, str):
-            self._model = AutoModelForCausalLM.from_pretrained(
+            self.module = AutoModelForCausalLM.from_pretrained(
                 model, dtype=torch.float32, attn_implementation="eager"
             )
-        self.vocabulary: int = self._model.config.get_text_config().vocab_size
+        self.vocabulary: int = self.module.config.get_text_config().vocab_size
 
     @torch.inference_mode()
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """Row i predicts the token after `tokens[i]`."""
-        logits: torch.Tensor = self._model(torch.tensor([tokens]), use_cache=False).logits[0]
+        logits: torch.Tensor = self.module(torch.tensor([tokens]), use_cache=False).logits[0]
         return logits
 
     @torch.no_grad()
     def taps(self, tokens: Sequence[int], materialized: bool) -> list[torch.Tensor]:
         """The hidden states after 0, 1, ... all layers, and last of all after the final norm."""
-        decoder, taken = self._model.model, []
+        decoder, taken = self.module.model, []
         with ExitStack() as hooks:
             if materialized:
                 for norm in *(layer.input_layernorm for layer in decoder.layers), decoder.norm:
@@ -43,12 +43,12 @@ class Reference:
                 decoder.norm,
             ):
                 hooks.enter_context(module.register_forward_hook(lambda _, __, y: taken.append(y)))
-            self._model(torch.tensor([tokens]), use_cache=False)
+            self.module(torch.tensor([tokens]), use_cache=False)
         return [(each[0] if isinstance(each, tuple) else each)[0] for each in taken]
 
     def tables(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The embedding, the final norm's weight, and the head."""
-        model = self._model
+        model = self.module
         return model.model.embed_tokens.weight, model.model.norm.weight, model.lm_head.weight
 
     def logprobs(self, tokens: Sequence[int]) -> torch.Tensor:

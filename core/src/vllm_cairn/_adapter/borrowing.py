@@ -17,7 +17,7 @@ from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import ModelEdit
 from vllm_cairn.settings import Settings
 
-_EMBEDDING, _HEADS = ("embed_tokens.",), ("lm_head.", "shared_head.head.")
+_EMBEDDING, _HEADS = ("embed_tokens.", ".tok_emb."), ("lm_head.", ".head.")
 
 
 class Loan(ModelEdit):
@@ -67,8 +67,9 @@ class Loan(ModelEdit):
             model.set_submodule(path, head)
 
     def _embedding(self) -> nn.Module:
+        vocabulary = self._device.settings.vllm_config.model_config.get_vocab_size()
         for _, table in _tables(self._target):
-            if not isinstance(table, ParallelLMHead):
+            if not isinstance(table, ParallelLMHead) and table.org_vocab_size == vocabulary:
                 return table
         return self._read_embedding()
 
@@ -82,7 +83,8 @@ class Loan(ModelEdit):
             table.weight.zero_()
         else:
             tensors = read_checkpoint(settings, self._target)
-            found = next((t for name, t in tensors if name.endswith("embed_tokens.weight")), None)
+            endings = ".embed_tokens.weight", ".embed.weight"
+            found = next((t for name, t in tensors if f".{name}".endswith(endings)), None)
             if found is None:
                 raise StartupError(
                     "The draft needs the model's embedding, but no tensor is named embed_tokens.",

@@ -14,16 +14,16 @@ from vllm_cairn.states import StatePart
 _HAS_LAYER_CONFIGS = hasattr(managers.FullAttentionManager, "layer_config")
 
 
-def describe(shape: CacheShape, page_bytes: int, config: VllmConfig) -> Any:
+def describe(shape: CacheShape, page_bytes: int, block_size: int) -> Any:
     interface: Any = kv_cache_interface
     page: dict[str, Any] = {
-        "block_size": config.cache_config.block_size,
+        "block_size": block_size,
         "num_kv_heads": shape.heads,
         "head_size": shape.key_width,
         "head_size_v": shape.value_width,
         "dtype": shape.dtype,
     }
-    if page_bytes > shape.token_bytes * page["block_size"]:
+    if page_bytes > shape.token_bytes * block_size:
         page["page_size_padded"] = page_bytes
     if _HAS_LAYER_CONFIGS:
         spec = interface.AttentionSpec(**page)

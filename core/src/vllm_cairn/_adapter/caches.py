@@ -11,6 +11,7 @@ from vllm.distributed import get_pp_group
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from vllm_cairn._adapter import cache_contract
+from vllm_cairn._adapter.bundles import Bundle, bundled, needs_bundles
 from vllm_cairn._adapter.cache_builder import CacheBuilder
 from vllm_cairn._adapter.cache_contract import keeps_every_token
 from vllm_cairn._adapter.shared_pages import SharedPage, attention_planes
@@ -18,7 +19,7 @@ from vllm_cairn.caches import CacheShape, PagedCache, PagedLayer, lay_out_pages
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.errors import StartupError
-from vllm_cairn.indexes import PageIndex, PassingIndex, RowIndex
+from vllm_cairn.indexes import PageIndex, PassingIndex, RowIndex, TokenIndex
 from vllm_cairn.slots import filled
 from vllm_cairn.states import RecurrentLayer, StateIndex, States
 
@@ -48,7 +49,12 @@ class Caches:
             n: each for n, each in layers.items() if isinstance(each, RecurrentLayer)
         }
         self._drafts = [each for each in draft_layers.values() if isinstance(each, PagedLayer)]
-        self._shared = self._share_pages()
+        # Block numbers hold for the whole pipeline, though a stage may have one kind of layer.
+        stages = from_every_rank(
+            [each.cache_shape for each in self._paged.values()], get_pp_group()
+        )
+        self._shared = self._share_pages(list(chain.from_iterable(stages)))
+        self._bundles = self._bundle(stages)
         self._indexes: dict[object, RowIndex] = {}
         self._draft_indexes: dict[object, RowIndex] = {}
         self._by_scheduler_block: list[torch.Tensor] = []
@@ -63,9 +69,14 @@ class Caches:
         return tuple(self._draft_indexes.values())
 
     def describe(self) -> dict[str, Any]:
-        config = self._config
+        config, size = self._config, self._config.cache_config.block_size
+        if self._bundles:
+            return {
+                name: cache_contract.describe(each.stand_in, each.page_bytes, each.block_size)
+                for name, each in self._bundles.items()
+            }
         return {
-            name: cache_contract.describe(layer.cache_shape, self._page_bytes(name), config)
+            name: cache_contract.describe(layer.cache_shape, self._page_bytes(name), size)
             for name, layer in self._paged.items()
         } | {
             name: cache_contract.describe_state(layer.state_parts, self._page_bytes(name), config)
@@ -131,10 +142,11 @@ class Caches:
         self._bind_passing()
         settings, block_size = self._device.settings, self._config.cache_config.block_size
         blocks = settings.max_tokens // block_size + settings.max_requests + 1
-        sizes = {name: blocks * self._page_bytes(name) for name in self._paged | self._recurrent}
+        sizes = {name: blocks * self._page_bytes(name) for name in self.describe()}
         memory = self._device.allocate(max(sizes.values(), default=0))
         for name, size in sizes.items():
-            self._bind([name], memory[None, :size], blocks, 0, block_size)
+            own = self._bundles[name].block_size if self._bundles else block_size
+            self._bind([name], memory[None, :size], blocks, 0, own)
         self._bind_drafts(blocks, 0, block_size)
 
     def release(self) -> None:
@@ -160,13 +172,9 @@ class Caches:
         for plane in self._by_scheduler_block:
             plane[target].copy_(plane[source])
 
-    def _share_pages(self) -> SharedPage | None:
-        # Block numbers hold for the whole pipeline, though a stage may have one kind of layer.
-        def of_all_stages(own: list[Any]) -> list[Any]:
-            return list(chain.from_iterable(from_every_rank(own, get_pp_group())))
-
-        shapes = of_all_stages([layer.cache_shape for layer in self._paged.values()])
-        states = of_all_stages([layer.state_parts for layer in self._recurrent.values()])
+    def _share_pages(self, shapes: Sequence[CacheShape]) -> SharedPage | None:
+        own = [layer.state_parts for layer in self._recurrent.values()]
+        states = list(chain.from_iterable(from_every_rank(own, get_pp_group())))
         if self._drafts and all(shape.window for shape in shapes):
             raise StartupError(
                 "A draft model needs a target that keeps all its tokens in some layer.",
@@ -186,10 +194,25 @@ class Caches:
             cache.mamba_block_size = page.block_size
         return page
 
+    def _bundle(self, stages: Sequence[Sequence[CacheShape]]) -> dict[str, Bundle]:
+        if not needs_bundles(chain.from_iterable(stages)):
+            return {}
+        if self._shared or self._config.scheduler_config.disable_hybrid_kv_cache_manager:
+            raise StartupError(
+                "Compressed caches need vLLM's hybrid cache manager, and no recurrent layers.",
+                "Start without --disable-hybrid-kv-cache-manager and --kv-transfer-config.",
+            )
+        cache, stage = self._config.cache_config, get_pp_group().rank_in_group
+        bundles = bundled(list(self._paged.values()), stages, cache.block_size)
+        cache.block_size = max(each.block_size for each in bundles.values())
+        return {f"bundle.{stage}.window_{window}": each for window, each in bundles.items()}
+
     def _layers(self) -> list[object]:
         return [*self._paged.values(), *self._recurrent.values(), *self._passing, *self._drafts]
 
     def _page_bytes(self, name: str) -> int:
+        if self._bundles:
+            return self._bundles[name].page_bytes
         if self._shared:
             return self._shared.bytes
         return self._paged[name].cache_shape.token_bytes * int(self._config.cache_config.block_size)
@@ -198,6 +221,12 @@ class Caches:
         self, names: Sequence[str], regions: torch.Tensor, blocks: int, group: int, block_size: int
     ) -> None:
         """`regions` has a row of bytes for each of these layers, whose caches are alike."""
+        if self._bundles:
+            pages = regions[0].view(blocks, -1)
+            tokens = self._indexes[names[0]] = TokenIndex(self._device, group, *[block_size] * 2)
+            self._bundles[names[0]].bind(pages, tokens)
+            self._by_scheduler_block.append(pages)
+            return
         if self._shared and names[0] in self._recurrent:
             parts = self._shared.lay_out(regions)
             states = self._indexes[names[0]] = StateIndex(self._device, group, block_size, parts)
@@ -240,8 +269,9 @@ class Caches:
         """Returns the planes, as [layers, blocks, bytes]."""
         shape = layers[0].cache_shape
         layout = self._device.cache_layout(shape, block_size)
-        if (key := (group, block_size, layout.block_size, shape.causal)) not in indexes:
-            indexes[key] = filled(PageIndex)(self._device, *key)
+        kind = TokenIndex if shape.gathered else filled(PageIndex)
+        if (key := (kind, group, block_size, layout.block_size, shape.causal)) not in indexes:
+            indexes[key] = kind(self._device, *key[1:])
         regions = regions[:, : blocks * block_size * shape.token_bytes]
         for layer, region in zip(layers, regions, strict=True):
             pages = lay_out_pages(region.view(blocks, -1), shape, layout, block_size)

@@ -67,11 +67,17 @@ def _asks_for_graphs(compilation: Any) -> object:
     )
 
 
+_SPARSE = "vllm-cairn-sparse"
+
 FEATURES = (
-    # First, because its package brings the others that it needs.
+    # First, because their packages bring the others that they need.
     attrs.evolve(
         _model("kimi", "A Kimi model", "hf_text_config.model_type", "vllm-cairn-kimi-k3"),
         is_on=lambda model_type: model_type == "kimi_linear",
+    ),
+    attrs.evolve(
+        _model("deepseek_v4", "DeepSeek V4", "hf_config.model_type", "vllm-cairn-deepseek-v4"),
+        is_on=lambda model_type: model_type in ("deepseek_v4", "deepseek_v41"),
     ),
     Feature(
         "graphs",
@@ -156,7 +162,7 @@ FEATURES = (
         lambda media: not media.language_model_only,
         "vllm-cairn-multimodal",
     ),
-    _model("sparse", "A model with sparse attention", "hf_text_config.index_topk"),
+    _model("sparse", "A model with sparse attention", "hf_text_config.index_topk", _SPARSE),
     _model("moe", "A mixture-of-experts model", "is_moe", "vllm-cairn-moe"),
     _model("mla", "A model with latent attention", "use_mla", "vllm-cairn-mla"),
     _model("mamba", "A model with recurrent layers", "is_hybrid", "vllm-cairn-mamba"),

@@ -20,6 +20,7 @@ _SPLIT = (
     "linear_num_value_heads",
     "linear_num_heads",
     "num_heads",
+    "o_groups",
 )
 
 

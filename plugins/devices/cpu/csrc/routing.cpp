@@ -1,4 +1,5 @@
 // Choosing each token's experts, sorting the tokens by expert, and summing the experts' answers.
+#include <cmath>
 #include <numeric>
 
 #include "runtime.h"
@@ -6,12 +7,17 @@
 namespace cairn {
 namespace {
 
+enum class Scoring : i64 { kSoftmax, kSigmoid, kRootOfSoftplus };
+
 struct Route {
   const float* logits;
   const float* bias;  // May be null.
   float* weights;
   std::int32_t* chosen;
-  i64 tokens, experts, top_k, groups, top_groups, sigmoid, renormalize;
+  i64 tokens, experts, top_k, groups, top_groups;
+  Scoring scoring;
+  i64 given;  // Whether `chosen` is filled already.
+  i64 renormalize;
   double scale;
 };
 
@@ -48,16 +54,25 @@ void route_token(const Route& a, i64 token) {
   const float top = *std::max_element(logits, logits + a.experts);
   for (i64 at = 0; at < a.experts; at += kLanes) {
     const Floats logit = load(logits + at, a.experts - at);
-    store(scores + at, a.sigmoid ? sigmoid(logit) : exp(logit - top), a.experts - at);
+    const Floats score = a.scoring == Scoring::kSoftmax   ? exp(logit - top)
+                         : a.scoring == Scoring::kSigmoid ? sigmoid(logit)
+                                                          : softplus(logit);
+    store(scores + at, score, a.experts - at);
   }
-  const float mass = a.sigmoid ? 1 : std::accumulate(scores, scores + a.experts, 0.0f);
+  for (i64 at = 0; at < a.experts && a.scoring == Scoring::kRootOfSoftplus; ++at)
+    scores[at] = std::sqrt(scores[at]);
+  const float mass =
+      a.scoring == Scoring::kSoftmax ? std::accumulate(scores, scores + a.experts, 0.0f) : 1;
   for (i64 at = 0; at < a.experts; ++at)
     ranks[at] = (scores[at] /= mass) + (a.bias ? a.bias[at] : 0);
   if (a.top_groups < a.groups) strike_out_groups(a, ranks, ranks + a.experts);
 
   float* const weights = a.weights + token * a.top_k;
-  for (i64 k = 0; k < a.top_k; ++k)
-    weights[k] = scores[a.chosen[token * a.top_k + k] = take_best(ranks, a.experts)];
+  std::int32_t* const chosen = a.chosen + token * a.top_k;
+  for (i64 k = 0; k < a.top_k; ++k) {
+    if (!a.given) chosen[k] = take_best(ranks, a.experts);
+    weights[k] = scores[chosen[k]];
+  }
   const float total = a.renormalize ? std::accumulate(weights, weights + a.top_k, 1e-20f) : 1;
   for (i64 k = 0; k < a.top_k; ++k) weights[k] = weights[k] / total * (float)a.scale;
 }

@@ -8,8 +8,9 @@ from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from vllm_cairn import StartupError
 from vllm_cairn.ops import rotate
+from vllm_cairn.slots import filled
 from vllm_cairn_mla import ops
-from vllm_cairn_mla.attention import LatentAttention, LatentShape
+from vllm_cairn_mla.attention import LatentAttention, LatentShape, SelectiveAttention
 
 
 class Wrapper(MultiHeadLatentAttentionWrapper):
@@ -30,10 +31,10 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         **options: object,
     ) -> None:
         nn.Module.__init__(self)
-        if mla_modules.is_sparse or options.get("non_causal_multi_token_decode"):
+        if options.get("non_causal_multi_token_decode"):
             raise StartupError(
-                "The model's latent attention is sparse or not causal, which vllm-cairn-mla "
-                "does not implement.",
+                "The model's latent attention is not causal, which vllm-cairn-mla does not "
+                "implement.",
                 "Serve another model.",
             )
         self._layers = mla_modules
@@ -41,15 +42,20 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         self._shape = LatentShape(
             num_heads, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim, scale
         )
-        self.attention = LatentAttention(self._shape, mla_modules.kv_b_proj)
+        self.attention = (
+            filled(SelectiveAttention)(self._shape, mla_modules)
+            if mla_modules.is_sparse
+            else LatentAttention(self._shape, mla_modules.kv_b_proj)
+        )
         engine = get_current_vllm_config()
         config = engine.model_config.hf_text_config
         # vLLM's DeepSeek class does not read this key, which transformers does.
         self._adjacent = getattr(config, "rope_interleave", True) and not getattr(
             mla_modules.rotary_emb, "is_neox_style", True
         )
-        # The fused form reads the matrices, and would pass their adapters by.
-        self._fusable = not (getattr(config, "llama_4_scaling", None) or engine.lora_config)
+        # The fused form reads the matrices, and would pass their adapters and an indexer by.
+        scaled = getattr(config, "llama_4_scaling", None)
+        self._fusable = not (scaled or engine.lora_config or mla_modules.is_sparse)
         self._fused: ops.Projections | None = None
 
     def process_weights_after_loading(self) -> None:
@@ -92,8 +98,10 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
             query, compressed = layers.q_proj(x)[0], layers.kv_a_proj_with_mqa(x)[0]
         else:
             both = layers.fused_qkv_a_proj(x)[0]
-            query = layers.q_b_proj(layers.q_a_layernorm(both[:, :rank]))[0]
-            compressed = both[:, rank:]
+            narrow = layers.q_a_layernorm(both[:, :rank])
+            query, compressed = layers.q_b_proj(narrow)[0], both[:, rank:]
+            if isinstance(self.attention, SelectiveAttention):
+                self.attention.select(positions, x, narrow)
         query = query.unflatten(1, (shape.heads, -1))
         if scaling is not None:
             query = (query * scaling).to(query.dtype)

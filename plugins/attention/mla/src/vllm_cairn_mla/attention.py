@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import attrs
 import torch
 from torch import Tensor, nn
 
+from vllm_cairn import StartupError
 from vllm_cairn.attention import as_attention
 from vllm_cairn.caches import CacheShape, PagedLayer
 from vllm_cairn.capture import outside_graph
@@ -15,7 +17,7 @@ from vllm_cairn_mla import ops
 from vllm_cairn_paged.long_rows import attend_long_rows
 from vllm_cairn_paged.ops import cache_write
 
-__all__ = ["LatentAttention", "LatentShape"]
+__all__ = ["LatentAttention", "LatentShape", "SelectiveAttention"]
 
 
 @attrs.frozen
@@ -81,7 +83,11 @@ class LatentAttention(nn.Module, PagedLayer):
         latents = query.new_empty(query.shape)
         attend = partial(ops.latent_attention, self.cache, self._shape.scale)
         as_attention(self.cache.index.attend_short, attend, latents, query, rotary)
-        out = query.new_empty(*query.shape[:2], self._shape.value_width)
+        return self.expand_values(latents)
+
+    def expand_values(self, latents: Tensor) -> Tensor:
+        """Each head's value for its mean of latents."""
+        out = latents.new_empty(*latents.shape[:2], self._shape.value_width)
         ops.per_head(latents, self._out_of_latent, out)
         return out
 
@@ -108,3 +114,19 @@ class LatentAttention(nn.Module, PagedLayer):
     def _keys_and_values(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         both = self._expand(latents)[0].unflatten(1, (self._shape.heads, -1))
         return both[..., : self._shape.plain_width], both[..., self._shape.plain_width :]
+
+
+class SelectiveAttention(LatentAttention):
+    """A slot, for a layer whose `modules`, vLLM's `MLAModules`, have an indexer."""
+
+    def __init__(self, shape: LatentShape, modules: Any) -> None:
+        if type(self) is SelectiveAttention:
+            raise StartupError(
+                "The model's latent attention is sparse, which no plugin in use implements.",
+                "Install vllm-cairn-sparse, or serve another model.",
+            )
+        super().__init__(shape, modules.kv_b_proj)
+
+    def select(self, positions: Tensor, x: Tensor, narrow_query: Tensor) -> None:
+        """Choose the tokens that the next `forward` attends to."""
+        raise NotImplementedError

@@ -1,1 +1,46 @@
-"""Attention over the tokens that a lightning indexer selects, for Cairn."""
+"""Attention over the tokens that a lightning indexer selects."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_cairn import hookimpl
+
+if TYPE_CHECKING:
+    from vllm_cairn.checks import Example
+    from vllm_cairn.settings import Settings
+
+
+def _is_on(settings: Settings) -> bool:
+    return hasattr(settings.vllm_config.model_config.hf_text_config, "index_topk")
+
+
+@hookimpl
+def cairn_features() -> list[str]:
+    return ["sparse"]
+
+
+@hookimpl
+def cairn_layers(settings: Settings) -> dict[str, type]:
+    if not _is_on(settings):
+        return {}
+    from vllm_cairn_sparse._latent import Unused
+
+    return {"SparseAttnIndexer": Unused}
+
+
+@hookimpl
+def cairn_slots(settings: Settings) -> dict[type, type]:
+    if not _is_on(settings):
+        return {}
+    from vllm_cairn_mla.attention import SelectiveAttention
+    from vllm_cairn_sparse._latent import IndexedAttention
+
+    return {SelectiveAttention: IndexedAttention}
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_sparse._examples import EXAMPLES
+
+    return EXAMPLES

@@ -23,6 +23,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _quantized,
     _recording,
     _runtime,
+    _sparse,
     _streams,
 )
 from vllm_cairn_ascend_emulator._memory import NZ, allocation_of

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateDtypeCalculator
 
 from vllm_cairn.collectives import tensor_group
+from vllm_cairn.parts import Linears, split_vector, vector
 from vllm_cairn_kimi_k3._config import KimiConfig
-from vllm_cairn_kimi_k3._parts import Linears, split_vector, vector
 from vllm_cairn_mamba.ops import Forgetting, gated_norm
 from vllm_cairn_mamba.recurrences import DeltaRule, RecurrenceShape
 from vllm_cairn_mla.attention import LatentAttention, LatentShape

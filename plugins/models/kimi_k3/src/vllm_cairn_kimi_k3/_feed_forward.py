@@ -11,8 +11,8 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
 from vllm_cairn.ops import gate
+from vllm_cairn.parts import Linears, vector
 from vllm_cairn_kimi_k3._config import KimiConfig
-from vllm_cairn_kimi_k3._parts import Linears, vector
 from vllm_cairn_kimi_k3.ops import situ
 from vllm_cairn_moe.experts import Experts
 from vllm_cairn_moe.ops import Routing, start_shared

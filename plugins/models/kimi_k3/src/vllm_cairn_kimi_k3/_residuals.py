@@ -6,8 +6,8 @@ import attrs
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import RMSNorm
 
+from vllm_cairn.parts import vector
 from vllm_cairn_kimi_k3._config import KimiConfig
-from vllm_cairn_kimi_k3._parts import vector
 from vllm_cairn_kimi_k3.ops import mix_residuals
 
 

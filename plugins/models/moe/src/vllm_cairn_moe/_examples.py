@@ -61,6 +61,7 @@ _ROUTINGS: dict[str, dict[str, Any]] = {
         **{"groups": 8, "top_groups": 3},
     },
     "sigmoid, as it is": {"scoring": "sigmoid", "renormalize": False, "scale": 2.0},
+    "root of softplus": {"scoring": "sqrtsoftplus", "renormalize": True, "biased": True},
 }
 
 EXAMPLES = [

@@ -19,23 +19,31 @@ class Routing:
     They are ranked by score plus `bias` (fp32), within the `top_groups` best of `groups` equal runs
     of experts. A group counts as its best expert, or with a bias as the sum of its two best. The
     weights are the scores alone, made to sum to 1 if `renormalize`, times `scale`.
+
+    If the int32 [tokens, top_k] experts are `given`, nothing is ranked.
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"]
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"]
     renormalize: bool
     scale: float = 1.0
     bias: torch.Tensor | None = None
     groups: int = 1
     top_groups: int = 1
+    given: torch.Tensor | None = None
+
+
+_SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+}
 
 
 @Operation
 def route(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's fp32 weights and int32 experts, the best first."""
-    scores = (
-        logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
-    )
+    scores = _SCORES[routing.scoring](logits.float())
     ranks = scores if routing.bias is None else scores + routing.bias
     if routing.top_groups < routing.groups:
         grouped = ranks.unflatten(1, (routing.groups, -1))
@@ -44,7 +52,7 @@ def route(logits: torch.Tensor, routing: Routing) -> tuple[torch.Tensor, torch.T
         barred = merits.topk(routing.groups - routing.top_groups, largest=False).indices
         penalties = torch.zeros_like(merits).scatter(1, barred, -torch.inf)
         ranks = (grouped + penalties[..., None]).flatten(1)
-    chosen = ranks.topk(routing.top_k).indices
+    chosen = ranks.topk(routing.top_k).indices if routing.given is None else routing.given.long()
     weights = scores.gather(1, chosen)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

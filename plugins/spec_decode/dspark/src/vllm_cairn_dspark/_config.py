@@ -1,4 +1,4 @@
-"""A draft's config.json, in any of the formats of z-lab, DeepSpec, speculators and Kimi."""
+"""A draft's config.json, in the formats of z-lab, DeepSpec, speculators, Kimi and DeepSeek."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ class DraftConfig:
         spec: Any = engine.speculative_config
         draft = spec.draft_model_config
         self._config = draft.hf_config
-        self._nested = getattr(self._config, "dflash_config", None) or {}
+        self._nested = getattr(self._config, "dflash_config", None) or _deepseek_keys(self._config)
+        self.is_built_in: bool = draft.model == spec.target_model_config.model
         self.is_latent = self.get("kv_lora_rank") is not None
         self.target_width: int = spec.target_model_config.get_hidden_size()
         self.from_anchor = bool(self.get("sample_from_anchor", spec.method == "dspark"))
@@ -66,3 +67,13 @@ class DraftConfig:
             return causal, None
         window = self.get("swa_window_size") or self.sliding_window
         return causal, window + (1 if causal else self.block)
+
+
+def _deepseek_keys(config: Any) -> dict[str, Any]:
+    if not hasattr(config, "dspark_noise_token_id"):
+        return {}
+    return {
+        "mask_token_id": config.dspark_noise_token_id,
+        "target_layer_ids": config.dspark_target_layer_ids,
+        "confidence_head_with_markov": True,
+    }

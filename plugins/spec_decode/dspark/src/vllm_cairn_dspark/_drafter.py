@@ -1,7 +1,6 @@
 """One pass over the newest token and some masks gives all of a request's drafts."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +21,8 @@ class BlockDrafter(Drafter):
 
     def __init__(self, workshop: Workshop) -> None:
         self._workshop = workshop
-        module: Any = workshop.load("missing")
-        self._module, self._config = module, module.config
+        self._config = DraftConfig(workshop.settings.vllm_config)
+        module = self._module = workshop.load("all" if self._config.is_built_in else "missing")
         self._targets = module.target_tokens()
         self._context = workshop.new_pass(
             lambda _, positions, taps: module.remember(positions, taps),
@@ -37,7 +36,11 @@ class BlockDrafter(Drafter):
         this = Round(self._workshop, advances, depth)
         if features is not None:
             self._context.run(*this.standing(features))
+        elif this.in_step:
+            self._context.idle()
         if not this.live:
+            if this.in_step:
+                self._block.idle()
             return this.result()
 
         first = int(not self._config.from_anchor)

@@ -20,10 +20,7 @@ class _Autoregressive(Drafter):
 
     def __init__(self, workshop: Workshop) -> None:
         self._workshop = workshop
-        config = workshop.settings.vllm_config
-        self._width: int = config.model_config.get_hidden_size()
-        # Engines that share the draft's experts run every pass together, with or without work.
-        self._in_step = config.model_config.is_moe and config.parallel_config.data_parallel_size > 1
+        self._width: int = workshop.settings.vllm_config.model_config.get_hidden_size()
 
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:
         this = Round(self._workshop, advances, depth)
@@ -31,7 +28,7 @@ class _Autoregressive(Drafter):
             batch, given = self._first_inputs(this, advances, features)
             output = self._pass.run(batch, given)
         if not this.live:
-            for _ in range(int(features is not None), depth if self._in_step else 0):
+            for _ in range(int(features is not None), depth if this.in_step else 0):
                 self._pass.idle()
             return this.result()
 
@@ -84,6 +81,7 @@ class EagleDrafter(_Autoregressive):
     def __init__(self, workshop: Workshop) -> None:
         super().__init__(workshop)
         self._module = workshop.load(self._borrowing)
+        self._width = getattr(self._module, "feature_width", self._width)
         self._pass = workshop.new_pass(self._forward, feature_width=self._width, token_shift=1)
 
     def _forward(self, tokens: Tensor, positions: Tensor, features: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "moe_backend": (("auto",), _GPU_KERNELS),
     "kv_cache_dtype": (("auto",), "caches are not quantized"),
     "draft_lm_head_quantization": ((), "a draft shares the target's head as it is"),
-    "index_share_for_mtp_iteration": ((False,), "no model with sparse attention is served"),
+    "index_share_for_mtp_iteration": ((False,), "each draft selects its own tokens"),
     "prefill_context_kv_only": ((False,), "caches are not transferred"),
     "use_local_argmax_reduction": ((False,), _WHOLE_VOCABULARY),
     "dspark_draft_topk": ((), _WHOLE_VOCABULARY),
@@ -82,7 +82,7 @@ def review(settings: Settings) -> None:
         config.additional_config = {**config.additional_config, "adaptive_verification": True}
     if config.additional_config.get("adaptive_verification"):
         draft = spec.draft_model_config.hf_config
-        if not getattr(draft, "enable_confidence_head", False):
+        if not getattr(draft, "enable_confidence_head", hasattr(draft, "dspark_markov_rank")):
             raise StartupError(
                 "Adaptive verification needs a draft with a confidence head.",
                 "Remove enable_adaptive_verification, or use such a DSpark draft.",

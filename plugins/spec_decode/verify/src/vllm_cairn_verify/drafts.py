@@ -25,7 +25,9 @@ def configured_taps(settings: Settings, default: Sequence[int], materialized: bo
     keys = keys | (keys.get("eagle_config") or {}) | (keys.get("dflash_config") or {})
     # The second kind of key names the layer before the tap.
     layers = keys.get("eagle_aux_hidden_state_layer_ids") or keys.get("layer_ids")
-    layers = layers or [layer + 1 for layer in keys.get("target_layer_ids") or ()] or default
+    before = keys.get("target_layer_ids") or keys.get("dspark_target_layer_ids") or ()
+    shift = draft.hf_config.model_type != "deepseek_v41"  # Except there.
+    layers = layers or [layer + shift for layer in before] or default
     depth = config.model_config.get_total_num_hidden_layers()
     if not layers or len(set(layers) & set(range(depth + 1))) < len(layers):
         raise StartupError(
@@ -49,6 +51,12 @@ class Round:
         self._depth = depth
         self.live = [advance for advance in advances if self._has_room(advance)]
         self._places = np.array([(a.request.row, a.length) for a in self.live]).reshape(-1, 2).T
+
+    @property
+    def in_step(self) -> bool:
+        """Engines that share the draft's experts run every pass together, with or without work."""
+        config = self._workshop.settings.vllm_config
+        return bool(config.model_config.is_moe and config.parallel_config.data_parallel_size > 1)
 
     def standing(self, features: Tensor) -> tuple[Batch, Tensor]:
         """The step without the drafts that failed, and those rows of its `features`."""

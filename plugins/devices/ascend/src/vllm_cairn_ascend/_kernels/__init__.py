@@ -12,6 +12,7 @@ from vllm_cairn_ascend._kernels import (
     recurrent,
     rowwise,
     sampling,
+    sparse,
 )
 from vllm_cairn_ascend._options import AscendOptions
 from vllm_cairn_ascend._prefetch import Prefetcher
@@ -30,4 +31,5 @@ def kernels_of(device: Device) -> list[Kernel]:
         *recurrent.KERNELS,
         *rowwise.KERNELS,
         *sampling.KERNELS,
+        *sparse.KERNELS,
     ]

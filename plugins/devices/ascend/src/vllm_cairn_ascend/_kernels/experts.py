@@ -62,6 +62,8 @@ def _route(logits: Tensor, routing: Any) -> tuple[Tensor, Tensor]:
 
 
 def _takes_routing(logits: Tensor, routing: Any) -> bool:
+    if routing.scoring not in ("softmax", "sigmoid") or routing.given is not None:
+        return False
     groups, top_groups = _groups(routing)
     each = logits.shape[1] // groups
     aligned = each + -each % 32

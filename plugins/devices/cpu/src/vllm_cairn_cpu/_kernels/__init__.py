@@ -4,6 +4,7 @@ from vllm_cairn.kernels import Kernel
 from vllm_cairn_cpu._kernels import (
     adapters,
     attention,
+    deepseek,
     experts,
     int8,
     kimi,
@@ -12,10 +13,12 @@ from vllm_cairn_cpu._kernels import (
     recurrent,
     rowwise,
     sampling,
+    sparse,
 )
 from vllm_cairn_cpu._native import Library
 
 
 def kernels_of(library: Library) -> list[Kernel]:
-    modules = linear, int8, rowwise, attention, latent, recurrent, experts, kimi, adapters, sampling
-    return [kernel for module in modules for kernel in module.kernels(library)]
+    common = linear, int8, rowwise, attention, experts, adapters, sampling
+    special = latent, sparse, recurrent, kimi, deepseek
+    return [kernel for module in (*common, *special) for kernel in module.kernels(library)]

@@ -11,7 +11,8 @@ BLOCK = 16
 
 
 def cache_layout(shape: CacheShape, block_size: int) -> CacheLayout:
-    if any(size % BLOCK for size in (block_size, shape.key_width, shape.value_width)):
+    sizes = block_size, shape.key_width, shape.value_width
+    if shape.gathered or any(size % BLOCK for size in sizes):
         return CacheLayout(block_size)
     return CacheLayout(BLOCK, key_order="hwt", value_order="htw")
 

@@ -11,16 +11,21 @@ from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._kernels import _panels
 from vllm_cairn_cpu._native import DTYPES, Library
 
+_SCORINGS = "softmax", "sigmoid", "sqrtsoftplus"  # In the order of Scoring in routing.cpp.
+
 
 def kernels(library: Library) -> list[Kernel]:
     def route(logits: Tensor, routing: Any) -> tuple[Tensor, Tensor]:
         weights = torch.empty(len(logits), routing.top_k, dtype=torch.float32)
-        chosen = torch.empty(weights.shape, dtype=torch.int32)
+        given = routing.given is not None
+        chosen = (
+            routing.given.contiguous() if given else torch.empty_like(weights, dtype=torch.int32)
+        )
         library.launch(
             "route",
             *(logits.float().contiguous(), routing.bias, weights, chosen, *logits.shape),
             *(routing.top_k, routing.groups, routing.top_groups),
-            *(routing.scoring == "sigmoid", routing.renormalize, float(routing.scale)),
+            *(_SCORINGS.index(routing.scoring), given, routing.renormalize, float(routing.scale)),
         )
         return weights, chosen
 

@@ -1,4 +1,4 @@
-"""Short ways to make vLLM's layers."""
+"""Short ways for a model plugin to make vLLM's layers."""
 
 from typing import Any
 
@@ -29,8 +29,8 @@ class Linears:
     def widening(self, name: str, inputs: int, outputs: int) -> Any:
         return ColumnParallelLinear(inputs, outputs, **self._options(name))
 
-    def merged(self, name: str, inputs: int, outputs: list[int]) -> Any:
-        return MergedColumnParallelLinear(inputs, outputs, **self._options(name))
+    def merged(self, name: str, inputs: int, outputs: list[int], whole: bool = False) -> Any:
+        return MergedColumnParallelLinear(inputs, outputs, disable_tp=whole, **self._options(name))
 
     def narrowing(self, name: str, inputs: int, outputs: int, summed: bool = True) -> Any:
         return RowParallelLinear(inputs, outputs, reduce_results=summed, **self._options(name))

@@ -1,0 +1,54 @@
+"""Caches of vectors that each token gathers from."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from vllm_cairn.caches import CacheShape, PagedCache, PagedLayer
+from vllm_cairn.indexes import TokenIndex
+from vllm_cairn.kernels import Operation
+
+__all__ = ["Entries", "gather", "index_of", "rate_of", "store_entries"]
+
+
+class Entries(nn.Module, PagedLayer):
+    """A vector of `width` for every `rate` tokens. The other arguments are `CacheShape`'s."""
+
+    def __init__(
+        self, width: int, window: int | None = None, rate: int = 1, causal: bool = True
+    ) -> None:
+        super().__init__()
+        dtype = torch.get_default_dtype()
+        self.cache_shape = CacheShape(1, width, 0, dtype, window, causal, gathered=True, rate=rate)
+
+    def keep(self, x: Tensor) -> None:
+        """Of this rank's [tokens, 1, width], keep those of the tokens that complete an entry."""
+        (joined,) = self.cache.index.joined(x)
+        store_entries(joined, self.cache)
+
+
+def index_of(cache: PagedCache) -> TokenIndex:
+    return cast(TokenIndex, cache.index)
+
+
+def rate_of(cache: PagedCache) -> int:
+    return cache.index.block_size // cache.keys.shape[1]
+
+
+@Operation
+def store_entries(x: Tensor, cache: PagedCache) -> None:
+    """Store the vector of each token that completes an entry. Others may go to block 0."""
+    rate, each = rate_of(cache), cache.keys.shape[1]
+    slots = cache.index.slots[: len(x)].long()
+    places = (slots // rate).masked_fill((slots < 0) | (slots % rate != rate - 1), 0)
+    cache.keys[places // each, places % each] = x
+
+
+def gather(pages: Tensor, index: TokenIndex, rows: Tensor, numbers: Tensor) -> Tensor:
+    """The fp32 entries that [tokens, count] `numbers` name in `rows`. Negative ones give zeros."""
+    each, places = pages.shape[1], numbers.long().clamp(min=0)
+    blocks = index.blocks[rows.long()[:, None], places // each].long()
+    return pages[:, :, 0][blocks, places % each].float().masked_fill(numbers[..., None] < 0, 0)

@@ -1,0 +1,162 @@
+"""The portable definitions of selecting entries, and of attending to them.
+
+Every cache is `gathered`, with one head. Entries are numbered from the start of their request, and
+a token may see those that are complete once it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_cairn.caches import PagedCache
+from vllm_cairn.capture import outside_graph
+from vllm_cairn.kernels import Operation
+from vllm_cairn_sparse.entries import gather, index_of, rate_of
+
+# Bounds the pairs of a token and an entry in memory, which would grow with the square of a prompt.
+_PAIRS_AT_ONCE = 1 << 17
+
+
+@attrs.frozen
+class Shortlist:
+    """For each token, some runs of `size` entries: int32 [tokens, count], rising, and then -1.
+
+    If it is `made_here`, `select_entries` fills it with the newest run and those that hold the best
+    scores. Otherwise only entries in these runs are selected.
+    """
+
+    runs: Tensor
+    size: int
+    made_here: bool
+
+
+@attrs.frozen
+class Source:
+    """A token attends to its `chosen` entries, or else to the latest `window`, or else to all."""
+
+    cache: PagedCache
+    chosen: Tensor | None = None
+    window: int | None = None
+
+
+@Operation
+def select_entries(
+    query: Tensor, weights: Tensor, cache: PagedCache, shortlist: Shortlist | None, out: Tensor
+) -> None:
+    """Fill the int32 [tokens, count] `out` with each token's best entries in any order, then -1.
+
+    An entry's score is a sum over the heads of `query`, by [tokens, heads] `weights`, of the
+    positive parts of their products with it.
+    """
+    outside_graph(_select_by_rows, query, weights, cache, shortlist, out)
+
+
+def _select_by_rows(
+    query: Tensor, weights: Tensor, cache: PagedCache, shortlist: Shortlist | None, out: Tensor
+) -> None:
+    index, rate = index_of(cache), rate_of(cache)
+    for (start, stop), length in zip(
+        pairwise(index.host_query_starts), index.host_lengths, strict=True
+    ):
+        numbers = torch.arange(max(1, length // rate), device=query.device)
+        keys = gather(cache.keys, index, index.rows[start : start + 1], numbers[None])[0]
+        for own in _pieces(start, stop, len(numbers)):
+            scores = ((query[own].float() @ keys.T).relu() * weights[own, :, None].float()).sum(1)
+            visible = index.seen[own, None] // rate
+            scores = scores.masked_fill(numbers >= visible, -torch.inf)
+            if shortlist and shortlist.made_here:
+                _nominate(scores, visible, shortlist.size, shortlist.runs[own])
+            elif shortlist:
+                scores = _restricted(scores, shortlist.size, shortlist.runs[own])
+            _fill_with_best(scores, out[own])
+
+
+def _nominate(scores: Tensor, visible: Tensor, size: int, runs: Tensor) -> None:
+    padded = functional.pad(scores, (0, -scores.shape[1] % size), value=-torch.inf)
+    peaks = padded.unflatten(1, (-1, size)).amax(2)
+    newest = torch.arange(peaks.shape[1], device=peaks.device) == (visible - 1) // size
+    _fill_with_best(peaks.masked_fill(newest, torch.inf), runs)
+
+
+def _restricted(scores: Tensor, size: int, runs: Tensor) -> Tensor:
+    numbers = torch.arange(scores.shape[1], device=scores.device)
+    # Column 0 takes the marks of -1.
+    barred = scores.new_full((len(scores), 2 + len(numbers) // size), -torch.inf)
+    return scores + barred.scatter(1, runs.long() + 1, 0.0)[:, 1 + numbers // size]
+
+
+def _fill_with_best(scores: Tensor, out: Tensor) -> None:
+    best, numbers = scores.topk(min(out.shape[1], scores.shape[1]))
+    rising = numbers.float().masked_fill(best == -torch.inf, torch.inf).sort().values
+    out.fill_(-1)
+    out[:, : rising.shape[1]] = rising.masked_fill(rising == torch.inf, -1)
+
+
+@Operation
+def sparse_attention(
+    sources: Sequence[Source],
+    scale: float,
+    sinks: Tensor | None,
+    query: Tensor,
+    rotary: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Fill `out` with each query's weighted mean of the entries that its `sources` give it.
+
+    A score is `query` times an entry, plus `rotary` times the value beside that in the cache. The
+    fp32 `sinks` are one more score for each head, of an entry of zeros. Padding's `out` is finite.
+    """
+    arguments = sources, scale, sinks, query, rotary, out
+    if all(source.chosen is not None or source.window for source in sources):
+        _attend(*arguments)
+    else:
+        outside_graph(_attend, *arguments)
+
+
+def _attend(
+    sources: Sequence[Source],
+    scale: float,
+    sinks: Tensor | None,
+    query: Tensor,
+    rotary: Tensor | None,
+    out: Tensor,
+) -> None:
+    for own in _pieces(0, len(query), sum(map(_most_entries, sources))):
+        entries, scores = [], []
+        for source in sources:
+            cache, numbers = source.cache, _numbers(source, own)
+            where = index_of(cache), index_of(cache).rows[own], numbers
+            entries.append(gather(cache.keys, *where))
+            score = query[own].float() @ entries[-1].mT
+            if rotary is not None:
+                score = score + rotary[own].float() @ gather(cache.values, *where).mT
+            scores.append((score * scale).masked_fill(numbers[:, None] < 0, -torch.inf))
+        # Without sinks this only keeps padding, which sees nothing, finite.
+        sink = scores[0].new_full((query.shape[1],), -1e30) if sinks is None else sinks
+        scores.append(sink[:, None].expand(len(scores[0]), -1, 1))
+        out[own] = torch.cat(scores, dim=2).softmax(-1)[..., :-1] @ torch.cat(entries, dim=1)
+
+
+def _most_entries(source: Source) -> int:
+    if source.chosen is not None:
+        return source.chosen.shape[1]
+    return source.window or max(1, max(source.cache.index.host_lengths) // rate_of(source.cache))
+
+
+def _numbers(source: Source, own: slice) -> Tensor:
+    """Those of these tokens' entries. The negative ones stand for none."""
+    if source.chosen is not None:
+        return source.chosen[own]
+    visible = index_of(source.cache).seen[own, None] // rate_of(source.cache)
+    return visible + torch.arange(-_most_entries(source), 0, device=visible.device)
+
+
+def _pieces(start: int, stop: int, entries: int) -> Iterator[slice]:
+    step = max(1, _PAIRS_AT_ONCE // entries)
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

@@ -1,0 +1,31 @@
+"""DeepSeek V3.2 against transformers, on prompts far longer than its top-k."""
+
+import pytest
+
+from vllm_cairn_testkit.architectures import check_architecture, tiny_architecture
+from vllm_cairn_testkit.engines import portable_operations, refusal
+from vllm_cairn_testkit.scenarios import random_prompt
+
+
+@pytest.fixture(scope="module")
+def v32(tmp_path_factory):
+    return tiny_architecture(tmp_path_factory.mktemp("v32"), "deepseek_v32")
+
+
+def test_it_matches_transformers(v32):
+    counters = check_architecture(*v32)
+    assert {"select_entries", "sparse_attention"} <= set(counters["kernels"])
+    assert portable_operations(counters) == []
+    assert counters["graph_replays"] > 50
+
+
+def test_the_selection_changes_the_answer(v32, tmp_path):
+    _, dense = tiny_architecture(tmp_path, "deepseek_v32", index_topk=100)
+    prompt = random_prompt(40, 256, seed=0)
+    gaps = (v32[1].logprobs(prompt) - dense.logprobs(prompt)).abs().amax(1)
+    assert gaps[:11].max() < 1e-4
+    assert gaps[20:].min() > 0.1
+
+
+def test_layers_without_an_indexer_are_refused(v32):
+    assert "reuse the tokens" in refusal(v32[0], hf_overrides={"index_topk_pattern": "FSS"})

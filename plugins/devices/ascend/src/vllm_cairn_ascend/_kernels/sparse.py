@@ -1,0 +1,123 @@
+"""The lightning indexer, and latent attention over what it selects. Lengths stay on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch_npu
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_cairn.caches import PagedCache
+from vllm_cairn.kernels import Kernel
+from vllm_cairn_ascend._kernels._nz import HALVES
+
+_INDEX_QUERY = 64, 128
+_COUNTS = *range(1, 2049), *range(3072, 8193, 1024)
+_BLOCKS = range(16, 1025, 16)
+_LATENT_WIDTHS = 512, 64
+_MOST_HEADS = 128
+_LARGEST_TABLE = 1 << 24
+_UNMASKED, _CAUSAL, _ABSORBED = 0, 3, 2
+
+
+def _rows(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's end, length and blocks. A graph fixes their number, so the last ones are empty."""
+    count = min(tokens, len(index.lengths))
+    ends = index.query_starts[1 : count + 1]
+    ends = ends.masked_fill((ends >= tokens).cumsum(0) > 0, tokens)
+    queries = ends - functional.pad(ends, (1, 0))[:-1]
+    # A row needs as many keys as queries, so padding reads block 0.
+    return ends, torch.maximum(index.lengths[:count], queries), index.blocks[:count]
+
+
+def _select(query: Tensor, weights: Tensor, cache: PagedCache, _: None, out: Tensor) -> None:
+    index: Any = cache.index
+    keys, tokens, rate = cache.keys, len(query), index.block_size // cache.keys.shape[1]
+    visible = index.seen[:tokens] // rate
+    if rate == 1:
+        ends, lengths, table = _rows(index, tokens)
+    else:  # The causal mask counts in tokens, so each token is a row of its own.
+        ends = torch.arange(1, tokens + 1, dtype=torch.int32, device=out.device)
+        lengths, table = visible.clamp(min=1), index.blocks[index.rows[:tokens].long()]
+    # Other caches may lie between the blocks. The operator takes those for blocks of its own.
+    page = keys[0].numel()
+    if (apart := keys.stride(0) // page) > 1:
+        shape = (len(keys) - 1) * apart + 1, *keys.shape[1:]
+        keys, table = keys.as_strided(shape, (page, shape[3], shape[3], 1)), table * apart
+    chosen = torch_npu.npu_lightning_indexer(
+        *(query.contiguous(), keys, weights.contiguous()),
+        actual_seq_lengths_query=ends,
+        actual_seq_lengths_key=lengths,
+        block_table=table,
+        layout_query="TND",
+        layout_key="PA_BSND",
+        sparse_count=out.shape[1],
+        sparse_mode=_CAUSAL if rate == 1 else _UNMASKED,
+    )[0][:, 0]
+    out.copy_(chosen.masked_fill(chosen >= visible[:, None], -1))
+
+
+def _takes_selection(
+    query: Tensor, weights: Tensor, cache: PagedCache, shortlist: object, out: Tensor
+) -> bool:
+    keys, index = cache.keys, cache.index
+    by_token = keys.shape[1] < index.block_size
+    return (
+        shortlist is None
+        and query.dtype in HALVES
+        and query.dtype is weights.dtype is keys.dtype
+        and query.shape[1:] == _INDEX_QUERY
+        and out.shape[1] in _COUNTS
+        and keys.shape[1] in _BLOCKS
+        and keys[0].is_contiguous()
+        and keys.stride(0) % keys[0].numel() == 0
+        and not (by_token and len(query) * index.blocks.shape[1] > _LARGEST_TABLE)
+    )
+
+
+def _attend(
+    sources: Sequence[Any], scale: float, _: None, query: Tensor, rotary: Tensor, out: Tensor
+) -> None:
+    cache, chosen, heads = sources[0].cache, sources[0].chosen, query.shape[1]
+    extra = (1 << (heads - 1).bit_length()) - heads  # The heads must be a power of two.
+    query, rotary = (functional.pad(x, (0, 0, 0, extra)) if extra else x for x in (query, rotary))
+    ends, lengths, table = _rows(cache.index, len(query))
+    # The documentation does not say what a token without any entry gets, so padding gets one.
+    chosen = torch.cat([chosen[:, :1].clamp(min=0), chosen[:, 1:]], dim=1)
+    result = torch_npu.npu_sparse_flash_attention(
+        *(query.contiguous(), cache.keys, cache.keys, chosen[:, None], scale),
+        block_table=table,
+        actual_seq_lengths_query=ends,
+        actual_seq_lengths_kv=lengths,
+        query_rope=rotary.contiguous(),
+        key_rope=cache.values,
+        sparse_block_size=1,
+        layout_query="TND",
+        layout_kv="PA_BSND",
+        sparse_mode=_CAUSAL,
+        attention_mode=_ABSORBED,
+    )[0]
+    out.copy_(result[:, :heads])
+
+
+def _takes_attention(
+    sources: Sequence[Any], _: float, sinks: object, query: Tensor, rotary: Any, out: Tensor
+) -> bool:
+    """DeepSeek V3.2's form. The wheel has none for a window beside compressed entries."""
+    cache = sources[0].cache
+    return (
+        (len(sources), sinks, rotary is None, sources[0].chosen is None) == (1, None, False, False)
+        and query.dtype in HALVES
+        and (query.shape[2], rotary.shape[2]) == _LATENT_WIDTHS
+        and query.shape[1] <= _MOST_HEADS
+        and cache.keys.shape[1] == cache.index.block_size in _BLOCKS
+        and cache.keys.is_contiguous()
+        and cache.values.is_contiguous()
+    )
+
+
+KERNELS = [
+    Kernel("select_entries", "ascend", _select, _takes_selection),
+    Kernel("sparse_attention", "ascend", _attend, _takes_attention),
+]

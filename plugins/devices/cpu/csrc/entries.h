@@ -1,0 +1,31 @@
+// A gathered cache: [block][entry][width], with an entry for every `rate` tokens.
+#pragma once
+
+#include "runtime.h"
+
+namespace cairn {
+
+struct Entries {
+  void* data;
+  i64 block_stride, entry_stride, per_block, rate, width;
+  const std::int32_t* blocks;
+  i64 blocks_stride;
+  const std::int32_t *rows, *seen;  // By token.
+
+  // How many entries a token may see.
+  i64 visible(i64 token) const { return seen[token] / rate; }
+
+  template <class T>
+  T* in_block(i64 block, i64 place) const {
+    return (T*)data + block * block_stride + place * entry_stride;
+  }
+
+  // An entry of a token's request. Dividing 64-bit numbers is slow on older processors.
+  template <class T>
+  const T* at(i64 token, std::uint32_t number) const {
+    const std::uint32_t each = per_block;
+    return in_block<T>(blocks[rows[token] * blocks_stride + number / each], number % each);
+  }
+};
+
+}  // namespace cairn
