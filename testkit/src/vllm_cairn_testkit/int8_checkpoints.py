@@ -16,7 +16,7 @@ WEIGHTS = "quant_model_weights-00001-of-00001.safetensors"
 
 _INPUT_OFFSET = -9
 _LINEAR = re.compile(
-    r"(?<!eh)_proj(_with_mqa|_qkv|_z)?$|experts\.(\d+\.)?w\d$|attn\.w(q_.|kv|o_.)$"
+    r"(?<!eh)(?<!weights)_proj(_with_mqa|_qkv|_z)?$|experts\.(\d+\.)?w\d$|attn\.w(q_.|kv|o_.)$"
 )
 
 

@@ -17,7 +17,8 @@ from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import ModelEdit
 from vllm_cairn.settings import Settings
 
-_EMBEDDING, _HEADS = ("embed_tokens.", ".tok_emb."), ("lm_head.", ".head.")
+_EMBEDDING = "embed_tokens.", ".tok_emb."
+_HEADS = "lm_head.", "shared_head.head.", "mtp.0.head."
 
 
 class Loan(ModelEdit):

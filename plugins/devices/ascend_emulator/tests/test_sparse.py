@@ -8,8 +8,6 @@ from vllm_cairn_testkit.architectures import check_architecture, tiny_architectu
 from vllm_cairn_testkit.engines import engine, generate, statistics
 from vllm_cairn_testkit.scenarios import random_prompt
 
-pytestmark = pytest.mark.slow
-
 INDEXER = {"index_n_heads": 64, "index_head_dim": 128}
 EVERY_EXPERT = {"n_routed_experts": 4, "num_experts_per_tok": 4}
 WIDE = {

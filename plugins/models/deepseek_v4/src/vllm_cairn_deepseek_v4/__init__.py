@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_cairn import StartupError, hookimpl
 
@@ -38,11 +38,21 @@ def cairn_configure(settings: Settings) -> None:
             "This DeepSeek V4 has a vision tower, which vllm-cairn-deepseek-v4 does not implement.",
             "Serve a checkpoint without one.",
         )
-    if model.architecture in _MODELS and model.enable_prompt_embeds:
+    if model.architecture not in _MODELS:
+        return
+    if model.enable_prompt_embeds:
         raise StartupError(
             "DeepSeek V4 looks experts or n-grams up by token, which an embedding does not name.",
             "Start without --enable-prompt-embeds.",
         )
+    spec: Any = settings.vllm_config.speculative_config
+    if spec and spec.method in ("mtp", "dspark") and spec.draft_model_config.model == model.model:
+        own = "dspark" if getattr(model.hf_text_config, "dspark_target_layer_ids", None) else "mtp"
+        if spec.method != own:
+            raise StartupError(
+                f"{model.model} has no draft for '{spec.method}'.",
+                "Choose dspark if its config.json has dspark_target_layer_ids, or else mtp.",
+            )
 
 
 @hookimpl

@@ -14,7 +14,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_cairn import StartupError
 from vllm_cairn.parts import Linears
 from vllm_cairn_deepseek_v4 import _names
 from vllm_cairn_deepseek_v4._config import DeepseekConfig, LayerPlan
@@ -35,11 +34,6 @@ class _Draft(nn.Module):
         super().__init__()
         spec: Any = engine.speculative_config
         config = self._config = DeepseekConfig(spec.target_model_config.hf_text_config)
-        if (spec.method == "dspark") != bool(config.get("dspark_target_layer_ids")):
-            raise StartupError(
-                f"The draft in {spec.target_model_config.model} is not for '{spec.method}'.",
-                "Choose dspark if its config.json has dspark_target_layer_ids, or else mtp.",
-            )
         self.embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
         self.exit = Exit(config)
         self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size)
