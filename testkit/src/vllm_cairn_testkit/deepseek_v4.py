@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +63,7 @@ def v4_model(config: Any) -> Any:
     return model
 
 
-def published_tensors(model: Any, scratch: Path) -> Mapping[str, Tensor]:
+def published_tensors(model: Any, scratch: Path) -> dict[str, Tensor]:
     """transformers turns most of its names back into DeepSeek's as it saves."""
     model.save_pretrained(scratch)
     tensors = {}

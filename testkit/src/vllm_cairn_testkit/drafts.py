@@ -51,6 +51,7 @@ def tiny_draft(
     for lesson, count in zip(lessons, (5, 8, 11, 14, 17, 8), strict=True):
         for _ in range(count):
             lesson.tokens.append(int(reference.logits(lesson.tokens)[-1].argmax()))
+    make: Callable[..., Any]
     make = _predictors.make if kind in ("eagle", "mtp", "draft_model") else _speculators.make
     if built_in := hasattr(reference.module.config, "hc_mult"):
         make = _deepseek_drafts.make

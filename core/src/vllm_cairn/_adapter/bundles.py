@@ -43,7 +43,8 @@ class Bundle:
             stop = start + _bytes([shape], index.block_size)
             entries = pages[:, start:stop].view(shape.dtype)
             entries = entries.unflatten(1, (index.block_size // shape.rate, shape.heads, -1))
-            layer.cache = PagedCache(*entries.tensor_split([shape.key_width], dim=3), index)
+            keys, values = entries.tensor_split([shape.key_width], dim=3)
+            layer.cache = PagedCache(keys, values, index)
             start = stop
 
 

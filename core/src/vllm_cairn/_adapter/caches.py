@@ -223,7 +223,8 @@ class Caches:
         """`regions` has a row of bytes for each of these layers, whose caches are alike."""
         if self._bundles:
             pages = regions[0].view(blocks, -1)
-            tokens = self._indexes[names[0]] = TokenIndex(self._device, group, *[block_size] * 2)
+            tokens = TokenIndex(self._device, group, block_size, block_size)
+            self._indexes[names[0]] = tokens
             self._bundles[names[0]].bind(pages, tokens)
             self._by_scheduler_block.append(pages)
             return

@@ -106,7 +106,7 @@ def _compare(example: Example, device: Device) -> Measurement:
         run()
         device.synchronize()
         timings.append(time.perf_counter() - started)
-    run_by = ", ".join(kernel_calls()[example.operation])
+    run_by = ", ".join(kernel_calls().get(example.operation, ["its parts"]))
     return run_by, float(difference / scale), statistics.median(timings)
 
 

@@ -25,8 +25,10 @@ def filled_cache(
     """A cache full of noise, indexed for these rows and one of padding, and their tokens."""
     shape = CacheShape(1, width, value_width, device.settings.dtype, gathered=True)
     each = _BLOCK // rate
-    pages = noise(device, 7, each * (width + value_width))
+    pages = device.allocate(7 * each * shape.token_bytes).view(7, -1)
     parts = lay_out_pages(pages, shape, device.cache_layout(shape, each), each)
+    for part in parts:
+        part.copy_(noise(device, *part.shape))
     rows = (row_over(blocks, *span) for blocks, span in zip(_BLOCKS, spans, strict=True))
     index, view = TokenIndex(device, 0, _BLOCK, _BLOCK), Batch(tuple(rows)).padded([1])
     index.update(view)

@@ -35,7 +35,7 @@ class AscendOptions:
 
 
 _NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
-_NO_SPARSE = "Cairn serves no model with sparse attention"
+_NO_C8 = "the caches of sparse attention are not quantized"
 _PLAIN_SPLIT = "tensor parallelism splits these layers like any other"
 _NO_FUSED_MC2 = "it is vllm-ascend's own operator, and Cairn uses torch_npu's dispatch and combine"
 _STOCK_SCHEDULER = "Cairn uses vLLM's own scheduler"
@@ -47,10 +47,10 @@ INERT_KEYS = {
     "enable_shared_expert_dp": _PLAIN_SPLIT,
     "enable_fused_mc2": _NO_FUSED_MC2,
     "eplb_config": "experts stay on the ranks where they were loaded",
-    "enable_dsa_cp": _NO_SPARSE,
-    "enable_sparse_li_c8": _NO_SPARSE,
-    "enable_sparse_sfa_c8": _NO_SPARSE,
-    "c8_enable_reshape_optim": _NO_SPARSE,
+    "enable_dsa_cp": "--prefill-context-parallel-size splits the prompts of sparse attention",
+    "enable_sparse_li_c8": _NO_C8,
+    "enable_sparse_sfa_c8": _NO_C8,
+    "c8_enable_reshape_optim": _NO_C8,
     "finegrained_tp_config": _PLAIN_SPLIT,
     "enable_reduce_sample": "every rank samples from the whole vocabulary",
     "recompute_scheduler_enable": _STOCK_SCHEDULER,

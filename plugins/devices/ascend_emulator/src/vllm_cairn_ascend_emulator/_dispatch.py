@@ -74,6 +74,14 @@ def execute(
     def launch() -> None:
         results[:] = [compute(*host_args, **host_kwargs)]
 
+    def rehearse() -> None:
+        """During a capture, an index that a callback is yet to fill counts as zeros."""
+        read = (x for x in aliases if not any(originals.get(id(x)) is t for t in written))
+        unset = [alias.zero_() for alias in list(filter(_is_unset_index, read))]
+        launch()
+        for alias in unset:
+            poison(alias)
+
     if name in _ALLOCATING:
         launch()
         return to_device(poison(results[0]))
@@ -86,12 +94,14 @@ def execute(
         ]
         count = len(operator._schema.returns)
         results.append(tuple(targets[:count]) if count > 1 else targets[0] if count else None)
-        if all(_is_new_index(tensor) for tensor in written):
-            launch()  # An operator that runs to show its shapes may index by these.
+        if any(map(_is_new_index, written)) and all(map(_is_new, written)):
+            rehearse()  # An operator that runs to show its shapes may index by these.
+            for tensor in filter(torch.is_floating_point, written):
+                poison(to_host(tensor))
     else:
         # It runs only to show its shapes, so what it writes in place is undone.
         saved = [(alias, alias.clone()) for alias in map(to_host, written) if alias.numel()]
-        launch()
+        rehearse()
         for alias, values in saved:
             alias.copy_(values)
 
@@ -141,8 +151,17 @@ def _written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     return list(_tensors([given.get(name) for name in names]))
 
 
+def _is_new(tensor: torch.Tensor) -> bool:
+    return allocation_of(tensor).writer is None
+
+
 def _is_new_index(tensor: torch.Tensor) -> bool:
-    return not tensor.is_floating_point() and allocation_of(tensor).writer is None
+    return not tensor.is_floating_point() and _is_new(tensor)
+
+
+def _is_unset_index(host: torch.Tensor) -> bool:
+    is_index = host.dtype in (torch.int32, torch.int64) and host.dim() and host.numel()
+    return bool(is_index and (host == torch.iinfo(host.dtype).max).all())
 
 
 def _returns_no_new(operator: Any) -> bool:

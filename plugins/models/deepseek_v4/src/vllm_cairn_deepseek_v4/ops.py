@@ -55,7 +55,7 @@ def read_streams(streams: Tensor, weights: Tensor) -> Tensor:
 def write_streams(streams: Tensor, update: Tensor, weights: Tensor) -> Tensor:
     """The next streams: a sublayer's [tokens, width] `update` and the old ones, by the rest."""
     count = streams.shape[1]
-    carried = weights[:, 2 * count :].unflatten(1, (count, count)).mT @ streams.float()
+    carried: Tensor = weights[:, 2 * count :].unflatten(1, (count, count)).mT @ streams.float()
     return (carried + weights[:, count : 2 * count, None] * update[:, None]).to(streams.dtype)
 
 
