@@ -19,7 +19,10 @@ from vllm_cairn.step import Row
 __all__ = ["Advance", "Borrowing", "Drafter", "Drafts", "Taps", "Workshop"]
 
 Borrowing = Literal["all", "missing", "nothing"]
-"""Which of its embedding and its head a draft model takes from the target."""
+"""Which of its embedding and its head a draft model takes from the target.
+
+Even with "all", it keeps those that the checkpoint has under `mtp.`.
+"""
 
 
 @attrs.frozen

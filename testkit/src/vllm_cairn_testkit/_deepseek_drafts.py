@@ -110,6 +110,8 @@ class _V4Body(nn.Module):
 
 
 class _V41Body(nn.Module):
+    """With an embedding and a head of its own, as in ModelSlim's checkpoints."""
+
     def __init__(self, target: Any, depth: int) -> None:
         super().__init__()
         keys = vars(target.config) | {"num_hidden_layers": depth, "compress_ratios": [0] * depth}
@@ -118,7 +120,7 @@ class _V41Body(nn.Module):
         self.model, self._target = randomized(deepseek_v41.DeepseekV41(keys, [])), [target]
 
     def embed(self, tokens: Sequence[int]) -> Any:
-        return self._target[0].embed(torch.tensor(tokens))
+        return self.model.embed(torch.tensor(tokens))
 
     def streams_after(self, tokens: Sequence[int]) -> list[Tensor]:
         taken: list[Tensor] = []
@@ -133,10 +135,12 @@ class _V41Body(nn.Module):
         read = torch.eye(streams.shape[1])[0].expand(len(streams), -1)
         for layer in self.model.layers:
             streams, read = layer(streams, read, None, Shared(context=context))
-        return self._target[0].head(self.model.norm((read[..., None] * streams).sum(1)))
+        return self.model.head(self.model.norm((read[..., None] * streams).sum(1)))
 
     def tensors(self, scratch: Path) -> Mapping[str, Tensor]:
-        return _in_draft(self.model.state_dict(), len(self.model.layers) - 1)
+        tables = {"mtp.0.embed.weight": self.model.embed, "mtp.1.head.weight": self.model.head}
+        own = _in_draft(self.model.state_dict(), len(self.model.layers) - 1)
+        return own | {name: table.weight.data for name, table in tables.items()}
 
 
 class _Predictor:

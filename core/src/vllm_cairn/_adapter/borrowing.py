@@ -1,5 +1,6 @@
 """Giving a draft model the target's embedding and head, in place of copies of its own."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,8 +18,8 @@ from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import ModelEdit
 from vllm_cairn.settings import Settings
 
-_EMBEDDING = "embed_tokens.", ".tok_emb."
-_HEADS = "lm_head.", "shared_head.head.", "mtp.0.head."
+_EMBEDDING = re.compile(r"embed_tokens\.|^mtp\.\d+\.(embed|emb\.tok_emb)\.")
+_HEAD = re.compile(r"lm_head\.|shared_head\.head\.|^mtp\.\d+\.head\.")
 
 
 class Loan(ModelEdit):
@@ -29,35 +30,32 @@ class Loan(ModelEdit):
         self._settings = settings
         self._target = target
         self._borrowing = borrowing
-        self._replaced: tuple[str, ...] = ()
+        self._replaced: tuple[re.Pattern[str], ...] = ()
         self._heads: list[str] = []
 
     def leaves_out(self, tensor: str) -> bool:
-        return any(part in tensor for part in self._replaced)
+        return any(names.search(tensor) for names in self._replaced)
 
     def built(self, model: nn.Module) -> None:
         if self._borrowing == "nothing":
             return
         own = []
-        if (
-            self._borrowing == "missing"
-            and self._settings.vllm_config.load_config.load_format != "dummy"
-        ):
+        if self._settings.vllm_config.load_config.load_format != "dummy":
             own = [name for name, _ in read_checkpoint(self._settings, model)]
+        if self._borrowing == "all":  # A quantizer may have rotated the target's, and not these.
+            own = [name for name in own if name.startswith("mtp.")]
         target = self._device.settings.vllm_config.model_config
         fitting = target.get_vocab_size(), target.get_hidden_size()
         tables = list(_tables(model))
         for path, table in tables:
-            names = _HEADS if isinstance(table, ParallelLMHead) else _EMBEDDING
-            has_own = any(part in name for part in names for name in own)
+            names = _HEAD if isinstance(table, ParallelLMHead) else _EMBEDDING
+            has_own = any(map(names.search, own))
             if has_own or (table.org_vocab_size, table.embedding_dim) != fitting:
                 continue
-            self._replaced += names
-            if names is _HEADS:
+            self._replaced += (names,)
+            if names is _HEAD:
                 self._heads.append(path)
-            model.set_submodule(
-                path, nn.Module() if names is _HEADS else _Lookup(self._embedding())
-            )
+            model.set_submodule(path, nn.Module() if names is _HEAD else _Lookup(self._embedding()))
         if not any(isinstance(table, ParallelLMHead) for _, table in tables):
             self._heads.append("lm_head")  # EAGLE's class leaves even its place to the runner.
 
@@ -84,8 +82,8 @@ class Loan(ModelEdit):
             table.weight.zero_()
         else:
             tensors = read_checkpoint(settings, self._target)
-            endings = ".embed_tokens.weight", ".embed.weight"
-            found = next((t for name, t in tensors if f".{name}".endswith(endings)), None)
+            its_name = re.compile(r"(.*embed_tokens|embed)\.weight").fullmatch
+            found = next((tensor for name, tensor in tensors if its_name(name)), None)
             if found is None:
                 raise StartupError(
                     "The draft needs the model's embedding, but no tensor is named embed_tokens.",

@@ -68,6 +68,7 @@ def _asks_for_graphs(compilation: Any) -> object:
 
 
 _SPARSE = "vllm-cairn-sparse"
+_INDEXED = "deepseek_v32", "deepseek_v4", "deepseek_v41"
 
 FEATURES = (
     # First, because their packages bring the others that they need.
@@ -150,6 +151,7 @@ FEATURES = (
     _flag("graph_metrics", "--cudagraph-metrics", "observability_config.cudagraph_metrics"),
     _flag("attention_backend", "--attention-backend", "attention_config.backend"),
     _flag("attention_backend", "backend_per_kind", "attention_config.backend_per_kind"),
+    _flag("kv_quantization", "indexer_kv_dtype", "attention_config.indexer_kv_dtype", "auto"),
     _flag("moe_backend", "--moe-backend", "kernel_config.moe_backend", "auto"),
     _flag("replayssm", "--use-replayssm", "cache_config.use_replayssm"),
     _flag("non_causal", "use_non_causal", "attention_config.use_non_causal"),
@@ -163,6 +165,10 @@ FEATURES = (
         "vllm-cairn-multimodal",
     ),
     _model("sparse", "A model with sparse attention", "hf_text_config.index_topk", _SPARSE),
+    attrs.evolve(
+        _model("other_sparse", "This kind of sparse attention", "hf_text_config"),
+        is_on=lambda text: getattr(text, "index_topk", None) and text.model_type not in _INDEXED,
+    ),
     _model("moe", "A mixture-of-experts model", "is_moe", "vllm-cairn-moe"),
     _model("mla", "A model with latent attention", "use_mla", "vllm-cairn-mla"),
     _model("mamba", "A model with recurrent layers", "is_hybrid", "vllm-cairn-mamba"),

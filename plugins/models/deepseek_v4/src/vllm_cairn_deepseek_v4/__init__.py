@@ -45,6 +45,14 @@ def cairn_configure(settings: Settings) -> None:
             "DeepSeek V4 looks experts or n-grams up by token, which an embedding does not name.",
             "Start without --enable-prompt-embeds.",
         )
+    # vLLM makes one itself, and fills in what is None by default.
+    engram = getattr(settings.vllm_config, "engram_config", None)
+    defaults = vars(type(engram)()) if engram else {}
+    if any(value is not None and getattr(engram, key) != value for key, value in defaults.items()):
+        raise StartupError(
+            "Engram's tables lie on the device, split among the tensor-parallel ranks.",
+            "Start without --engram-config.",
+        )
     spec: Any = settings.vllm_config.speculative_config
     if spec and spec.method in ("mtp", "dspark") and spec.draft_model_config.model == model.model:
         own = "dspark" if getattr(model.hf_text_config, "dspark_target_layer_ids", None) else "mtp"

@@ -1,4 +1,4 @@
-"""The drafts that a checkpoint may have under `mtp.`. They borrow the embedding and the head."""
+"""The drafts that a checkpoint may have under `mtp.`. They borrow what tables they lack."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,8 +19,11 @@ from vllm_cairn_deepseek_v4 import _names
 from vllm_cairn_deepseek_v4._config import DeepseekConfig, LayerPlan
 from vllm_cairn_deepseek_v4._layers import Exit, Flow, Layer, streams_of
 
-# The Markov and confidence heads, under the names by which the drafter knows them.
+# The tables, under the names by which the drafter knows them.
 _HEADS = {
+    "embed": "embed_tokens",
+    "emb.tok_emb": "embed_tokens",
+    "head": "lm_head",
     "markov_head.markov_w1": "markov_w1",
     "markov_head.markov_w2": "markov_w2",
     "markov_head.embed": "markov_w1",
@@ -63,7 +66,7 @@ class _Draft(nn.Module):
         if rest.startswith(("hc_head_", "norm.")):
             return f"exit.{rest}"
         if module in _HEADS:
-            return f"{_HEADS[module]}.{last}"
+            return f"{_HEADS[module]}.{last}" if getattr(self, _HEADS[module], True) else None
         return rest if module in self._modules else name
 
 

@@ -20,7 +20,6 @@ class DraftConfig:
         draft = spec.draft_model_config
         self._config = draft.hf_config
         self._nested = getattr(self._config, "dflash_config", None) or _deepseek_keys(self._config)
-        self.is_built_in: bool = draft.model == spec.target_model_config.model
         self.is_latent = self.get("kv_lora_rank") is not None
         self.target_width: int = spec.target_model_config.get_hidden_size()
         self.from_anchor = bool(self.get("sample_from_anchor", spec.method == "dspark"))

@@ -22,7 +22,7 @@ class BlockDrafter(Drafter):
     def __init__(self, workshop: Workshop) -> None:
         self._workshop = workshop
         self._config = DraftConfig(workshop.settings.vllm_config)
-        module = self._module = workshop.load("all" if self._config.is_built_in else "missing")
+        module = self._module = workshop.load("missing")
         self._targets = module.target_tokens()
         self._context = workshop.new_pass(
             lambda _, positions, taps: module.remember(positions, taps),
