@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
-from openai import OpenAI
+import requests
 
 from vllm_cairn_testkit.servers import server
 
@@ -128,23 +128,18 @@ def test_it_passes_ruff(tmp_path, new_plugin, kind, name):
 
 def answers(*arguments):
     """A server's tokens for greedy and seeded requests, and its counters of drafts."""
-    small = "--dtype=float32", "--max-model-len=128", "--max-num-seqs=4", "--served-model-name=tiny"
+    small = "--dtype=float32", "--max-model-len=128", "--max-num-seqs=4"
+    request = {"max_tokens": 64, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    request["prompt"] = ["a cairn, a cairn, a cairn", "x", "stone upon stone upon stone"]
+    tokens = []
     with server(*arguments, *small, f"--kv-cache-memory-bytes={32 << 20}") as started:
         started.wait_until_ready()
-        client = OpenAI(base_url=f"{started.url}/v1", api_key="none")
-        tokens = [
-            choice.token_ids
-            for heat in (0, 0.7)
-            for choice in client.completions.create(
-                model="tiny",
-                prompt=["a cairn, a cairn, a cairn", "x", "stone upon stone upon stone"],
-                max_tokens=64,
-                temperature=heat,
-                seed=1,
-                extra_body={"ignore_eos": True, "return_token_ids": True},
-            ).choices
-        ]
-        metrics = client.get(f"{started.url}/metrics", cast_to=str).splitlines()
+        for heat in 0, 0.7:
+            body = request | {"temperature": heat}
+            reply = requests.post(f"{started.url}/v1/completions", json=body, timeout=300)
+            assert reply.ok, reply.text
+            tokens += [choice["token_ids"] for choice in reply.json()["choices"]]
+        metrics = requests.get(f"{started.url}/metrics", timeout=60).text.splitlines()
     prefix = "vllm:spec_decode_num_"
     drafts = (line.removeprefix(prefix) for line in metrics if line.startswith(prefix))
     return tokens, {line.partition("{")[0]: float(line.split()[-1]) for line in drafts}
