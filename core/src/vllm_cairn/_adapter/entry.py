@@ -3,6 +3,7 @@
 import os
 from pkgutil import resolve_name
 
+from vllm_cairn._adapter import versions
 from vllm_cairn._compose import composition
 from vllm_cairn.errors import StartupError
 
@@ -14,11 +15,17 @@ def detect_platform() -> str | None:
     if not os.environ.get("CAIRN_DEVICE") and _vllm_has_an_accelerator():
         return None
     # vLLM reduces an exception here to a warning, so the platform finds any fault itself, later.
+    # On an unknown vLLM the platform may not even import, and only an exit gets through.
+    if error := versions.mismatch():
+        raise SystemExit(f"Cairn cannot start: {error}")
     return f"{_PLATFORM}.CairnPlatform"
 
 
 def _vllm_has_an_accelerator() -> bool:
-    from vllm.platforms import builtin_platform_plugins
+    try:
+        from vllm.platforms import builtin_platform_plugins
+    except ImportError:  # An unknown vLLM, which is refused next.
+        return False
 
     for name, detect in builtin_platform_plugins.items():
         try:
@@ -30,6 +37,9 @@ def _vllm_has_an_accelerator() -> bool:
 
 
 def register_models() -> None:
+    if versions.mismatch():
+        return  # The host is left to vLLM's own support, and the imports below might fail.
+
     from vllm import ModelRegistry
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.platforms import current_platform
