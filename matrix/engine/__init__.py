@@ -1,0 +1,1 @@
+"""What runs in child processes. Only these modules import torch and vLLM."""
