@@ -76,5 +76,6 @@ def _cloned_by_pip(root: Path) -> str | None:
     origin = urlsplit(git("config", "remote.origin.url"))
     if origin.scheme.startswith("http") and origin.username:
         return None  # The URL has a secret, which would end up in the installed metadata.
+    host = origin.netloc or "localhost"  # pip 23 takes no URL without one.
     commit = git("rev-parse", "HEAD")
-    return f"git+{origin.scheme or 'file'}://{origin.netloc}{origin.path}@{commit}"
+    return f"git+{origin.scheme or 'file'}://{host}{origin.path}@{commit}"
