@@ -1,10 +1,12 @@
 """Child processes with a time limit. They are forks of one that has imported vLLM."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -16,6 +18,7 @@ from typing import Any
 import attrs
 
 _SECONDS_TO_SHUT_DOWN = 10
+_SHOW_STACKS = signal.SIGUSR2
 
 
 class ChildError(Exception):
@@ -79,8 +82,12 @@ def _supervise(job: Job, caller: Connection) -> Any:
                     result = answer.recv()
                     wait([ending.fileno()], _SECONDS_TO_SHUT_DOWN)
                     return result
-            late = f"There was no answer within {job.seconds:.0f} s."
-            return ChildError("The process died." if ready else late)
+            if ready:
+                return ChildError("The process died.")
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, _SHOW_STACKS)
+                time.sleep(0.3)
+            return ChildError(f"There was no answer within {job.seconds:.0f} s.")
         finally:
             child.kill()  # It may not have a group yet.
             with suppress(ProcessLookupError):
@@ -94,6 +101,7 @@ def _work(job: Job, answer: Connection, scratch: str) -> None:
     with job.log.open("w") as log:
         for stream in sys.stdout, sys.stderr:
             os.dup2(log.fileno(), stream.fileno())
+    faulthandler.register(_SHOW_STACKS)  # So that the log tells where each fork hung.
     try:
         answer.send(resolve_name(job.function)(*job.arguments))
     except Exception as error:

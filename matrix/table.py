@@ -18,15 +18,16 @@ _CELLS = {
 
 _LEGEND = """\
 ✓ passes. V is refused by vLLM's configuration, and C by Cairn. ? is unknown. A cell is empty for
-alternatives, and where a family lacks the experts, MTP layer or vision tower that a feature needs."""
+alternatives, and where a family lacks the experts, MTP layer or vision tower that a feature needs.
+""".strip()
 
 _METHOD = """\
 ## What a pass means
 
 Both features were on in one engine, its counters or answers showed that each was active, and it
-gave the tokens of the plain engine, with the same log-probabilities up to rounding. The plain engine
-has one CPU rank, no graphs and synchronous scheduling, and the same weights, adapter, images and
-grammars.
+gave the tokens of the plain engine, with the same log-probabilities up to rounding. The plain
+engine has one CPU rank, no graphs and synchronous scheduling, and the same weights, adapter, images
+and grammars.
 
 - The checkpoints are tiny and seeded, and run in fp32. Each parallel size is 2.
 - The emulator is not an Ascend card. In fp32, many of its operations take their portable path.

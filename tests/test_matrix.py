@@ -228,8 +228,9 @@ def test_a_child_answers_fails_dies_or_is_ended_with_its_own_children(tmp_path):
         with pytest.raises(ChildError, match="died"):
             nursery.call(Job("os:_exit", (1,), log, 60))
         with pytest.raises(ChildError, match="no answer within 1 s"):
-            nursery.call(Job("os:system", ("sleep 60 & echo $!; wait",), log, 1))
-        assert has_ended(int(log.read_text()))
+            nursery.call(Job("os:system", ("trap '' USR2; sleep 60 & echo $!; wait",), log, 1))
+        assert has_ended(int(log.read_text().split()[0]))
+        assert "in _work" in log.read_text(), "the log does not say where it hung"
 
 
 def test_a_child_ends_when_the_matrix_is_killed(tmp_path):

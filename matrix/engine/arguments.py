@@ -27,7 +27,7 @@ _PLAIN: dict[str, Any] = {
 
 
 def arguments_of(run: Run, model: Path, draft: Path | None) -> dict[str, Any]:
-    arguments = _PLAIN | {"model": str(draft if "mtp" in run else model)}
+    arguments: dict[str, Any] = _PLAIN | {"model": str(draft if "mtp" in run else model)}
     for name in run:
         arguments |= copy.deepcopy(FEATURES[name].arguments)  # vLLM writes into them.
     if family_of(run).tower and "images" not in run:

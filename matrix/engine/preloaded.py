@@ -2,6 +2,8 @@
 
 from importlib import import_module
 
+from vllm.utils.system_utils import get_mp_context
+
 _MODULES = (
     "matrix.engine.serving",
     "vllm.model_executor.models.llama",
@@ -13,3 +15,6 @@ _MODULES = (
 
 for _name in _MODULES:
     import_module(_name)
+
+# This ends any OpenMP threads that the imports started. A fork would wait for them for ever.
+get_mp_context()
