@@ -129,7 +129,7 @@ class Scope:
                             yield target, partial(self.evaluate, node.value)
 
     def _declared(self, node: ast.AnnAssign) -> Value:
-        return self.instance(node.annotation) or (node.value and self.evaluate(node.value))
+        return self.instance(node.annotation) or (self.evaluate(node.value) if node.value else None)
 
     def own(self, name: str) -> Value:
         """What this scope binds `name` to, if its bindings agree."""
