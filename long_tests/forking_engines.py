@@ -54,7 +54,8 @@ def answer(selection, absent, jobs):
 
 
 for line in sys.stdin:
-    if not os.fork():
+    # Ascend does not survive a fork, so there the process itself answers, once.
+    if os.environ["CAIRN_DEVICE"] != "cpu" or not os.fork():
         try:
             print(json.dumps(answer(**json.loads(line))), file=answers, flush=True)
         except BaseException:
