@@ -33,6 +33,9 @@ FAMILIES = (
     Family("qwen3_5", "Qwen3.5", mtp=True, tower=True),
     Family("qwen3_5_moe_text", "Qwen3.5-MoE", experts=True, mtp=True),
     Family("kimi_k3", "Kimi K3", experts=True, tower=True),
+    Family("deepseek_v32", "DeepSeek V3.2", experts=True, mtp=True),
+    Family("deepseek_v4", "DeepSeek V4", experts=True, mtp=True, drafts_of="deepseek_v3"),
+    Family("deepseek_v41", "DeepSeek V4.1", experts=True, drafts_of="deepseek_v3"),
 )
 
 BY_NAME = {family.name: family for family in FAMILIES}
