@@ -1,6 +1,7 @@
 """The default runner, whose steps end in sampling and committing."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -12,14 +13,31 @@ from vllm_cairn._engine.filters import apply_grammars
 from vllm_cairn._engine.prompt_scores import PromptScorer
 from vllm_cairn.ledger import Request
 from vllm_cairn.planning import PlanningRunner
-from vllm_cairn.runner import RunnerParts, StepOutput
+from vllm_cairn.runner import Fault, RunnerParts, StepOutput
 from vllm_cairn.sampling import Draw, Logprobs
 from vllm_cairn.step import Batch
 
-__all__ = ["GenerationRunner", "Sampled"]
+__all__ = ["GenerationRunner", "Sampled", "faults_of"]
 
-Sampled = tuple[Tensor, Logprobs | None]
-"""What the sampler gave."""
+
+class Sampled(NamedTuple):
+    """A token for each draw, and whether it is one."""
+
+    tokens: Tensor
+    logprobs: Logprobs | None
+    checks: Tensor
+    """[2, draws]: the model's highest logit, and then the token's own. Both must be finite."""
+
+
+def faults_of(draws: Sequence[Draw], checks: np.ndarray) -> dict[str, Fault]:
+    """By request, for those of `draws` that `Sampled.checks` rules out."""
+    finite = np.isfinite(checks)
+    if finite.all():
+        return {}
+    failed = (draw for draw in draws if not finite[:, draw.index].all())
+    return {
+        d.request.id: Fault.NO_TOKEN if finite[0, d.index] else Fault.NOT_FINITE for d in failed
+    }
 
 
 class GenerationRunner(PlanningRunner):
@@ -66,17 +84,19 @@ class GenerationRunner(PlanningRunner):
         The function returned gives the requests that gained tokens, in the order of the batch.
         """
         if draws:
-            chosen = sampled[0] if sampled else hidden.new_empty(len(draws), dtype=torch.int64)
+            chosen = sampled.tokens if sampled else hidden.new_empty(len(draws), dtype=torch.int64)
             waits = [stage.share(chosen) for stage in self.parts.target.stages]
             self.parts.ledger.commit([draw.request for draw in draws], chosen, waits)
         if sampled is None:
             return lambda: StepOutput({}, None)
-        download = self.parts.device.download(sampled[0], *(sampled[1] or ()))
+        download = self.parts.device.download(
+            sampled.tokens, sampled.checks, *(sampled.logprobs or ())
+        )
 
         def wait() -> StepOutput:
-            tokens, *values = download()
+            tokens, checks, *values = download()
             by_request = {d.request.id: [t] for d, t in zip(draws, tokens.tolist(), strict=True)}
-            return StepOutput(by_request, values or None)
+            return StepOutput(by_request, values or None, faults=faults_of(draws, checks))
 
         return wait
 
@@ -93,11 +113,14 @@ class GenerationRunner(PlanningRunner):
         self, hidden: Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> Sampled:
         logits, upload = self._model.logits(hidden), self.parts.device.upload
+        highest = logits.amax(1)  # It is NaN if any is.
         self._model.hide_reserved(logits)
         if bound := [draw for draw in draws if draw.request.id in grammars]:
             words = np.stack([grammars[d.request.id][d.position - d.request.length] for d in bound])
             apply_grammars(logits, upload(np.array([d.index for d in bound])), upload(words))
-        return self.parts.sampler.sample(logits, draws, self.parts.ledger.tokens)
+        chosen, reported = self.parts.sampler.sample(logits, draws, self.parts.ledger.tokens)
+        own = logits.gather(1, chosen[:, None])[:, 0]
+        return Sampled(chosen, reported, torch.stack([highest, own]))
 
 
 def _draws_of(batch: Batch) -> tuple[list[Draw], list[int]]:

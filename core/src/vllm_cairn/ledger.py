@@ -32,6 +32,8 @@ class Attachments:
     embeddings: torch.Tensor | None = None
     """On the host, in place of the prompt's tokens, except where `keeps_token` is true."""
     keeps_token: Sequence[bool] | None = None
+    cache_salt: str | None = None
+    """Requests that differ in it may share nothing."""
 
 
 @attrs.frozen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -77,6 +78,19 @@ HostLogprobs = Sequence[np.ndarray]
 """The tokens, values and ranks of a `Logprobs`."""
 
 
+class Fault(enum.Enum):
+    """Why a request ends in place of the tokens that a step drew for it."""
+
+    NOT_FINITE = (
+        "The model's logits for this request are not finite. If it is served in float16, try "
+        "--dtype bfloat16. Otherwise check its weights."
+    )
+    NO_TOKEN = (
+        "The request's constraints leave no token with a finite score. Relax its "
+        "allowed_token_ids, bad_words, min_tokens, penalties or structured output."
+    )
+
+
 @attrs.frozen
 class StepOutput:
     """A step's results, on the host. A request that is still reading its prompt has no tokens."""
@@ -91,6 +105,8 @@ class StepOutput:
     """How many drafts each request ran, in an engine that has them."""
     pooled: Mapping[str, np.ndarray] | None = None
     """A pooling model's results, for the requests whose prompts are complete."""
+
+    faults: Mapping[str, Fault] = attrs.Factory(dict)
 
 
 class Runner(ABC):

@@ -12,7 +12,6 @@ from vllm_cairn._compose.composition import how_to_get
 from vllm_cairn.errors import StartupError
 
 if TYPE_CHECKING:
-    from vllm import SamplingParams
     from vllm.config import VllmConfig
 
 
@@ -176,21 +175,12 @@ FEATURES = (
     _model("encoder_decoder", "An encoder-decoder model", "is_encoder_decoder"),
 )
 
-_NAN_VARIABLES = "VLLM_COMPUTE_NANS_IN_LOGITS", "VLLM_RAISE_ON_LOGIT_NANS"
-
-# Parameters of requests, and the feature that each needs.
-_PARAMETERS = {
-    "late_interaction_params": "late_interaction",
-    "thinking_token_budget": "thinking_budget",
-    "trace_decode_token_ids": "trace_replay",
-    "watermarking": "watermark",
-}
-
 
 def refuse_absent(config: VllmConfig, provided: Collection[str]) -> None:
-    for variable in _NAN_VARIABLES:
-        if os.environ.get(variable, "0") != "0":
-            raise StartupError(f"{variable} is set, but Cairn does not count NaNs.", "Unset it.")
+    if os.environ.get("VLLM_RAISE_ON_LOGIT_NANS", "0") != "0":
+        raise StartupError(
+            "VLLM_RAISE_ON_LOGIT_NANS is set, but NaN logits end only their request.", "Unset it."
+        )
     for feature in FEATURES:
         if feature.name not in provided and feature.asked_by(config):
             remedy = feature.otherwise
@@ -203,11 +193,3 @@ def refuse_absent(config: VllmConfig, provided: Collection[str]) -> None:
                 "which no plugin in use provides.",
                 remedy,
             )
-
-
-def unsupported_parameter(params: SamplingParams, provided: Collection[str]) -> str | None:
-    for parameter, feature in _PARAMETERS.items():
-        value = getattr(params, parameter, None)
-        if value is not None and value is not False and feature not in provided:
-            return parameter
-    return None

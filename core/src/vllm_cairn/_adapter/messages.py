@@ -18,7 +18,7 @@ from vllm.v1.outputs import (
 )
 
 from vllm_cairn.ledger import Arrival, Attachments, MediaOrders, Progress, Schedule, TransferOrders
-from vllm_cairn.runner import StepOutput
+from vllm_cairn.runner import Fault, StepOutput
 
 _NO_SAMPLING = SamplingParams()
 
@@ -34,6 +34,8 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
             media=list(new.mm_features or ()),
             embeddings=new.prompt_embeds,
             keeps_token=new.prompt_is_token_ids,
+            # Only Cairn's scheduler tells it. Under any other, each request keeps to itself.
+            cache_salt=getattr(new, "cache_salt", new.req_id),
         )
         arrivals.append(
             Arrival(
@@ -98,15 +100,21 @@ class PendingOutput(AsyncModelRunnerOutput):
         wait: Callable[[], StepOutput],
         failures: dict[str, str],
         transfers: KVConnectorOutput | None,
+        ends_requests: bool,
     ) -> None:
         self._wait = wait
+        self._ends_requests = ends_requests
         self._failures = failures
         self._transfers = transfers
 
     def get_output(self) -> ModelRunnerOutput:
         step, tensor = self._wait(), torch.from_numpy
+        failures = {name: fault.value for name, fault in step.faults.items()} | self._failures
+        if failures and not self._ends_requests:
+            raise RuntimeError(f"The --scheduler-cls cannot end failed requests: {failures}")
         output = Output(
-            failures=self._failures,
+            failures=failures,
+            num_nans_in_logits={n: 1 for n, why in step.faults.items() if why is Fault.NOT_FINITE},
             kv_connector_output=self._transfers,
             req_ids=list(step.tokens),
             sampled_token_ids=list(step.tokens.values()),

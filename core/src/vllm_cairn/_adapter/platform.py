@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_cairn._adapter import config, features, reporting
+from vllm_cairn._adapter import config, refusals, reporting
 from vllm_cairn._compose import composition
 from vllm_cairn.errors import StartupError
 
@@ -47,6 +47,7 @@ class CairnPlatform(Platform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         # Cairn compiles nothing. Only with this set does vLLM keep the piecewise graph modes then.
         os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
+        os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")  # For vllm:corrupted_requests.
         if parser is None:
             config.check_installation()
         else:
@@ -67,19 +68,12 @@ class CairnPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm.exceptions import VLLMValidationError
 
-        if parameter := features.unsupported_parameter(params, composition.current().features()):
-            raise VLLMValidationError(
-                f"No plugin of this server implements {parameter}. Send the request without it.",
-                parameter=parameter,
-            )
-        # vLLM lets a multimodal model's placeholders through, even with --language-model-only.
-        largest = max(processed_inputs.get("prompt_token_ids") or (), default=0)
-        if largest >= cls._vocabulary > 0:
-            raise VLLMValidationError(
-                f"The prompt has the token {largest}, which the model has no embedding for. "
-                f"Use tokens below {cls._vocabulary}.",
-                parameter="prompt",
-            )
+        prompt, provided = (
+            processed_inputs.get("prompt_token_ids"),
+            composition.current().features(),
+        )
+        for parameter, why in refusals.objections(prompt or (), params, cls._vocabulary, provided):
+            raise VLLMValidationError(why, parameter=parameter)
 
     @classmethod
     def get_attn_backend_cls(

@@ -35,13 +35,18 @@ def print_startup_errors_plainly() -> None:
     sys.excepthook = report
 
 
+def in_vllms_process() -> bool:
+    """As against the program's own, where an engine may run too."""
+    return multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker"))
+
+
 @contextmanager
 def startup_phase() -> Iterator[None]:
     """In a process that vLLM made, turn a `StartupError` into its message and an exit."""
     try:
         yield
     except StartupError as error:
-        if not multiprocessing.current_process().name.startswith(("EngineCore", "VllmWorker")):
+        if not in_vllms_process():
             raise
         _log.error("Cairn cannot start: %s", error)
         raise SystemExit(1) from None

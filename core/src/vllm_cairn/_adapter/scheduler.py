@@ -1,4 +1,4 @@
-"""vLLM's schedulers, with the two things that Cairn needs of them."""
+"""vLLM's schedulers, with the few things that Cairn needs of them."""
 
 import logging
 from typing import Any
@@ -23,6 +23,12 @@ def ends_requests(config: VllmConfig) -> bool:
 class CairnScheduler(Scheduler):
     """Ends the requests that a worker failed. vLLM's own can only lose the whole engine."""
 
+    def schedule(self, *arguments: Any, **options: Any) -> Any:
+        output: Any = super().schedule(*arguments, **options)
+        for new in output.scheduled_new_reqs:  # The worker is not told otherwise.
+            new.cache_salt = self.requests[new.req_id].cache_salt
+        return output
+
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         endings = []
         for name, reason in getattr(model_runner_output, "failures", {}).items():
@@ -31,8 +37,10 @@ class CairnScheduler(Scheduler):
             groups = self.kv_cache_manager.get_block_ids(name)
             self.kv_cache_manager.evict_blocks({block for group in groups for block in group})
             self.finish_requests(name, RequestStatus.FINISHED_ERROR)
-            error = RequestError(code="validation_error", message=reason)
+            corrupt = name in (model_runner_output.num_nans_in_logits or ())
+            error = RequestError("non_finite_logits" if corrupt else "validation_error", reason)
             ending = EngineCoreOutput(name, [], finish_reason=FinishReason.ERROR, error=error)
+            ending.num_nans_in_logits = int(corrupt)
             ending.stop_reason = reason  # `LLM` does not pass the error on.
             _log.warning("Request %s failed: %s", name, reason)
             if request.pooling_params:  # Or the server would look for its text.

@@ -1,6 +1,8 @@
 """The worker that vLLM's executors drive."""
 
 import logging
+import multiprocessing
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.platforms.interface import set_assigned_physical_gpu_ids
@@ -20,8 +23,9 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 from vllm_cairn._adapter import assembly, config, messages, scheduler
 from vllm_cairn._adapter.communicator import join_groups
 from vllm_cairn._adapter.profiler import Profiler
-from vllm_cairn._adapter.reporting import startup_phase
+from vllm_cairn._adapter.reporting import in_vllms_process, startup_phase
 from vllm_cairn._adapter.rig import Rig
+from vllm_cairn._adapter.watchdog import Watchdog
 from vllm_cairn._engine.layers import register_norms
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
@@ -31,11 +35,11 @@ from vllm_cairn.ledger import Schedule
 _log = logging.getLogger("vllm.cairn")
 
 
-def _refused(what: str, remedy: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
+def _refused(what: str, remedy: str) -> Callable[..., Any]:
+    def refuse() -> NoReturn:
         raise RuntimeError(f"No plugin in use provides {what}. {remedy}")
 
-    return refuse
+    return lambda worker, *_, **__: worker._answering(refuse)()
 
 
 def _failing_once(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,6 +67,11 @@ class CairnWorker(WorkerBase):
         self._failure: Exception | None = None
         self._schedule = Schedule({})
         self._transfers: KVConnectorOutput | None = None
+        self._ends_requests = scheduler.ends_requests(vllm_config)
+        self._beat: Callable[[], None] = lambda: None
+        parallel, self._name = self.parallel_config, f"Rank {self.rank}"
+        if parallel.data_parallel_size > 1 or parallel.data_parallel_index:
+            self._name += f" of engine {parallel.data_parallel_index}"
 
     # Start-up, in the order of vLLM's calls.
 
@@ -84,10 +93,12 @@ class CairnWorker(WorkerBase):
     @startup_phase()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         rig = self._rig = Rig(self._device)
-        vars(self).update(rig.calls)
-        if self.parallel_config.distributed_executor_backend == "mp":
-            vars(self).update({name: _failing_once(call) for name, call in rig.calls.items()})
+        vars(self).update({name: self._answering(call) for name, call in rig.calls.items()})
         _log.info("%s", assembly.summary(rig.runner, rig.parts))
+
+    def _answering(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        queued = self.parallel_config.distributed_executor_backend == "mp"
+        return _failing_once(call) if queued else call
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return self._rig.caches.describe()
@@ -131,6 +142,12 @@ class CairnWorker(WorkerBase):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
         self._rig.warm_up()
+        if in_vllms_process() or self.parallel_config.use_ray:
+            watched, parallel = {self._name: os.getpid()}, self.parallel_config
+            parent = multiprocessing.parent_process()
+            if self.rank == 0 and parent and parent.name.startswith("EngineCore"):
+                watched[f"The process of engine {parallel.data_parallel_index}"] = os.getppid()
+            self._beat = Watchdog(watched, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS).beat
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
     def shutdown(self) -> None:
@@ -169,9 +186,7 @@ class CairnWorker(WorkerBase):
             most = self._device.settings.max_drafts
             wait = rig.runner.finish(messages.read_grammars(grammar_output, self._schedule, most))
             rig.in_step, failures = False, rig.ledger.take_failures()
-            if failures and not scheduler.ends_requests(self.vllm_config):
-                raise RuntimeError(f"The --scheduler-cls cannot end failed requests: {failures}")
-            return messages.PendingOutput(wait, failures, self._transfers)
+            return messages.PendingOutput(wait, failures, self._transfers, self._ends_requests)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
@@ -184,6 +199,7 @@ class CairnWorker(WorkerBase):
         # vLLM parks a step's exception and starts the next step, whose error would hide it.
         if self._failure:
             raise self._failure
+        self._beat()
         try:
             yield
         except Exception as error:
@@ -191,8 +207,10 @@ class CairnWorker(WorkerBase):
             if self.parallel_config.world_size == 1:
                 raise
             # vLLM hears one rank alone, which would wait for this one. It does notice an exit.
-            _log.exception("Rank %d failed in a step.", self.rank)
+            _log.exception("%s failed in a step.", self._name)
             raise SystemExit(1) from error
+        finally:
+            self._beat()
 
     def execute_dummy_batch(self) -> None:
         with self._stepping():

@@ -11,7 +11,10 @@ _MOST_PLACES = 32
 
 
 class Corpus:
-    """The latest `capacity` tokens. Places that follow the same `gram` tokens are chained."""
+    """The latest `capacity` tokens. Places that follow the same `gram` tokens are chained.
+
+    Text has an `owner`, a 64-bit number, and matches only for that owner.
+    """
 
     def __init__(self, capacity: int, gram: int) -> None:
         self.length = 0
@@ -22,12 +25,14 @@ class Corpus:
         self._tokens = array("i", bytes(4 * capacity))
         self._earlier = array("q", bytes(8 * capacity))
         self._latest = array("q", bytes(8 * capacity))
+        self._owners = array("q", bytes(8 * capacity))
         self._recent: tuple[int, ...] = ()
 
-    def extend(self, tokens: Iterable[int]) -> None:
+    def extend(self, tokens: Iterable[int], owner: int = 0) -> None:
         capacity, recent, place = self._capacity, self._recent, self.length
         for token in tokens:
-            bucket = hash(recent) % capacity
+            bucket = (hash(recent) ^ owner) % capacity
+            self._owners[place % capacity] = owner
             self._tokens[place % capacity] = token
             self._earlier[place % capacity] = self._latest[bucket]
             self._latest[bucket] = place
@@ -40,17 +45,17 @@ class Corpus:
         tokens = [self._tokens[place % self._capacity] for place in places]
         return tokens[: tokens.index(END)] if END in tokens else tokens
 
-    def matches(self, ending: Sequence[int]) -> list[tuple[int, int]]:
+    def matches(self, ending: Sequence[int], owner: int = 0) -> list[tuple[int, int]]:
         """Places that follow the last tokens of `ending`, latest first: how many, and the place."""
         capacity, tokens, found = self._capacity, self._tokens, []
-        place = self._latest[hash(tuple(ending[-self._gram :])) % capacity]
+        place = self._latest[(hash(tuple(ending[-self._gram :])) ^ owner) % capacity]
         for _ in range(_MOST_PLACES):
             if place <= self.start:
                 break
             length, most = 0, min(len(ending), place - self.start)
             while length < most and tokens[(place - 1 - length) % capacity] == ending[-1 - length]:
                 length += 1
-            if length >= self._gram:
+            if length >= self._gram and self._owners[place % capacity] == owner:
                 found.append((length, place))
             place = self._earlier[place % capacity]
         return found

@@ -1,5 +1,6 @@
 """The two ways of turning matches into drafts."""
 
+import hashlib
 from abc import abstractmethod
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -35,7 +36,8 @@ class _Lookup(Drafter):
         for advance in (each for each in advances if each.tokens):
             text = self._text_of(advance.request)
             text.extend(advance.tokens)
-            drafts = self._guess(text, text.read(text.length - self._longest, self._longest), depth)
+            ending = text.read(text.length - self._longest, self._longest)
+            drafts = self._guess(advance.request, text, ending, depth)
             counts.append(len(drafts))
             cells += [(advance.request.row, *cell) for cell in enumerate(drafts, advance.length)]
         if cells:
@@ -44,7 +46,9 @@ class _Lookup(Drafter):
         return Drafts(counts)
 
     @abstractmethod
-    def _guess(self, text: Corpus, ending: list[int], depth: int) -> list[int]: ...
+    def _guess(
+        self, request: Request, text: Corpus, ending: list[int], depth: int
+    ) -> list[int]: ...
 
     def _retire(self, request: Request, text: Corpus) -> None:
         """The request has left."""
@@ -72,7 +76,7 @@ class NgramDrafter(_Lookup):
         super().__init__(workshop)
         self._shortest, self._longest = self._spec.prompt_lookup_min, self._spec.prompt_lookup_max
 
-    def _guess(self, text: Corpus, ending: list[int], depth: int) -> list[int]:
+    def _guess(self, request: Request, text: Corpus, ending: list[int], depth: int) -> list[int]:
         matches = text.matches(ending)
         return _going_on(text, max(matches)[1], depth) if matches else []
 
@@ -88,8 +92,9 @@ class SuffixDrafter(_Lookup):
         capacity = getattr(self._spec, "suffix_decoding_corpus_tokens", 1 << 20)
         self._store = Corpus(capacity, self._shortest) if capacity and self._starts.maxlen else None
 
-    def _guess(self, text: Corpus, ending: list[int], depth: int) -> list[int]:
-        own, stored = text.matches(ending), self._store.matches(ending) if self._store else []
+    def _guess(self, request: Request, text: Corpus, ending: list[int], depth: int) -> list[int]:
+        own = text.matches(ending)
+        stored = self._store.matches(ending, _owner_of(request)) if self._store else []
         if not own and not stored:
             return []
         longest, _ = max(own + stored)
@@ -102,8 +107,17 @@ class SuffixDrafter(_Lookup):
     def _retire(self, request: Request, text: Corpus) -> None:
         if store := self._store:
             self._starts.append(store.length)
-            store.extend([*text.read(request.prompt_length, text.length), END])
+            store.extend([*text.read(request.prompt_length, text.length), END], _owner_of(request))
             store.start = max(store.start, self._starts[0])
+
+
+def _owner_of(request: Request) -> int:
+    """The speed of an answer would tell whether its text is in the store."""
+    if (salt := request.attached.cache_salt) is None:
+        return 0
+    return int.from_bytes(
+        hashlib.sha256(salt.encode(errors="surrogatepass")).digest()[:8], signed=True
+    )
 
 
 def most_frequent(sequels: Sequence[Sequence[int]], least_share: float) -> list[int]:

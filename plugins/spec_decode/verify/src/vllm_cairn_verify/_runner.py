@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vllm_cairn.drafting import Advance
-from vllm_cairn.generation import GenerationRunner, Sampled
+from vllm_cairn.generation import GenerationRunner, Sampled, faults_of
 from vllm_cairn.ledger import Request, Schedule
 from vllm_cairn.runner import RunnerParts, StepOutput
 from vllm_cairn.sampling import Draw
@@ -94,7 +94,7 @@ class VerifyingRunner(GenerationRunner):
 
     def _verify(self, batch: Batch, draws: Sequence[Draw], sampled: Sampled) -> StepOutput:
         """The step's one wait for the device: drafting needs the lengths on the host."""
-        device, ledger, (chosen, reported) = self.parts.device, self.parts.ledger, sampled
+        device, ledger, (chosen, reported, checks) = self.parts.device, self.parts.ledger, sampled
         places = np.array([(draw.request.row, draw.position) for draw in draws]).T
         firsts = [draw for draw in draws if draw.position == draw.request.length]
         verified = {
@@ -102,17 +102,17 @@ class VerifyingRunner(GenerationRunner):
             for row in batch.rows
             if row.request and row.kind is not Kind.PREFILL
         }
-        results = [chosen, *(reported or ())]
+        results = [checks, chosen, *(reported or ())]
         if has_drafts := len(firsts) < len(draws):
             offsets, starts = np.arange(self._most), np.array([draw.index for draw in firsts])
             counts = np.array([verified.get(draw.request.id, 0) for draw in firsts])
             real = offsets < counts[:, None]
-            agrees = (chosen == ledger.read(*places))[
-                device.upload((starts[:, None] + offsets) * real)
-            ]
+            # A fault after a draft waits for the next step, since the request may end before it.
+            stands = (chosen == ledger.read(*places)) & checks.isfinite().all(0).roll(-1)
+            agrees = stands[device.upload((starts[:, None] + offsets) * real)]
             results.append((agrees & device.upload(real)).int().cumprod(1).sum(1))
         ledger.write(places[0], places[1], chosen)
-        host = list(device.download(*results)())
+        checked, *host = device.download(*results)()
 
         accepted = host.pop().tolist() if has_drafts else [0] * len(firsts)
         self._counts.update(drafts_verified=len(draws) - len(firsts), drafts_accepted=sum(accepted))
@@ -122,6 +122,7 @@ class VerifyingRunner(GenerationRunner):
             {d.request.id: tokens[s.start : s.stop] for d, s in zip(firsts, spans, strict=True)},
             [values[[index for span in spans for index in span]] for values in host[1:]] or None,
             verified=verified,
+            faults=faults_of(firsts, checked),
         )
 
     def _following(self, requests: Sequence[Request]) -> Tensor:
