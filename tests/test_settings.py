@@ -214,9 +214,9 @@ def test_the_variables_of_vllms_cpu_backend(tiny_llama, monkeypatch):
         assert llm.collective_rpc(lambda w: w._device.describe())[0].endswith("3 threads")
 
 
-def test_counting_nans_is_refused(tiny_llama, monkeypatch):
-    monkeypatch.setenv("VLLM_COMPUTE_NANS_IN_LOGITS", "1")
-    assert "VLLM_COMPUTE_NANS_IN_LOGITS" in refusal(tiny_llama)
+def test_ending_the_engine_on_nans_is_refused(tiny_llama, monkeypatch):
+    monkeypatch.setenv("VLLM_RAISE_ON_LOGIT_NANS", "1")
+    assert "VLLM_RAISE_ON_LOGIT_NANS" in refusal(tiny_llama)
 
 
 def test_tokens_that_only_the_tokenizer_has(tmp_path, monkeypatch):

@@ -13,7 +13,6 @@ import select
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 _REMEDY = "If that is too soon, raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS."
