@@ -21,7 +21,7 @@ struct CacheWrite {
   Pages pages;
   Heads key, value;
   const std::int32_t* slots;
-  i64 tokens;
+  i64 tokens, blocks;
 };
 
 void cache_write(const CacheWrite& a) {
@@ -29,7 +29,7 @@ void cache_write(const CacheWrite& a) {
   with_type(pages.type, [&](auto element) {
     using T = decltype(element);
     parallel_rows(a.tokens, 2 * pages.heads * pages.key_width, [&](i64 token) {
-      if (a.slots[token] < 0) return;
+      if (a.slots[token] < 0 || a.slots[token] >= a.blocks * kBlock) return;
       const i64 block = a.slots[token] / kBlock, offset = a.slots[token] % kBlock;
       for (i64 head = 0; head < pages.heads; ++head) {
         const T* key = a.key.at<T>(token, head);
@@ -46,12 +46,9 @@ void cache_write(const CacheWrite& a) {
 struct Attention {
   Pages pages;
   Heads query, out;
-  const std::int32_t* blocks;
-  i64 blocks_stride;
-  const std::int32_t* query_starts;
-  const std::int32_t* lengths;
-  i64 tokens, group;  // `group` query heads share each head of the cache.
-  i64 window;         // 0 for none.
+  PagedRows rows;
+  i64 group;   // `group` query heads share each head of the cache.
+  i64 window;  // 0 for none.
   double scale, soft_cap;
   i64 causal;  // Or else each query sees all of its row.
   float* lse;  // Null, or [tokens][heads] for the log of each softmax's denominator.
@@ -80,8 +77,8 @@ class Attender {
         pages_(a.pages),
         task_(task),
         count_(task.tokens * a.group),
-        blocks_(a.blocks + task.row * a.blocks_stride),
-        first_position_(a.lengths[task.row] - (a.query_starts[task.row + 1] - task.first_token)) {
+        length_(a.rows.length(task.row)),
+        first_position_(length_ - (a.rows.starts[task.row + 1] - task.first_token)) {
     static thread_local Scratch scratch;
     scores_ = scratch.reserve(kRows * kChunk + count_ * pages_.key_width + 2 * partial_size());
     queries_ = scores_ + kRows * kChunk;
@@ -91,8 +88,8 @@ class Attender {
   i64 partial_size() const { return Partial::size(count_, pages_.value_width); }
 
   i64 spans() const {
-    const bool padding = a_.lengths[task_.row] == 0;
-    return padding ? 0 : position(count_ - 1) / kSpan - oldest(0) / kSpan + 1;
+    const bool sees_nothing = position(count_ - 1) < 0;
+    return sees_nothing ? 0 : position(count_ - 1) / kSpan - oldest(0) / kSpan + 1;
   }
 
   // Puts a Partial at `memory`, for one of the spans.
@@ -133,7 +130,7 @@ class Attender {
  private:
   // The last key that a query sees.
   i64 position(i64 query) const {
-    return a_.causal ? first_position_ + query / a_.group : a_.lengths[task_.row] - 1;
+    return a_.causal ? first_position_ + query / a_.group : length_ - 1;
   }
 
   i64 oldest(i64 query) const {
@@ -145,13 +142,15 @@ class Attender {
                        task_.head * a_.group + query % a_.group);
   }
 
+  i64 block_of(i64 key) const { return a_.rows.blocks.at(task_.row, key / kBlock); }
+
   const T* keys_at(i64 key) const {
-    return (const T*)pages_.keys + blocks_[key / kBlock] * pages_.key_block_stride +
+    return (const T*)pages_.keys + block_of(key) * pages_.key_block_stride +
            task_.head * pages_.key_width * kBlock;
   }
 
   const T* values_at(i64 key) const {
-    return (const T*)pages_.values + blocks_[key / kBlock] * pages_.value_block_stride +
+    return (const T*)pages_.values + block_of(key) * pages_.value_block_stride +
            (task_.head * kBlock + key % kBlock) * pages_.value_width;
   }
 
@@ -250,8 +249,7 @@ class Attender {
   const Pages& pages_;
   const Task task_;
   const i64 count_;
-  const std::int32_t* const blocks_;
-  const i64 first_position_;
+  const i64 length_, first_position_;
   float *scores_, *queries_, *own_partials_;
 };
 
@@ -285,10 +283,10 @@ void attention(const Attention& a) {
   std::vector<Task>& tasks = planned;  // The helpers must see this thread's list.
   tasks.clear();
   const i64 step = std::max<i64>(1, kQueriesPerTask / a.group);
-  for (i64 row = 0; a.query_starts[row] < a.tokens; ++row) {
-    const i64 stop = a.query_starts[row + 1];
+  for (i64 row = 0, live = a.rows.live(); row < live; ++row) {
+    const i64 stop = a.rows.stop(row);
     for (i64 head = 0; head < a.pages.heads; ++head)
-      for (i64 token = a.query_starts[row]; token < stop; token += step)
+      for (i64 token = a.rows.starts[row]; token < stop; token += step)
         tasks.push_back({row, head, token, std::min(step, stop - token)});
   }
   with_type(a.pages.type, [&](auto element) { attend_all<decltype(element)>(a, tasks); });

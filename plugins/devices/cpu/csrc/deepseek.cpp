@@ -141,7 +141,7 @@ void turn_ends(const TurnEnds& a) {
     parallel_rows(a.tokens, 2 * a.heads * a.span, [&](i64 token) {
       static thread_local Scratch scratch;
       float* const x = scratch.reserve(a.span + kLanes);
-      const i64 place = std::clamp<i64>(a.positions[token] - a.earlier, 0, a.places - 1);
+      const i64 place = std::min(std::max(a.positions[token], a.earlier) - a.earlier, a.places - 1);
       const float *cos = a.angles + place * a.span, *sin = cos + a.span / 2;
       for (i64 head = 0; head < a.heads; ++head) {
         T* const end = a.ends.at<T>(token, head);
@@ -169,7 +169,7 @@ struct PoolStates {
 template <class T>
 void pool_token(const PoolStates& a, i64 token) {
   T* const out = (T*)a.out + token * a.width;
-  const i64 seen = a.states.seen[token], wide = a.states.width / 2;
+  const i64 seen = a.states.visible(token), wide = a.states.width / 2;
   if (!seen || seen % a.rate) return (void)std::fill_n(out, a.width, T{});
   struct Term {
     const T* values;

@@ -8,12 +8,13 @@ namespace cairn {
 struct Entries {
   void* data;
   i64 block_stride, entry_stride, per_block, rate, width;
-  const std::int32_t* blocks;
-  i64 blocks_stride;
+  BlockTable blocks;
   const std::int32_t *rows, *seen;  // By token.
 
   // How many entries a token may see.
-  i64 visible(i64 token) const { return seen[token] / rate; }
+  i64 visible(i64 token) const {
+    return std::clamp<i64>(seen[token] / rate, 0, blocks.columns * per_block);
+  }
 
   template <class T>
   T* in_block(i64 block, i64 place) const {
@@ -24,7 +25,7 @@ struct Entries {
   template <class T>
   const T* at(i64 token, std::uint32_t number) const {
     const std::uint32_t each = per_block;
-    return in_block<T>(blocks[rows[token] * blocks_stride + number / each], number % each);
+    return in_block<T>(blocks.at(bounded(rows[token], blocks.rows), number / each), number % each);
   }
 };
 

@@ -8,11 +8,8 @@ namespace {
 struct LatentAttention {
   Pages pages;
   Heads query, rotary, out;
-  const std::int32_t* blocks;
-  i64 blocks_stride;
-  const std::int32_t* query_starts;
-  const std::int32_t* lengths;
-  i64 tokens, heads;
+  PagedRows rows;
+  i64 heads;
   double scale;
   float* lse;  // Null, or [tokens][heads] for the log of each softmax's denominator.
 };
@@ -24,23 +21,24 @@ struct Task {
 
 template <class T>
 void attend(const LatentAttention& a, const Task& task) {
-  const i64 width = a.pages.key_width, turned = a.pages.value_width, length = a.lengths[task.row];
-  const std::int32_t* blocks = a.blocks + task.row * a.blocks_stride;
+  const i64 width = a.pages.key_width, turned = a.pages.value_width;
+  const i64 length = a.rows.length(task.row), offset = length - a.rows.starts[task.row + 1];
+  const auto block_of = [&](i64 key) { return a.rows.blocks.at(task.row, key / kBlock); };
   const auto head_of = [&](const Heads& heads, i64 query) {
     return heads.at<T>((task.first + query) / a.heads, (task.first + query) % a.heads);
   };
   const auto latents_at = [&](i64 key) {
-    return (const T*)a.pages.keys + blocks[key / kBlock] * a.pages.key_block_stride;
+    return (const T*)a.pages.keys + block_of(key) * a.pages.key_block_stride;
   };
   LatentStrip<false> strip(width, turned);
   for (i64 query = 0; query < task.count; ++query) {
     strip.set_query(query, head_of(a.query, query), head_of(a.rotary, query), a.scale);
-    strip.last_seen[query] = length - a.query_starts[task.row + 1] + (task.first + query) / a.heads;
+    strip.last_seen[query] = offset + (task.first + query) / a.heads;
   }
-  const i64 end = length ? strip.last_seen[task.count - 1] + 1 : 0;
+  const i64 end = strip.last_seen[task.count - 1] + 1;
   for (i64 key = 0; key < end; key += kBlock) {
     convert(latents_at(key), strip.latents, width * kBlock);
-    convert((const T*)a.pages.values + blocks[key / kBlock] * a.pages.value_block_stride,
+    convert((const T*)a.pages.values + block_of(key) * a.pages.value_block_stride,
             strip.rotary, turned * kBlock);
     const T* upcoming = latents_at(std::min(key + kBlock, end - 1));
     strip.take(key, std::min<i64>(kBlock, end - key), [&](i64 w) {
@@ -56,9 +54,9 @@ void attend(const LatentAttention& a, const Task& task) {
 
 void latent_attention(const LatentAttention& a) {
   std::vector<Task> tasks;
-  for (i64 row = 0; a.query_starts[row] < a.tokens; ++row) {
-    const i64 stop = a.query_starts[row + 1] * a.heads;
-    for (i64 query = a.query_starts[row] * a.heads; query < stop; query += kStrip)
+  for (i64 row = 0, live = a.rows.live(); row < live; ++row) {
+    const i64 stop = a.rows.stop(row) * a.heads;
+    for (i64 query = a.rows.starts[row] * a.heads; query < stop; query += kStrip)
       tasks.push_back({row, query, std::min<i64>(kStrip, stop - query)});
   }
   with_type(a.pages.type, [&](auto element) {

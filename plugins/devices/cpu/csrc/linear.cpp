@@ -29,15 +29,17 @@ void per_head(const PerHead& a) {
 struct GroupedLinear {
   Product product;
   const i64* counts;  // Each matrix has so many consecutive rows.
-  i64 matrices;
+  i64 matrices, rows;
 };
 
 void grouped_linear(const GroupedLinear& a) {
   std::vector<Part> parts;
-  for (i64 matrix = 0, row = 0; matrix < a.matrices; row += a.counts[matrix++])
-    if (a.counts[matrix])
-      parts.push_back(
-          {matrix, a.counts[matrix], row * a.product.x_stride, row * a.product.out_stride});
+  for (i64 matrix = 0, row = 0; matrix < a.matrices; ++matrix) {
+    const i64 count = std::clamp<i64>(a.counts[matrix], 0, a.rows - row);
+    if (count)
+      parts.push_back({matrix, count, row * a.product.x_stride, row * a.product.out_stride});
+    row += count;
+  }
   multiply_parts(a.product, parts.data(), parts.size());
 }
 

@@ -17,15 +17,15 @@ struct Convolve {
   i64 window_stride;
   void* out;
   Type type;
-  const std::int32_t* blocks;  // For each token. They differ within a row that has drafts.
-  const std::int32_t* query_starts;
-  i64 tokens, channels, width;
+  StateBlocks blocks;
+  QueryRows rows;
+  i64 channels, width;
 };
 
 template <class T>
 void convolve_row(const Convolve& a, i64 row, i64 from, i64 to) {
-  const i64 first = a.query_starts[row], count = a.query_starts[row + 1] - first,
-            past = a.width - 1;
+  const i64 first = a.rows.starts[row], count = a.rows.stop(row) - first, past = a.width - 1;
+  if (!count) return;
   T* const window = (T*)a.windows + a.blocks[first] * a.window_stride;
   // The window's tokens come before the row's.
   const auto input = [&](i64 at) {
@@ -48,8 +48,7 @@ void convolve_row(const Convolve& a, i64 row, i64 from, i64 to) {
 }
 
 void convolve(const Convolve& a) {
-  const i64 rows = live_rows(a.query_starts, a.tokens),
-            cuts = divide_up(a.channels, kChannelsPerTask);
+  const i64 rows = a.rows.live(), cuts = divide_up(a.channels, kChannelsPerTask);
   with_type(a.type, [&](auto element) {
     parallel_for(cuts * rows, [&](i64 task) {
       const i64 from = task / rows * kChannelsPerTask;

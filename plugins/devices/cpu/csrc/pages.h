@@ -18,4 +18,12 @@ struct Pages {
   i64 heads, key_width, value_width;
 };
 
+// Where a step's rows lie in the pages.
+struct PagedRows : QueryRows {
+  BlockTable blocks;
+  const std::int32_t* lengths;
+
+  i64 length(i64 row) const { return std::clamp<i64>(lengths[row], 0, blocks.columns * kBlock); }
+};
+
 }  // namespace cairn

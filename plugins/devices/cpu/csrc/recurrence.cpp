@@ -19,9 +19,9 @@ struct Recur {
   void* state;
   Type state_type;
   i64 state_stride;
-  const std::int32_t* blocks;  // For each token. They differ within a row that has drafts.
-  const std::int32_t* query_starts;
-  i64 tokens, heads, group, key_width, value_width, decays, corrects;
+  StateBlocks blocks;
+  QueryRows rows;
+  i64 heads, group, key_width, value_width, decays, corrects;
 };
 
 // Products of many decays pass through the subnormals, where some processors are very slow.
@@ -206,8 +206,8 @@ class Head {
 
 template <class T, class S>
 void recur_head(const Recur& a, i64 row, i64 head) {
-  const i64 first = a.query_starts[row], stop = a.query_starts[row + 1];
-  if (a.blocks[first] == 0) {
+  const i64 first = a.rows.starts[row], stop = a.rows.stop(row);
+  if (first == stop || a.blocks[first] == 0) {
     for (i64 token = first; token < stop; ++token)
       std::fill_n(a.out.at<T>(token, head), a.value_width, T{});
     return;
@@ -223,7 +223,7 @@ void recur(const Recur& a) {
   with_type(a.type, [&](auto element) {
     using T = decltype(element);
     // The heads go outside, so that each thread has its share of a long row.
-    const i64 rows = live_rows(a.query_starts, a.tokens);
+    const i64 rows = a.rows.live();
     parallel_for(a.heads * rows, [&](i64 task) {
       if (a.state_type == Type::kFloat)
         recur_head<T, float>(a, task % rows, task / rows);

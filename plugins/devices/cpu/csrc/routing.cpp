@@ -71,7 +71,7 @@ void route_token(const Route& a, i64 token) {
   std::int32_t* const chosen = a.chosen + token * a.top_k;
   for (i64 k = 0; k < a.top_k; ++k) {
     if (!a.given) chosen[k] = take_best(ranks, a.experts);
-    weights[k] = scores[chosen[k]];
+    weights[k] = scores[bounded(chosen[k], a.experts)];
   }
   const float total = a.renormalize ? std::accumulate(weights, weights + a.top_k, 1e-20f) : 1;
   for (i64 k = 0; k < a.top_k; ++k) weights[k] = weights[k] / total * (float)a.scale;
@@ -93,12 +93,13 @@ struct Dispatch {
 
 void dispatch(const Dispatch& a) {
   const i64 choices = a.tokens * a.top_k;
+  const auto expert = [&](i64 at) { return bounded(a.chosen[at], a.experts); };
   std::fill_n(a.counts, a.experts, 0);
-  for (i64 at = 0; at < choices; ++at) a.places[at] = a.counts[a.chosen[at]]++;
+  for (i64 at = 0; at < choices; ++at) a.places[at] = a.counts[expert(at)]++;
   std::vector<i64> starts(a.experts);
   std::exclusive_scan(a.counts, a.counts + a.experts, starts.begin(), i64{0});
   parallel_rows(choices, a.row_bytes / 8, [&](i64 at) {
-    a.places[at] += starts[a.chosen[at]];
+    a.places[at] += starts[expert(at)];
     std::memcpy(a.rows + a.places[at] * a.row_bytes, a.x + at / a.top_k * a.row_bytes, a.row_bytes);
   });
 }
@@ -110,19 +111,26 @@ struct Combine {
   const void* shared;  // May be null.
   void* out;
   Type type;
-  i64 tokens, top_k, width;
+  i64 tokens, top_k, row_count, width;
 };
 
 void combine(const Combine& a) {
   with_type(a.type, [&](auto element) {
     using T = decltype(element);
     parallel_rows(a.tokens, a.top_k * a.width / 4, [&](i64 token) {
+      // Found once, so that the loop over the width has no bounds to check.
+      static thread_local std::vector<const T*> found;
+      found.resize(a.top_k);
+      const T** const answers = found.data();
+      const float* const weights = a.weights + token * a.top_k;
+      for (i64 k = 0; k < a.top_k; ++k)
+        answers[k] =
+            (const T*)a.rows + bounded(a.places[token * a.top_k + k], a.row_count) * a.width;
       for (i64 at = 0; at < a.width; at += kLanes) {
         const i64 left = a.width - at;
         Floats sum = a.shared ? load((const T*)a.shared + token * a.width + at, left) : Floats{};
-        for (i64 k = token * a.top_k; k < (token + 1) * a.top_k; ++k)
-          sum = fused(splat(a.weights[k]),
-                      load((const T*)a.rows + a.places[k] * a.width + at, left), sum);
+        for (i64 k = 0; k < a.top_k; ++k)
+          sum = fused(splat(weights[k]), load(answers[k] + at, left), sum);
         store((T*)a.out + token * a.width + at, sum, left);
       }
     });

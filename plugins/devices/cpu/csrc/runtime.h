@@ -43,17 +43,51 @@ struct Heads {
   }
 };
 
-// The number of rows that a step of `tokens` has.
-inline i64 live_rows(const std::int32_t* query_starts, i64 tokens) {
-  i64 rows = 0;
-  while (query_starts[rows] < tokens) ++rows;
-  return rows;
+// An index that is data, or 0 if it is not below `count`. A kernel has no way to raise an error.
+constexpr i64 bounded(i64 index, i64 count) {
+  return (std::uint64_t)index < (std::uint64_t)count ? index : 0;
 }
+
+// How the first `tokens` of a step fall into rows.
+struct QueryRows {
+  const std::int32_t* starts;  // [room + 1]
+  i64 room, tokens;
+
+  // How many there are. What follows them is stale, and need not rise.
+  i64 live() const {
+    i64 row = 0;
+    while (row < room && starts[row] >= 0 && starts[row] < tokens && starts[row] <= starts[row + 1])
+      ++row;
+    return row;
+  }
+
+  i64 stop(i64 row) const { return std::min<i64>(starts[row + 1], tokens); }
+};
+
+// The block of each token's recurrent state. They differ within a row that has drafts.
+struct StateBlocks {
+  const std::int32_t* numbers;
+  i64 count;
+
+  i64 operator[](i64 token) const { return bounded(numbers[token], count); }
+};
+
+// Each row's blocks of a cache that has `count` of them.
+struct BlockTable {
+  const std::int32_t* numbers;
+  i64 stride, rows, columns, count;
+
+  i64 at(i64 row, i64 column) const { return bounded(numbers[row * stride + column], count); }
+};
 
 // Floats that start on a cache line. Declare it thread_local, and it is allocated only to grow.
 class Scratch {
  public:
   float* reserve(i64 count) {
+#ifdef __SANITIZE_ADDRESS__
+    // Room left from a larger call would hide an overflow.
+    if ((i64)lines_.size() != divide_up(count, 16)) lines_ = std::vector<Line>();
+#endif
     if ((i64)lines_.size() * 16 < count) lines_.resize(divide_up(count, 16));
     return (float*)lines_.data();
   }

@@ -15,9 +15,11 @@ struct StoreEntries {
 
 void store_entries(const StoreEntries& a) {
   const Entries& cache = a.cache;
+  if (!cache.width) return;
   parallel_rows(a.tokens, cache.width / 4, [&](i64 token) {
     const i64 slot = a.slots[token], place = slot / cache.rate;
     if (slot < 0 || slot % cache.rate != cache.rate - 1) return;
+    if (place >= cache.blocks.count * cache.per_block) return;
     const i64 offset =
         place / cache.per_block * cache.block_stride + place % cache.per_block * cache.entry_stride;
     std::memcpy((char*)cache.data + offset * a.element_bytes,

@@ -50,7 +50,7 @@ def test_linear_takes_any_leading_dimensions_and_refuses_a_wrong_width():
     matrix, x = torch.randn(8, 5), torch.randn(5, 2, 3).permute(1, 2, 0)
     weight = ops.pack_weight(matrix, True)
     torch.testing.assert_close(ops.linear(x, weight, None, torch.float32), x @ matrix.T)
-    with pytest.raises(ValueError, match="5 columns"):
+    with pytest.raises(ValueError, match=r"'columns': 5.*\[2, 4\]"):
         ops.linear(torch.randn(2, 4), weight, None, torch.float32)
 
 

@@ -26,6 +26,16 @@ def heads(x: torch.Tensor) -> tuple[Field, ...]:
     return x, x.stride(0), x.stride(1)
 
 
+def query_rows(starts: torch.Tensor, tokens: int) -> tuple[Field, ...]:
+    """The fields of a QueryRows."""
+    return starts, starts.shape[0] - 1, tokens
+
+
+def block_table(table: torch.Tensor, blocks: int) -> tuple[Field, ...]:
+    """The fields of a BlockTable."""
+    return table, table.stride(0), *table.shape, blocks
+
+
 class Library:
     """One build of the kernels."""
 

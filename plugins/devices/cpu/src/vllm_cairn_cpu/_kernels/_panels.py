@@ -6,21 +6,79 @@ from torch.nn import functional
 from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._memory import allocate_weights
 from vllm_cairn_cpu._native import DTYPES, Field
+from vllm_cairn_cpu._signature import Signature
 
 GROUP, DEPTH, INT8_DEPTH = 64, 32, 64
 FORMAT = "cpu-panels"
+# The formats of a Weight that stands for another plugin's quantized one, within these kernels.
+FP4, INT8 = "cpu-fp4", "cpu-int8"
+_STORED = {FORMAT: tuple(DTYPES), FP4: (torch.uint8,), INT8: (torch.int8,)}
 _QUANTIZED = {torch.uint8: 3, torch.int8: 4}  # kFp4 and kInt8.
 _NO_SCALING = None, None, 1, 0.0, 0.0
 # A large matrix is packed in slices, so that no third copy of it ever exists.
 _ROWS_AT_ONCE = 64 * GROUP
 
+_MATRIX = Signature(matrix="T[rows columns]/")
+_STACK = Signature(stack="T[matrices rows columns]/")
+_LINEAR = Signature(
+    columns="columns",
+    rows="rows",
+    matrices="matrices",
+    x="T[... columns]/",
+    bias="any?[rows]/",
+)
+_GROUPED = Signature(
+    columns="columns",
+    matrices="matrices",
+    x="T[tokens* columns]/",
+    counts="i64[counted*]",
+    where=lambda n: n.counted <= n.matrices,
+)
+_EMBED = Signature(matrices="matrices", tokens="any[...]/")
 
-def can_pack(matrices: torch.Tensor, *_: object) -> bool:
-    return matrices.dtype in DTYPES and matrices.numel() > 0
+
+def can_pack(matrix: torch.Tensor, embeds: bool) -> bool:
+    return _MATRIX.fits(matrix)
+
+
+def can_pack_stack(stack: torch.Tensor) -> bool:
+    return _STACK.fits(stack)
 
 
 def is_packed(x: torch.Tensor, weight: Weight, *_: object) -> bool:
     return weight.format == FORMAT
+
+
+def matrices_in(weight: Weight) -> int:
+    """How many whole matrices of its rows and columns a packed weight holds."""
+    data, rows, columns = weight.data, weight.rows, weight.columns
+    depth = columns + -columns % (INT8_DEPTH if data.dtype is torch.int8 else DEPTH)
+    if data.dtype is torch.uint8:  # 32 numbers take 16 bytes, and their scale one.
+        depth = depth // 32 * 17
+    size = (rows + -rows % GROUP) * depth
+    usable = data.dtype in _STORED[weight.format] and data.is_cpu and data.is_contiguous()
+    return data.numel() // size if usable and size > 0 else 0
+
+
+def check_linear(
+    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
+) -> None:
+    _LINEAR.require(weight.columns, weight.rows, matrices_in(weight), x, bias)
+    _check_result(dtype)
+
+
+def check_grouped(x: torch.Tensor, weight: Weight, counts: torch.Tensor) -> None:
+    _GROUPED.require(weight.columns, matrices_in(weight), x, counts)
+
+
+def check_embed(tokens: torch.Tensor, weight: Weight) -> None:
+    _EMBED.require(matrices_in(weight), tokens)
+    _check_result(weight.dtype)
+
+
+def _check_result(dtype: torch.dtype) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"The CPU's kernel cannot give {dtype}.")
 
 
 def pack(matrices: torch.Tensor, lanes: int) -> Weight:
@@ -80,8 +138,6 @@ def product(
     scaling: tuple[Field, ...] = _NO_SCALING,
 ) -> tuple[Field, ...]:
     """The fields of a Product. A row of `out` starts every `stride` elements."""
-    if x.shape[-1] != weight.columns:
-        raise ValueError(f"A weight of {weight.columns} columns got {tuple(x.shape)} as input.")
     stored = _QUANTIZED.get(weight.data.dtype) or DTYPES[weight.data.dtype]
     return (
         *(x, DTYPES[x.dtype], x.stride(0)),

@@ -1,13 +1,29 @@
 """Paged attention, over the cache layout that pages.h describes."""
 
+from typing import Any
+
 from torch import Tensor
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import CacheLayout, CacheShape, PagedCache
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_cpu._native import DTYPES, Field, Library, heads
+from vllm_cairn_cpu._native import DTYPES, Field, Library, block_table, heads, query_rows
+from vllm_cairn_cpu._signature import Signature
 
 BLOCK = 16
+
+# Tokens are innermost only in the layout that cache_layout() gives these kernels.
+_PAGES = {
+    "block_size": "block",
+    "keys": "T[blocks block kv_heads key_width]/kv_heads key_width block",
+    "values": "T[blocks block kv_heads value_width]/kv_heads block value_width",
+}
+CACHE = _PAGES | {
+    "table": "i32[rows columns]/columns",
+    "query_starts": "i32[edges]",
+    "lengths": "i32[rows]",
+}
+"""The start of a signature, for `cache_arguments` and under `is_whole`."""
 
 
 def cache_layout(shape: CacheShape, block_size: int) -> CacheLayout:
@@ -22,43 +38,69 @@ def kernels(library: Library) -> list[Kernel]:
         library.launch(
             "cache_write",
             *(*pages(cache.keys, cache.values), *heads(key), *heads(value)),
-            *(cache.index.slots, key.shape[0]),
+            *(cache.index.slots, key.shape[0], cache.keys.shape[0]),
         )
 
     def paged_attention(
         cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
     ) -> None:
-        index = cache.index
         library.launch(
             "attention",
             *(*pages(cache.keys, cache.values), *heads(query), *heads(out)),
-            *(index.blocks, index.blocks.stride(0), index.query_starts, index.lengths),
-            *(query.shape[0], query.shape[1] // shape.kv_heads, shape.window or 0),
+            *paged_rows(cache, query.shape[0]),
+            *(query.shape[1] // shape.kv_heads, shape.window or 0),
             *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, mass),
         )
 
     return [
         Kernel("cache_write", "cpu", cache_write, _takes_write),
-        Kernel("paged_attention", "cpu", paged_attention, lambda c, s, q, o, _: takes(c, q, o)),
+        Kernel("paged_attention", "cpu", paged_attention, _takes_attention),
     ]
 
 
+def is_whole(n: Any) -> bool:
+    strips = n.key_width % BLOCK == n.value_width % BLOCK == 0
+    return bool(strips and n.block == BLOCK and n.edges == n.rows + 1)
+
+
+_WRITE = Signature(
+    lambda n: n.block == BLOCK and n.tokens <= n.room,
+    **_PAGES,
+    slots="i32[room]",
+    key="T[tokens* kv_heads key_width]/key_width",
+    value="T[tokens* kv_heads value_width]/value_width",
+)
+_ATTENTION = Signature(
+    lambda n: is_whole(n) and n.heads % n.kv_heads == 0,
+    **CACHE,
+    kv_heads="kv_heads",
+    window="window*",
+    query="T[tokens* heads key_width]/key_width",
+    out="T[tokens* heads value_width]/value_width",
+    mass="f32?[tokens* heads]",
+)
+
+
 def _takes_write(key: Tensor, value: Tensor, cache: PagedCache) -> bool:
-    tokens, room = key.shape[0], cache.index.slots.shape[0]
-    fits = key.shape[:2] == value.shape[:2] == (tokens, cache.keys.shape[2]) and tokens <= room
-    return fits and takes(cache, key, value)
+    index = cache.index
+    return _WRITE.fits(index.block_size, cache.keys, cache.values, index.slots, key, value)
 
 
-def takes(cache: PagedCache, like_key: Tensor, like_value: Tensor) -> bool:
-    keys, values = cache.keys, cache.values
-    return (
-        keys.dtype in DTYPES
-        and like_key.dtype is like_value.dtype is keys.dtype
-        and like_key.stride(2) == like_value.stride(2) == 1
-        # Tokens are innermost only in the layout that cache_layout() gives these kernels.
-        and (keys.shape[1], keys.stride(1), keys.stride(3)) == (BLOCK, 1, BLOCK)
-        and (like_key.shape[2], like_value.shape[2]) == (keys.shape[3], values.shape[3])
-    )
+def _takes_attention(cache: PagedCache, shape: AttentionShape, *tensors: Tensor | None) -> bool:
+    return _ATTENTION.fits(*cache_arguments(cache), shape.kv_heads, shape.window or 0, *tensors)
+
+
+def cache_arguments(cache: PagedCache) -> tuple[object, ...]:
+    index = cache.index
+    rows = index.blocks, index.query_starts, index.lengths
+    return index.block_size, cache.keys, cache.values, *rows
+
+
+def paged_rows(cache: PagedCache, tokens: int) -> tuple[Field, ...]:
+    """The fields of a PagedRows."""
+    index = cache.index
+    table = block_table(index.blocks, cache.keys.shape[0])
+    return *query_rows(index.query_starts, tokens), *table, index.lengths
 
 
 def pages(keys: Tensor, values: Tensor) -> tuple[Field, ...]:

@@ -7,8 +7,44 @@ from torch import Tensor
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_cpu._kernels.sparse import entries, fits
+from vllm_cairn_cpu._kernels.sparse import GATHERED, covers, entries, gathered
 from vllm_cairn_cpu._native import DTYPES, Field, Library, heads
+from vllm_cairn_cpu._signature import Signature
+
+_STREAMS = "T[tokens* streams width]/"
+_WEIGH = Signature(
+    streams=_STREAMS,
+    projected="any[tokens* weights]/",
+    scales="f32[weights]",
+    biases="f32[weights]",
+    where=lambda n: n.weights in (n.streams, n.streams * (2 + n.streams)),
+)
+_READ = Signature(
+    streams=_STREAMS, weights="f32[tokens* weights]/weights", where=lambda n: n.weights >= n.streams
+)
+_WRITE = Signature(
+    streams=_STREAMS,
+    update="any[tokens* width]/",
+    weights="f32[tokens* weights]/weights",
+    where=lambda n: n.weights == n.streams * (2 + n.streams),
+)
+_GATE = Signature(x="T[tokens* width]/", where=lambda n: n.width % 2 == 0)
+_TURN = Signature(
+    x="T[tokens* heads width]/width",
+    positions="any[tokens*]/",
+    angles="f32[places span]",
+    earlier="earlier*",
+    where=lambda n: n.span <= n.width and n.span % 2 == 0,
+)
+_POOL = Signature(
+    lambda n: (
+        covers(n) and n.each == n.block and n.width == 2 * n.wide == 2 * n.pooled * (1 + n.overlaps)
+    ),
+    **GATHERED,
+    biases="f32[rate wide]",
+    overlaps="overlaps*",
+    out="T[tokens* one pooled]",
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -53,14 +89,12 @@ def kernels(library: Library) -> list[Kernel]:
         )
 
     return [
-        Kernel("stream_weights", "cpu", stream_weights, lambda x, *_: x.dtype in DTYPES),
-        Kernel("read_streams", "cpu", read_streams, _takes_mix),
-        Kernel("write_streams", "cpu", write_streams, lambda x, _, weights: _takes_mix(x, weights)),
-        Kernel(
-            "limited_gate", "cpu", limited_gate, lambda x, _: x.dtype in DTYPES and x.dim() == 2
-        ),
-        Kernel("turn_ends", "cpu", turn_ends, _takes_turn),
-        Kernel("pool_states", "cpu", pool_states, _takes_states),
+        Kernel("stream_weights", "cpu", stream_weights, _takes_weights),
+        Kernel("read_streams", "cpu", read_streams, _READ.fits),
+        Kernel("write_streams", "cpu", write_streams, _WRITE.fits),
+        Kernel("limited_gate", "cpu", limited_gate, lambda x, _: _GATE.fits(x)),
+        Kernel("turn_ends", "cpu", turn_ends, lambda *given: _TURN.fits(*given[:4])),
+        Kernel("pool_states", "cpu", pool_states, lambda c, *rest: _POOL.fits(*gathered(c), *rest)),
     ]
 
 
@@ -68,25 +102,5 @@ def _streams(streams: Tensor) -> tuple[Field, ...]:
     return streams.contiguous(), DTYPES[streams.dtype], *streams.shape
 
 
-def _is_table(x: Tensor) -> bool:
-    return x.dtype is torch.float32 and x.is_contiguous()
-
-
-def _takes_mix(streams: Tensor, weights: Tensor) -> bool:
-    return streams.dtype in DTYPES and weights.dtype is torch.float32 and weights.stride(1) == 1
-
-
-def _takes_turn(x: Tensor, positions: Tensor, angles: Tensor, *_: object) -> bool:
-    within = len(positions) == len(x) and angles.shape[1] <= x.shape[2]
-    return x.dtype in DTYPES and x.stride(2) == 1 and _is_table(angles) and within
-
-
-def _takes_states(states: PagedCache, biases: Tensor, overlaps: bool, out: Tensor) -> bool:
-    wide = out.shape[2] * (1 + overlaps)
-    return (
-        fits(states.keys, states.index)
-        and (states.keys.shape[3], biases.shape[1]) == (2 * wide, wide)
-        and _is_table(biases)
-        and out.dtype is states.keys.dtype
-        and out.is_contiguous()
-    )
+def _takes_weights(streams: Tensor, projected: Tensor, mixing: Any) -> bool:
+    return _WEIGH.fits(streams, projected, mixing.scales, mixing.biases)

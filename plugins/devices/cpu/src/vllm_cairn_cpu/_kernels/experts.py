@@ -10,8 +10,36 @@ from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._kernels import _panels
 from vllm_cairn_cpu._native import DTYPES, Library
+from vllm_cairn_cpu._signature import Signature
 
 _SCORINGS = "softmax", "sigmoid", "sqrtsoftplus"  # In the order of Scoring in routing.cpp.
+
+_ROUTE = Signature(
+    logits="any[tokens* experts]/",
+    bias="f32?[experts]",
+    given="i32?[tokens* top_k]/",
+    top_k="top_k",
+    groups="groups",
+    top_groups="top_groups",
+    where=lambda n: (
+        n.experts % n.groups == 0 and n.top_k <= n.experts // n.groups * min(n.groups, n.top_groups)
+    ),
+)
+_DISPATCH = Signature(x="any[tokens* width]/", chosen="any[tokens* top_k]/", experts="experts")
+_MXFP4 = Signature(
+    codes="u8[experts rows pairs]/",
+    scales="u8[experts rows runs]/",
+    rows="rows",
+    columns="columns",
+    where=lambda n: n.columns == 2 * n.pairs == 32 * n.runs,
+)
+_COMBINE = Signature(
+    rows="T[rows* width]/",
+    places="i32[choices*]",
+    weights="f32[tokens* top_k]/",
+    shared="any?[tokens* width]/",
+    where=lambda n: n.choices == n.tokens * n.top_k and (n.rows or not n.tokens),
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -41,9 +69,10 @@ def kernels(library: Library) -> list[Kernel]:
         return rows, places, counts
 
     def grouped_linear(x: Tensor, weight: Weight, counts: Tensor) -> Tensor:
+        _panels.check_grouped(x, weight, counts)
         out = torch.empty(len(x), weight.rows, dtype=x.dtype)
         product = _panels.product(_panels.by_rows(x), weight, None, out, weight.rows)
-        library.launch("grouped_linear", *product, counts, len(counts))
+        library.launch("grouped_linear", *product, counts, len(counts), len(x))
         return out
 
     def pack_mxfp4(weight: Any) -> Any:
@@ -51,7 +80,8 @@ def kernels(library: Library) -> list[Kernel]:
         return attrs.evolve(weight, codes=panels, scales=None, format=_panels.FORMAT)
 
     def grouped_mxfp4(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
-        return grouped_linear(x, Weight(weight.codes, weight.rows, weight.columns, x.dtype), counts)
+        panels = Weight(weight.codes, weight.rows, weight.columns, x.dtype, _panels.FP4)
+        return grouped_linear(x, panels, counts)
 
     def combine(rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         out = torch.empty(len(weights), rows.shape[1], dtype=rows.dtype)
@@ -60,21 +90,27 @@ def kernels(library: Library) -> list[Kernel]:
             *(rows.contiguous(), places, weights.contiguous()),
             None if shared is None else shared.to(rows.dtype).contiguous(),
             out,
-            *(DTYPES[rows.dtype], *weights.shape, rows.shape[1]),
+            *(DTYPES[rows.dtype], *weights.shape, *rows.shape),
         )
         return out
 
     return [
         Kernel("route", "cpu", route, _takes_routing),
-        Kernel("dispatch", "cpu", dispatch),
-        Kernel("pack_experts", "cpu", lambda s: _panels.pack(s, library.lanes), _panels.can_pack),
+        Kernel("dispatch", "cpu", dispatch, _DISPATCH.fits),
+        Kernel(
+            "pack_experts", "cpu", lambda s: _panels.pack(s, library.lanes), _panels.can_pack_stack
+        ),
         Kernel("grouped_linear", "cpu", grouped_linear, _panels.is_packed),
-        Kernel("pack_mxfp4", "cpu", pack_mxfp4),
+        Kernel("pack_mxfp4", "cpu", pack_mxfp4, _takes_mxfp4),
         Kernel("grouped_mxfp4", "cpu", grouped_mxfp4, _panels.is_packed),
-        Kernel("combine", "cpu", combine, lambda rows, *_: rows.dtype in DTYPES),
+        Kernel("combine", "cpu", combine, _COMBINE.fits),
     ]
 
 
 def _takes_routing(logits: Tensor, routing: Any) -> bool:
-    size, rest = divmod(logits.shape[1], routing.groups)
-    return not rest and routing.top_k <= size * min(routing.groups, routing.top_groups)
+    sizes = routing.top_k, routing.groups, routing.top_groups
+    return routing.scoring in _SCORINGS and _ROUTE.fits(logits, routing.bias, routing.given, *sizes)
+
+
+def _takes_mxfp4(weight: Any) -> bool:
+    return _MXFP4.fits(weight.codes, weight.scales, weight.rows, weight.columns)

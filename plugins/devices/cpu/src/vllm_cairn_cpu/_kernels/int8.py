@@ -10,8 +10,20 @@ from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._kernels import _panels
 from vllm_cairn_cpu._native import DTYPES, Field, Library
+from vllm_cairn_cpu._signature import Signature
 
 _MOST_COLUMNS = 65536  # With more, a sum could leave 32 bits.
+
+_PLAIN = Signature(
+    codes="i8[... rows columns]/",
+    rows="rows",
+    columns="columns",
+    mixing="mixing",
+    where=lambda n: (
+        n.dimensions <= 3 and n.columns <= _MOST_COLUMNS and _panels.INT8_DEPTH % n.mixing == 0
+    ),
+)
+_SCALING = Signature(scales="f32[... rows]", offsets="i32?[... rows]", rows="rows")
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -20,19 +32,30 @@ def kernels(library: Library) -> list[Kernel]:
         return attrs.evolve(weight, codes=panels, format=_panels.FORMAT)
 
     def linear(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        panels = _checked(weight)
+        _panels.check_linear(x, panels, bias, dtype)
         rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
         out = torch.empty((*x.shape[:-1], weight.rows), dtype=dtype)
-        library.launch("linear", *_product(rows, weight, bias, out), len(rows))
+        product = _panels.product(
+            _panels.by_rows(rows), panels, bias, out, weight.rows, _scaling(weight)
+        )
+        library.launch("linear", *product, len(rows))
         return out
 
     def grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
+        panels = _checked(weight)
+        _panels.check_grouped(x, panels, counts)
         out = torch.empty(len(x), weight.rows, dtype=x.dtype)
-        library.launch("grouped_linear", *_product(x, weight, None, out), counts, len(counts))
+        product = _panels.product(
+            _panels.by_rows(x), panels, None, out, weight.rows, _scaling(weight)
+        )
+        library.launch("grouped_linear", *product, counts, len(counts), len(x))
         return out
 
     def embed(tokens: Tensor, weight: Any) -> Tensor:
+        _panels.check_embed(tokens, _checked(weight))
         out = torch.empty((*tokens.shape, weight.columns), dtype=weight.dtype)
         library.launch(
             "int8_embed",
@@ -50,8 +73,8 @@ def kernels(library: Library) -> list[Kernel]:
 
 
 def _can_pack(weight: Any, embeds: bool) -> bool:
-    fits = weight.columns <= _MOST_COLUMNS and weight.mixing <= _panels.INT8_DEPTH
-    return bool(fits and weight.codes.numel())
+    fits = _PLAIN.fits(weight.codes, weight.rows, weight.columns, weight.mixing)
+    return fits and weight.codes.numel() > 0
 
 
 def _scaling(weight: Any) -> tuple[Field, ...]:
@@ -59,6 +82,10 @@ def _scaling(weight: Any) -> tuple[Field, ...]:
     return weight.scales, weight.offsets, weight.mixing, *inputs
 
 
-def _product(x: Tensor, weight: Any, bias: Tensor | None, out: Tensor) -> tuple[Field, ...]:
-    panels = Weight(weight.codes, weight.rows, weight.columns, x.dtype)
-    return _panels.product(_panels.by_rows(x), panels, bias, out, weight.rows, _scaling(weight))
+def _checked(weight: Any) -> Weight:
+    """Its panels. The scales are checked at each use, because they can be replaced."""
+    panels = Weight(weight.codes, weight.rows, weight.columns, weight.dtype, _panels.INT8)
+    _SCALING.require(weight.scales, weight.offsets, weight.rows)
+    if weight.scales.numel() != _panels.matrices_in(panels) * weight.rows:
+        raise ValueError("An int8 weight must have one scale for each row of each matrix.")
+    return panels

@@ -5,6 +5,15 @@ from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_cpu._native import DTYPES, Library
+from vllm_cairn_cpu._signature import Signature
+
+_SITU = Signature(x="T[... width]/", where=lambda n: n.width % 2 == 0)
+_MIX = Signature(
+    bank="T[entries* tokens* width]",
+    running="T[tokens* width]",
+    update="T?[tokens* width]",
+    probe="f32[width]/",
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -31,11 +40,6 @@ def kernels(library: Library) -> list[Kernel]:
         return out, total
 
     return [
-        Kernel("situ", "cpu", situ, lambda x, *_: x.dtype in DTYPES and x.shape[-1] % 2 == 0),
-        Kernel("mix_residuals", "cpu", mix_residuals, _takes_mix),
+        Kernel("situ", "cpu", situ, lambda x, *_: _SITU.fits(x)),
+        Kernel("mix_residuals", "cpu", mix_residuals, lambda *given: _MIX.fits(*given[:4])),
     ]
-
-
-def _takes_mix(bank: Tensor, running: Tensor, update: Tensor | None, *_: object) -> bool:
-    given = [x for x in (bank, running, update) if x is not None]
-    return bank.dtype in DTYPES and all(x.dtype is bank.dtype and x.is_contiguous() for x in given)

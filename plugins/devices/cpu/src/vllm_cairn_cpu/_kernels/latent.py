@@ -7,12 +7,48 @@ from vllm_cairn.caches import CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._kernels import _panels
-from vllm_cairn_cpu._kernels.attention import BLOCK, cache_layout, pages, takes
-from vllm_cairn_cpu._native import DTYPES, Library, heads
+from vllm_cairn_cpu._kernels.attention import (
+    BLOCK,
+    CACHE,
+    cache_arguments,
+    cache_layout,
+    is_whole,
+    paged_rows,
+    pages,
+)
+from vllm_cairn_cpu._native import Library, block_table, heads, query_rows
+from vllm_cairn_cpu._signature import Signature
+
+_PER_HEAD = Signature(
+    matrices="heads",
+    rows="rows",
+    columns="columns",
+    x="T[tokens* heads columns]/",
+    out="U[tokens* heads rows]/rows",
+)
+_LATENT = Signature(
+    lambda n: is_whole(n) and n.kv_heads == 1,
+    **CACHE,
+    query="T[tokens* heads key_width]/key_width",
+    rotary="T[tokens* heads value_width]/value_width",
+    out="T[tokens* heads key_width]/key_width",
+    mass="f32?[tokens* heads]",
+)
+_SPAN = Signature(
+    query="T[tokens* heads key_width]/key_width",
+    key="T[keys kv_heads key_width]/key_width",
+    value="T[keys kv_heads value_width]/value_width",
+    causal="causal*",
+    where=lambda n: (
+        n.key_width % BLOCK == n.value_width % BLOCK == n.heads % n.kv_heads == 0
+        and not (n.causal and n.tokens > n.keys)
+    ),
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
     def per_head(x: Tensor, weight: Weight, out: Tensor) -> None:
+        _PER_HEAD.require(_panels.matrices_in(weight), weight.rows, weight.columns, x, out)
         x = _panels.by_rows(x)
         product = _panels.product(x, weight, None, out, out.stride(0))
         library.launch("per_head", *product, *x.shape[:2], x.stride(1), out.stride(1))
@@ -25,12 +61,11 @@ def kernels(library: Library) -> list[Kernel]:
         out: Tensor,
         mass: Tensor | None,
     ) -> None:
-        index = cache.index
         library.launch(
             "latent_attention",
             *(*pages(cache.keys, cache.values), *heads(query), *heads(rotary), *heads(out)),
-            *(index.blocks, index.blocks.stride(0), index.query_starts, index.lengths),
-            *(*query.shape[:2], float(scale), mass),
+            *paged_rows(cache, query.shape[0]),
+            *(query.shape[1], float(scale), mass),
         )
 
     def span_attention(
@@ -41,28 +76,33 @@ def kernels(library: Library) -> list[Kernel]:
         memory = torch.empty(-(-len(key) // BLOCK), BLOCK * shape.token_bytes, dtype=torch.uint8)
         cache = pages(*lay_out_pages(memory, shape, cache_layout(shape, BLOCK), BLOCK))
         in_order = torch.arange(len(key), dtype=torch.int32)
-        library.launch("cache_write", *cache, *heads(key), *heads(value), in_order, len(key))
+        slots = in_order, len(key), len(memory)
+        library.launch("cache_write", *cache, *heads(key), *heads(value), *slots)
 
         out = torch.empty(*query.shape[:2], shape.value_width, dtype=query.dtype)
         mass = torch.empty(query.shape[:2], dtype=torch.float32)
         row = torch.tensor([0, len(query), len(key)], dtype=torch.int32)
         library.launch(
             "attention",
-            *(*cache, *heads(query), *heads(out), in_order, 0, row, row[2:]),
-            *(len(query), query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, mass),
+            *(*cache, *heads(query), *heads(out), *query_rows(row[:2], len(query))),
+            *(*block_table(in_order[None], len(memory)), row[2:]),
+            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, mass),
         )
         return out, mass
 
     return [
-        Kernel("pack_heads", "cpu", lambda s: _panels.pack(s, library.lanes), _panels.can_pack),
+        Kernel(
+            "pack_heads", "cpu", lambda s: _panels.pack(s, library.lanes), _panels.can_pack_stack
+        ),
         Kernel("per_head", "cpu", per_head, _panels.is_packed),
-        Kernel("latent_attention", "cpu", latent_attention, lambda c, s, q, r, *_: takes(c, q, r)),
+        Kernel("latent_attention", "cpu", latent_attention, _takes_latent),
         Kernel("span_attention", "cpu", span_attention, _takes_span),
     ]
 
 
-def _takes_span(query: Tensor, key: Tensor, value: Tensor, *_: object) -> bool:
-    return query.dtype in DTYPES and all(
-        x.dtype is query.dtype and x.stride(2) == 1 and x.shape[2] % BLOCK == 0
-        for x in (query, key, value)
-    )
+def _takes_latent(cache: PagedCache, scale: float, *tensors: Tensor | None) -> bool:
+    return _LATENT.fits(*cache_arguments(cache), *tensors)
+
+
+def _takes_span(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) -> bool:
+    return _SPAN.fits(query, key, value, causal)

@@ -4,7 +4,15 @@ import torch
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
-from vllm_cairn_cpu._kernels._panels import by_rows, can_pack, is_packed, pack, product
+from vllm_cairn_cpu._kernels._panels import (
+    by_rows,
+    can_pack,
+    check_embed,
+    check_linear,
+    is_packed,
+    pack,
+    product,
+)
 from vllm_cairn_cpu._native import DTYPES, Library
 
 
@@ -12,6 +20,7 @@ def kernels(library: Library) -> list[Kernel]:
     def linear(
         x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
     ) -> torch.Tensor:
+        check_linear(x, weight, bias, dtype)
         rows = by_rows(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
         if bias is not None:
             bias = bias.to(x.dtype).contiguous()
@@ -20,6 +29,7 @@ def kernels(library: Library) -> list[Kernel]:
         return out
 
     def embed(tokens: torch.Tensor, weight: Weight) -> torch.Tensor:
+        check_embed(tokens, weight)
         out = torch.empty((*tokens.shape, weight.columns), dtype=weight.dtype)
         library.launch(
             "embed",

@@ -8,10 +8,49 @@ from torch import Tensor
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.states import StateIndex
 from vllm_cairn_cpu._kernels._panels import by_rows
-from vllm_cairn_cpu._native import DTYPES, Library, heads
+from vllm_cairn_cpu._native import DTYPES, Library, heads, query_rows
+from vllm_cairn_cpu._signature import Signature
 
 _STRIP = 16
 _GATINGS = {"silu": 0, "sigmoid": 1, "silu_first": 2}
+
+_INDEX = {"token_blocks": "i32[room]", "query_starts": "i32[edges]"}
+_CONVOLVE = Signature(
+    lambda n: n.tokens <= n.room and n.channels % _STRIP == 0 and n.past == n.taps - 1,
+    x="T[tokens* channels]/",
+    taps="f32[taps channels]/",
+    bias="f32?[channels]",
+    windows="T[blocks past* channels]/past channels",
+    **_INDEX,
+)
+_GATES = Signature(
+    forget="T[tokens* decays]/",
+    rate="f32[decays]/",
+    bias="f32[decays]/",
+    write="T?[tokens* heads]/",
+)
+_RECUR = Signature(
+    lambda n: (
+        n.tokens <= n.room
+        and n.key_width % _STRIP == n.value_width % _STRIP == n.heads % n.key_heads == 0
+        and n.decays in (1, n.key_width)
+        and n.S in (n.T, torch.float32)
+    ),
+    query="T[tokens* key_heads key_width]/",
+    key="T[tokens* key_heads key_width]/",
+    value="T[tokens* heads value_width]/",
+    log_decay="f32[tokens* heads decays]/",
+    strength="f32[tokens* heads]/",
+    skip="f32?[heads]",
+    states="S[blocks heads value_width key_width]/heads value_width key_width",
+    **_INDEX,
+)
+_GATED_NORM = Signature(
+    x="T[tokens* heads width]/",
+    gate="T[tokens* heads width]/",
+    scale="f32[scales width]/",
+    where=lambda n: n.scales in (1, n.heads),
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -21,18 +60,9 @@ def kernels(library: Library) -> list[Kernel]:
         x, out = by_rows(x), torch.empty(x.shape, dtype=x.dtype)
         library.launch(
             "convolve",
-            *(x, x.stride(0), taps.contiguous()),
-            bias,
-            *(windows, windows.stride(0)),
-            *(
-                out,
-                DTYPES[x.dtype],
-                index.blocks,
-                index.query_starts,
-                len(x),
-                x.shape[1],
-                len(taps),
-            ),
+            *(x, x.stride(0), taps.contiguous(), bias, windows, windows.stride(0)),
+            *(out, DTYPES[x.dtype], index.blocks, windows.shape[0]),
+            *(*query_rows(index.query_starts, x.shape[0]), x.shape[1], taps.shape[0]),
         )
         return out
 
@@ -67,8 +97,9 @@ def kernels(library: Library) -> list[Kernel]:
             "recur",
             *(field for x in (query, key, value, out) for field in heads(by_rows(x))),
             *(DTYPES[value.dtype], log_decay.contiguous(), strength.contiguous(), skip),
-            *(states, DTYPES[states.dtype], states.stride(0), index.blocks, index.query_starts),
-            *(*value.shape[:2], value.shape[1] // key.shape[1], key.shape[2], value.shape[2]),
+            *(states, DTYPES[states.dtype], states.stride(0), index.blocks, states.shape[0]),
+            *query_rows(index.query_starts, value.shape[0]),
+            *(value.shape[1], value.shape[1] // key.shape[1], key.shape[2], value.shape[2]),
             *(log_decay.shape[2], corrects),
         )
         return out
@@ -87,25 +118,24 @@ def kernels(library: Library) -> list[Kernel]:
         Kernel("convolve", "cpu", convolve, _takes_convolution),
         Kernel("gates", "cpu", gates, _takes_gates),
         Kernel("recur", "cpu", recur, _takes_recurrence),
-        Kernel("gated_norm", "cpu", gated_norm, lambda x, gate, *_: _alike(x, gate)),
+        Kernel("gated_norm", "cpu", gated_norm, _takes_norm),
     ]
 
 
-def _alike(first: Tensor, *others: Tensor) -> bool:
-    return first.dtype in DTYPES and all(other.dtype is first.dtype for other in others)
-
-
-def _takes_convolution(x: Tensor, taps: Tensor, bias: object, windows: Tensor, _: object) -> bool:
-    return _alike(x, windows) and x.shape[1] % _STRIP == 0
+def _takes_convolution(*given: Any) -> bool:
+    *tensors, index = given
+    return _CONVOLVE.fits(*tensors, index.blocks, index.query_starts)
 
 
 def _takes_gates(forget: Tensor, forgetting: Any, write: Tensor | None, _: float) -> bool:
-    if write is None:
-        return _alike(forget) and forgetting.floor is None
-    return _alike(forget, write) and forgetting.floor != 0
+    served = forgetting.floor is None if write is None else forgetting.floor != 0
+    return served and _GATES.fits(forget, forgetting.rate, forgetting.bias, write)
 
 
-def _takes_recurrence(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
-    states = rest[-2]
-    whole_strips = key.shape[2] % _STRIP == value.shape[2] % _STRIP == 0
-    return _alike(query, key, value) and states.dtype in (torch.float32, key.dtype) and whole_strips
+def _takes_recurrence(*given: Any) -> bool:
+    *inputs, _, skip, states, index = given
+    return _RECUR.fits(*inputs, skip, states, index.blocks, index.query_starts)
+
+
+def _takes_norm(x: Tensor, gate: Tensor, scale: Tensor, epsilon: float, gating: str) -> bool:
+    return gating in _GATINGS and _GATED_NORM.fits(x, gate, scale)

@@ -4,6 +4,21 @@ import torch
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_cpu._native import DTYPES, Library
+from vllm_cairn_cpu._signature import Signature
+
+_NORM = Signature(
+    x="T[... width]/width",
+    residual="T?[... width]",
+    scale="S?[width]",
+    where=lambda n: n.dimensions in (2, 3),
+)
+_ROTATE = Signature(
+    x="T[tokens* heads width]/width",
+    positions="i64[tokens*]",
+    angles="T[places span]",
+    where=lambda n: n.span <= n.width and n.span % 2 == 0,
+)
+_GATE = Signature(x="T[... width]", where=lambda n: n.width % 2 == 0)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -43,43 +58,12 @@ def kernels(library: Library) -> list[Kernel]:
         return out
 
     return [
-        Kernel("rms_norm", "cpu", rms_norm, _takes_norm),
-        Kernel("add_rms_norm", "cpu", norm, _takes_added_norm),
-        Kernel("rotate", "cpu", rotate, _takes_rotation),
+        Kernel("rms_norm", "cpu", rms_norm, lambda x, scale, _: _NORM.fits(x, None, scale)),
+        Kernel("add_rms_norm", "cpu", norm, lambda *given: _NORM.fits(*given[:3])),
+        Kernel("rotate", "cpu", rotate, lambda *given: _ROTATE.fits(*given[:3])),
         Kernel("gate", "cpu", gate, _takes_gate),
     ]
 
 
-def _takes_norm(x: torch.Tensor, scale: torch.Tensor | None, epsilon: float) -> bool:
-    if x.dtype not in DTYPES or x.dim() not in (2, 3) or x.stride(-1) != 1:
-        return False
-    return scale is None or (
-        scale.dtype in DTYPES and scale.shape == x.shape[-1:] and scale.is_contiguous()
-    )
-
-
-def _takes_added_norm(
-    x: torch.Tensor, residual: torch.Tensor, scale: torch.Tensor | None, epsilon: float
-) -> bool:
-    alike = residual.dtype is x.dtype and residual.shape == x.shape and residual.is_contiguous()
-    return alike and _takes_norm(x, scale, epsilon)
-
-
-def _takes_rotation(
-    x: torch.Tensor, positions: torch.Tensor, angles: torch.Tensor, adjacent: bool
-) -> bool:
-    return (
-        x.dtype in DTYPES
-        and x.stride(2) == 1
-        and positions.dtype is torch.int64
-        and positions.shape == x.shape[:1]
-        and positions.is_contiguous()
-        and angles.dtype is x.dtype
-        and angles.shape[1] <= x.shape[2]
-        and angles.is_contiguous()
-    )
-
-
 def _takes_gate(x: torch.Tensor, activation: str) -> bool:
-    known = activation in ("silu", "gelu_tanh")
-    return known and x.dtype in DTYPES and x.is_contiguous() and x.shape[-1] % 2 == 0
+    return activation in ("silu", "gelu_tanh") and _GATE.fits(x)

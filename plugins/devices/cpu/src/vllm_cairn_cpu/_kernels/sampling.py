@@ -5,6 +5,13 @@ import torch
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Cutoffs
 from vllm_cairn_cpu._native import Library
+from vllm_cairn_cpu._signature import Signature
+
+_LOGITS = Signature(
+    logits="f32[rows* vocabulary]/vocabulary",
+    keys="any?[keyed* pair]/",
+    where=lambda n: not hasattr(n, "pair") or (n.pair == 2 and n.keyed in (1, n.rows)),
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -24,8 +31,17 @@ def kernels(library: Library) -> list[Kernel]:
         library.launch("draw", logits, logits.stride(0), *logits.shape, keys, tokens)
         return tokens
 
-    return [Kernel("truncate", "cpu", truncate, _takes), Kernel("draw", "cpu", draw, _takes)]
+    return [
+        Kernel("truncate", "cpu", truncate, _takes_cutoffs),
+        Kernel("draw", "cpu", draw, _LOGITS.fits),
+    ]
 
 
-def _takes(logits: torch.Tensor, _: object) -> bool:
-    return logits.dtype is torch.float32 and logits.stride(1) == 1
+def _takes_cutoffs(logits: torch.Tensor, cutoffs: Cutoffs) -> bool:
+    if not _LOGITS.fits(logits, None):
+        return False
+    rows, vocabulary = logits.shape
+    # Where rows overlap, one thread could raise a logit above the peak that another has found.
+    apart = rows < 2 or logits.stride(0) >= vocabulary
+    per_row = cutoffs.temperature, cutoffs.min_p, cutoffs.top_k, cutoffs.top_p
+    return apart and all(values.shape in ((1,), (rows,)) for values in per_row)

@@ -3,15 +3,51 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_cpu._kernels.attention import BLOCK
-from vllm_cairn_cpu._native import DTYPES, Field, Library, heads
+from vllm_cairn_cpu._native import DTYPES, Field, Library, block_table, heads
+from vllm_cairn_cpu._signature import Signature
 
 _MOST_SOURCES = 2
+
+GATHERED = {
+    "block_size": "block",
+    "pages": "T[blocks each one width*]/width",
+    "table": "i32[rows columns]/columns",
+    "token_rows": "i32[room]",
+    "seen": "i32[room]",
+}
+"""The start of a signature, for `gathered` and under `covers`."""
+
+
+def covers(n: Any) -> bool:
+    return bool(n.one == 1 and n.block % n.each == 0 and n.tokens <= n.room)
+
+
+_STORE = Signature(covers, **GATHERED, slots="i32[room]", x="T[tokens* one width*]/width")
+_SELECT = Signature(
+    lambda n: covers(n) and n.run_size < 2**31,
+    **GATHERED,
+    query="T[tokens* heads width]/width",
+    weights="T[tokens* heads]/heads",
+    runs="i32?[tokens* runs]",
+    run_size="run_size",
+    out="i32[tokens* count]",
+)
+_SOURCE = Signature(
+    lambda n: covers(n) and n.width % BLOCK == 0,
+    **GATHERED,
+    values="T[blocks each one turned*]/turned",
+    chosen="i32?[tokens* count]",
+    window="window*",
+    sinks="f32?[heads]",
+    query="T[tokens* heads width]/width",
+    rotary="T?[tokens* heads turned]/turned",
+    out="T[tokens* heads width]/width",
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -58,20 +94,16 @@ def kernels(library: Library) -> list[Kernel]:
 
 def entries(pages: Tensor, index: Any) -> tuple[Field, ...]:
     """The fields of an Entries."""
-    _, each, _, width = pages.shape
+    blocks, each, _, width = pages.shape
     sizes = *pages.stride()[:2], each, index.block_size // each, width
-    return pages, *sizes, index.blocks, index.blocks.stride(0), index.rows, index.seen
+    return pages, *sizes, *block_table(index.blocks, blocks), index.rows, index.seen
 
 
-def fits(pages: Tensor, index: Any, *vectors: Tensor) -> bool:
-    """Whether `pages` is a gathered cache of such [tokens, heads, width] vectors."""
-    return (
-        hasattr(index, "seen")
-        and pages.dtype in DTYPES
-        and (pages.shape[2], pages.stride(3)) == (1, 1)
-        and all(len(x) <= len(index.seen) and x.dtype is pages.dtype for x in vectors)
-        and all((x.shape[2], x.stride(2)) == (pages.shape[3], 1) for x in vectors)
-    )
+def gathered(cache: PagedCache, pages: Tensor | None = None) -> tuple[object, ...]:
+    """Its keys, or else these `pages`. Only a gathered cache has an index by token."""
+    index = cache.index
+    by_token = getattr(index, "rows", None), getattr(index, "seen", None)
+    return index.block_size, cache.keys if pages is None else pages, index.blocks, *by_token
 
 
 def _source(source: Any) -> tuple[Field, ...]:
@@ -80,41 +112,24 @@ def _source(source: Any) -> tuple[Field, ...]:
     return *pair, source.chosen, most
 
 
-def _is_list(numbers: Tensor, tokens: int) -> bool:
-    whole = numbers.dtype is torch.int32 and numbers.is_contiguous()
-    return whole and len(numbers) == tokens and numbers.shape[1] > 0
-
-
-def _takes_store(x: Tensor, cache: PagedCache) -> bool:
-    return fits(cache.keys, cache.index, x)
+def _takes_store(x: Tensor, cache: PagedCache, pages: Tensor | None = None) -> bool:
+    return _STORE.fits(*gathered(cache, pages), cache.index.slots, x)
 
 
 def _takes_write(key: Tensor, value: Tensor, cache: PagedCache) -> bool:
-    return _takes_store(key, cache) and fits(cache.values, cache.index, value)
+    both = _takes_store(key, cache) and _takes_store(value, cache, cache.values)
+    return both and len(key) == len(value)
 
 
 def _takes_selection(
     query: Tensor, weights: Tensor, cache: PagedCache, among: Any, out: Tensor
 ) -> bool:
-    return (
-        fits(cache.keys, cache.index, query)
-        and (weights.shape, weights.dtype, weights.stride(1)) == (query.shape[:2], query.dtype, 1)
-        and all(_is_list(x, len(query)) for x in (out, among.runs if among else out))
-    )
+    shortlist = (among.runs, among.size) if among else (None, 1)
+    return _SELECT.fits(*gathered(cache), query, weights, *shortlist, out)
 
 
-def _takes_attention(
-    sources: Sequence[Any], _: float, sinks: Tensor | None, query: Tensor, rotary: Any, out: Tensor
-) -> bool:
-    return (
-        0 < len(sources) <= _MOST_SOURCES
-        and query.shape[2] % BLOCK == 0
-        and out.shape == query.shape
-        and (sinks is None or (sinks.dtype, sinks.shape) == (torch.float32, query.shape[1:2]))
-        and all(
-            fits(each.cache.keys, each.cache.index, query, out)
-            and (rotary is None or fits(each.cache.values, each.cache.index, rotary))
-            and (each.chosen is None or _is_list(each.chosen, len(query)))
-            for each in sources
-        )
+def _takes_attention(sources: Sequence[Any], scale: float, *tensors: Tensor | None) -> bool:
+    return 0 < len(sources) <= _MOST_SOURCES and all(
+        _SOURCE.fits(*gathered(s.cache), s.cache.values, s.chosen, s.window or 0, *tensors)
+        for s in sources
     )
