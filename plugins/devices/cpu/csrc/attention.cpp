@@ -77,6 +77,8 @@ class Attender {
         pages_(a.pages),
         task_(task),
         count_(task.tokens * a.group),
+        blocks_(a.rows.blocks.numbers + task.row * a.rows.blocks.stride),
+        block_count_(a.rows.blocks.count),
         length_(a.rows.length(task.row)),
         first_position_(length_ - (a.rows.starts[task.row + 1] - task.first_token)) {
     static thread_local Scratch scratch;
@@ -142,7 +144,9 @@ class Attender {
                        task_.head * a_.group + query % a_.group);
   }
 
-  i64 block_of(i64 key) const { return a_.rows.blocks.at(task_.row, key / kBlock); }
+  i64 block_of(i64 key) const {
+    return bounded(blocks_[(std::uint64_t)key / kBlock], block_count_);
+  }
 
   const T* keys_at(i64 key) const {
     return (const T*)pages_.keys + block_of(key) * pages_.key_block_stride +
@@ -249,7 +253,8 @@ class Attender {
   const Pages& pages_;
   const Task task_;
   const i64 count_;
-  const i64 length_, first_position_;
+  const std::int32_t* const blocks_;
+  const i64 block_count_, length_, first_position_;
   float *scores_, *queries_, *own_partials_;
 };
 

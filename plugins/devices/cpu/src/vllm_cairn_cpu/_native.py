@@ -52,8 +52,12 @@ class Library:
     def launch(self, name: str, *fields: Field) -> None:
         """Run a kernel. `fields` are those of its C++ struct, with a tensor for each pointer."""
         kernel, layout = self._kernels.get(name) or self._look_up(name, fields)
+        # Most fields are integers, and isinstance() is slow to find that they are not tensors.
         arguments = layout.pack(
-            *[f.data_ptr() if isinstance(f, torch.Tensor) else f or 0 for f in fields]
+            *[
+                f if type(f) is int else f.data_ptr() if isinstance(f, torch.Tensor) else f or 0
+                for f in fields
+            ]
         )
         kernel(arguments)
         if self.observer:

@@ -60,7 +60,9 @@ class Signature:
 def _describe(arguments: tuple[object, ...]) -> tuple[Any, ...]:
     return tuple(
         [
-            (x.dtype, x.shape, x.stride(), x.is_cpu) if isinstance(x, torch.Tensor) else x
+            (x.dtype, x.shape, x.stride(), x.is_cpu)
+            if type(x) is not int and isinstance(x, torch.Tensor)
+            else x
             for x in arguments
         ]
     )
