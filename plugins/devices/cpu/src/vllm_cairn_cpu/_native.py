@@ -26,6 +26,16 @@ def heads(x: torch.Tensor) -> tuple[Field, ...]:
     return x, x.stride(0), x.stride(1)
 
 
+def query_rows(starts: torch.Tensor, tokens: int) -> tuple[Field, ...]:
+    """The fields of a QueryRows."""
+    return starts, starts.shape[0] - 1, tokens
+
+
+def block_table(table: torch.Tensor, blocks: int) -> tuple[Field, ...]:
+    """The fields of a BlockTable."""
+    return table, table.stride(0), *table.shape, blocks
+
+
 class Library:
     """One build of the kernels."""
 
@@ -42,8 +52,12 @@ class Library:
     def launch(self, name: str, *fields: Field) -> None:
         """Run a kernel. `fields` are those of its C++ struct, with a tensor for each pointer."""
         kernel, layout = self._kernels.get(name) or self._look_up(name, fields)
+        # Most fields are integers, and isinstance() is slow to find that they are not tensors.
         arguments = layout.pack(
-            *[f.data_ptr() if isinstance(f, torch.Tensor) else f or 0 for f in fields]
+            *[
+                f if type(f) is int else f.data_ptr() if isinstance(f, torch.Tensor) else f or 0
+                for f in fields
+            ]
         )
         kernel(arguments)
         if self.observer:
