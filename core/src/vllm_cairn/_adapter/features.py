@@ -76,7 +76,7 @@ FEATURES = (
         is_on=lambda model_type: model_type == "kimi_linear",
     ),
     attrs.evolve(
-        _model("deepseek_v4", "DeepSeek V4", "hf_config.model_type", "vllm-cairn-deepseek-v4"),
+        _model("deepseek_v4", "DeepSeek V4", "hf_text_config.model_type", "vllm-cairn-deepseek-v4"),
         is_on=lambda model_type: model_type in ("deepseek_v4", "deepseek_v41"),
     ),
     Feature(
