@@ -64,6 +64,7 @@ class Reference:
         for output in outputs:
             prompt = output.prompt_token_ids or []
             for completion in output.outputs:
+                assert completion.finish_reason != "error", completion.stop_reason
                 assert completion.logprobs, "ask for logprobs"
                 expected = self.logprobs([*prompt, *completion.token_ids])[len(prompt) - 1 : -1]
                 for row, reported in zip(expected, completion.logprobs, strict=True):

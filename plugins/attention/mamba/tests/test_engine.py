@@ -31,7 +31,7 @@ def test_state_never_leaks(mamba2):
 def test_the_comparison_notices_a_state_that_was_not_cleared(mamba2, monkeypatch):
     build = StateIndex.__init__
     monkeypatch.setattr(StateIndex, "__init__", lambda *arguments: build(*arguments[:-1], []))
-    with pytest.raises(AssertionError, match="nan"):
+    with pytest.raises(AssertionError, match="not finite"):
         check_states(*mamba2)
 
 

@@ -74,8 +74,8 @@ def test_a_misspelt_operator_argument(compare, monkeypatch):
 
 def test_a_host_read_before_its_event(compare, monkeypatch):
     monkeypatch.setattr(torch_npu.npu.Event, "synchronize", lambda event: None)
-    # The tokens read are the mark of memory that holds no value, which nothing can look up.
-    with pytest.raises((OverflowError, IndexError, ValueError)):
+    # What is read is the mark of memory that holds no value.
+    with pytest.raises(AssertionError, match="not finite"):
         compare()
 
 
