@@ -98,9 +98,9 @@ def test_without_a_plugin(environment, releases, jobs, on_the_cpu, name):
         left["dense"] |= flags
     with uninstalled(environment, releases, plugin.package):
         absent = plugin.entry_point.module
-        if dependants := lost - {name}:
-            assert f"requires {plugin.package}, which is not installed" in ask({}, absent=absent)
-        answers = ask(left, ",".join(f"-{each}" for each in dependants), absent)
+        for dependant in sorted(lost - {name})[:1]:
+            assert f"requires {plugin.package}, which is not" in ask({}, dependant, absent)
+        answers = ask(left, absent=absent)
     assert answers == {job: expected[job] for job in left}
 
 

@@ -21,7 +21,7 @@ _ENVIRONMENT = PRIVATE_ENVIRONMENT | {
     "HF_HUB_OFFLINE": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     # Once torch has asked CUDA for its devices, vLLM no longer forks. With these, it never asks.
-    "CUDA_VISIBLE_DEVICES": "-1",  # With an empty list, vLLM would take Triton for usable.
+    "CUDA_VISIBLE_DEVICES": "",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 

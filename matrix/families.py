@@ -15,6 +15,9 @@ class Family:
     mtp: bool = False
     """Whether it has a prediction layer, which the test kit's `tiny_draft` must then make."""
 
+    dspark: bool = False
+    """Whether that draft lies in its checkpoint too."""
+
     tower: bool = False
     config: dict[str, Any] = attrs.field(factory=dict)
     drafts_of: str | None = None
@@ -34,8 +37,8 @@ FAMILIES = (
     Family("qwen3_5_moe_text", "Qwen3.5-MoE", experts=True, mtp=True),
     Family("kimi_k3", "Kimi K3", experts=True, tower=True),
     Family("deepseek_v32", "DeepSeek V3.2", experts=True, mtp=True),
-    Family("deepseek_v4", "DeepSeek V4", experts=True, mtp=True, drafts_of="deepseek_v3"),
-    Family("deepseek_v41", "DeepSeek V4.1", experts=True, drafts_of="deepseek_v3"),
+    Family("deepseek_v4", "DeepSeek V4", experts=True, mtp=True, dspark=True),
+    Family("deepseek_v41", "DeepSeek V4.1", experts=True, dspark=True),
 )
 
 BY_NAME = {family.name: family for family in FAMILIES}

@@ -1,5 +1,8 @@
 """A start that fails ends in one message, with the cause and the remedy."""
 
+import subprocess
+import sys
+
 import pytest
 
 from vllm_cairn_testkit.images import tiny_seeing
@@ -55,3 +58,13 @@ def test_a_plugin_that_fails_to_import(tiny_llama, install_plugin):
 def test_a_layout_that_vllm_itself_refuses(tiny_llama):
     message = last_words(tiny_llama, "--tensor-parallel-size", "3")
     assert "The nearest that works is --tensor-parallel-size 2." in message
+
+
+@pytest.mark.parametrize("device", ["cpu", "ascend-emulator"])
+def test_loading_a_device_imports_nothing_of_vllm(device):
+    """Or it would fail, whenever vLLM asks for its platform in the middle of such a module."""
+    program = (
+        "import sys; from vllm_cairn._compose import composition;"
+        f"composition.current().device('{device}').load(); assert 'vllm' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
@@ -60,6 +61,18 @@ def test_a_request_without_a_token_fails_alone(poisoned, arguments):
             generate(llm, SOUND, params(logit_bias={1: math.nan}))
         with pytest.raises(VLLMValidationError, match="Name each token once"):
             generate(llm, SOUND, params(allowed_token_ids=[1] * 258))
+
+
+def test_a_failed_request_leaves_no_nan_in_the_cache(poisoned):
+    def is_finite(worker):
+        planes = (plane for _, planes in worker._rig.pages().values() for plane in planes)
+        return all(plane[1:].view(torch.float32).isfinite().all() for plane in planes)
+
+    with engine(poisoned, num_gpu_blocks_override=20, enforce_eager=True) as llm:
+        (output,) = generate(llm, [[POISON, *SOUND[0], *SOUND[1]]], avoiding())
+        assert output.outputs[0].finish_reason == "error"
+        generate(llm, [[3]], avoiding())
+        assert llm.collective_rpc(is_finite) == [True]
 
 
 def test_salts_share_neither_blocks_nor_suffixes(tiny_qwen3):

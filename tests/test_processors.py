@@ -51,6 +51,10 @@ def test_each_request_keeps_its_own_state_through_preemption(tiny_llama, drafts)
         assert not drafts or statistics(llm)["drafts_accepted"]
         with pytest.raises(VLLMValidationError, match="whole number"):
             generate(llm, prompts[:1], SamplingParams(extra_args={"stride": "one"}))
+        huge = SamplingParams(extra_args={"stride": 2**70})
+        failed, beside = (o.outputs[0] for o in generate(llm, prompts[:2], [huge, params[0]]))
+        assert "A logits processor refused" in failed.stop_reason
+        assert len(beside.token_ids) == 22
     for prompt, stride, output in zip(prompts, strides, outputs, strict=True):
         counted = [prompt[0] + stride * step % 10 for step in range(1, 23)]
         assert (list(output.outputs[0].token_ids) == counted) == bool(stride)

@@ -89,6 +89,24 @@ def test_faulty_plugins(install_plugin, compose, source, requires, message):
         compose("a")
 
 
+def test_a_plugin_on_demand_waits_for_its_requirement(install_plugin, compose, monkeypatch, capsys):
+    install_plugin("top", "", requires=["vllm-cairn-mid"], keywords="vllm,cairn-on-demand")
+    install_plugin("mid", "", requires=["vllm-cairn-gone"], keywords="cairn-on-demand")
+    install_plugin("other", "")
+    monkeypatch.delenv("CAIRN_PLUGINS", raising=False)
+    assert {p.name for p in composition.current().plugins} & {"top", "mid", "other"} == {"other"}
+    cause = "vllm-cairn-mid requires vllm-cairn-gone, which is not installed"
+    assert cause in composition.how_to_get("vllm-cairn-top")
+    assert main(["plugins"]) == 0
+    assert capsys.readouterr().out.count(cause) == 2
+    with pytest.raises(StartupError, match=cause):
+        compose("top")
+
+    install_plugin("always", "", requires=["vllm-cairn-top"])
+    with pytest.raises(StartupError, match=cause):
+        compose("")
+
+
 def test_two_packages_with_one_plugin_name(install_plugin, compose):
     install_plugin("a", "", package="second")
     install_plugin("a", "", package="first")

@@ -27,12 +27,13 @@ _PLAIN: dict[str, Any] = {
 
 
 def arguments_of(run: Run, model: Path, draft: Path | None) -> dict[str, Any]:
-    arguments: dict[str, Any] = _PLAIN | {"model": str(draft if "mtp" in run else model)}
+    built_in = "mtp" in run or ("dspark" in run and family_of(run).dspark)
+    arguments: dict[str, Any] = _PLAIN | {"model": str(draft if built_in else model)}
     for name in run:
         arguments |= copy.deepcopy(FEATURES[name].arguments)  # vLLM writes into them.
     if family_of(run).tower and "images" not in run:
         arguments["language_model_only"] = True
-    if draft and "mtp" not in run:
+    if draft and not built_in:
         arguments["speculative_config"]["model"] = str(draft)
     if "dcp" in run and run & {"dflash", "dspark"}:  # vLLM would set it to 1.
         arguments["speculative_config"]["draft_decode_context_parallel_size"] = 2

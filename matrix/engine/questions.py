@@ -12,12 +12,13 @@ from vllm import RequestOutput, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.sampling_params import StructuredOutputsParams
 
-from matrix.answers import Answer, gaps
+from matrix.answers import Answer
 from matrix.runs import Run
 from vllm_cairn_testkit.images import picture
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.transcripts import SHORT_PROMPTS
 
+_LIKELIEST = 5
 _GRAMMAR = "(yes|no|[0-9]{3}),[a-f]{6}"
 _TEXT = "".join(random.Random(0).choices(string.ascii_letters, k=300))
 
@@ -86,7 +87,9 @@ def answer_of(output: RequestOutput) -> Answer:
 
 def facts_of(outputs: dict[str, RequestOutput]) -> Counter[str]:
     def differ(one: str, other: str) -> bool:
-        return gaps(answer_of(outputs[one]), answer_of(outputs[other]))[0] > 10 * TOLERANCE
+        firsts = (answer_of(outputs[name]).logprobs[0] for name in (one, other))
+        ours, theirs = (sorted(row.values(), reverse=True)[:_LIKELIEST] for row in firsts)
+        return any(abs(a - b) > 10 * TOLERANCE for a, b in zip(ours, theirs, strict=True))
 
     formal = (outputs[name].outputs[0].text for name in ("long", "one image", "another image"))
     return Counter(
@@ -99,5 +102,5 @@ def facts_of(outputs: dict[str, RequestOutput]) -> Counter[str]:
 
 
 def _params(tokens: int, **fields: Any) -> SamplingParams:
-    usual: dict[str, Any] = {"ignore_eos": True, "logprobs": 5, "seed": tokens}
+    usual: dict[str, Any] = {"ignore_eos": True, "logprobs": _LIKELIEST, "seed": tokens}
     return SamplingParams(max_tokens=tokens, **(usual | fields))

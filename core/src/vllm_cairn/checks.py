@@ -54,7 +54,9 @@ def row_over(blocks: Sequence[int], start: int, count: int) -> Row:
 def random_model(model_type: str, **config: Any) -> Any:
     """A `randomized` fp32 model of a transformers `model_type`."""
     made = AutoConfig.for_model(model_type, **config)
-    return randomized(AutoModelForCausalLM.from_config(made, dtype=torch.float32))
+    with torch.random.fork_rng([]):  # `randomized` adds to a fresh model's vectors.
+        torch.default_generator.manual_seed(0)
+        return randomized(AutoModelForCausalLM.from_config(made, dtype=torch.float32))
 
 
 @torch.no_grad()

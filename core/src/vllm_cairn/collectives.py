@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import attrs
@@ -30,6 +30,7 @@ __all__ = [
     "from_every_rank",
     "padded",
     "reduce_scatter",
+    "sibling",
     "tensor_group",
 ]
 
@@ -152,3 +153,9 @@ def reduce_scatter(x: Tensor, group: Group, out: Tensor) -> None:
 def all_to_all(x: Tensor, group: Group, out: Tensor) -> None:
     """Fill `out` with this rank's run of the rows of each rank's `x` in turn."""
     outside_graph(partial(dist.all_to_all_single, group=group.handle), out, x)
+
+
+@cache
+def sibling(group: GroupCoordinator, name: str) -> Any:
+    """Another communicator for the same ranks. Every rank must help to make it, so it is kept."""
+    return group.make_sibling_device_group(name)

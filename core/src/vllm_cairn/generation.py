@@ -1,6 +1,7 @@
-"""The default runner, whose steps end in sampling and committing."""
+"""The default runner, which draws tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import attrs
@@ -12,8 +13,8 @@ from vllm import SamplingParams
 from vllm_cairn._engine.filters import apply_grammars
 from vllm_cairn._engine.prompt_scores import PromptScorer
 from vllm_cairn.ledger import Request
-from vllm_cairn.planning import PlanningRunner
-from vllm_cairn.runner import Fault, RunnerParts, StepOutput
+from vllm_cairn.outputs import Fault, Outcome, StepOutput
+from vllm_cairn.runner import Runner, RunnerParts
 from vllm_cairn.sampling import Draw, Logprobs
 from vllm_cairn.step import Batch
 
@@ -40,55 +41,45 @@ def faults_of(draws: Sequence[Draw], checks: np.ndarray) -> dict[str, Fault]:
     }
 
 
-class GenerationRunner(PlanningRunner):
-    """A subclass changes what becomes of the tokens drawn by overriding `conclude`."""
+class GenerationRunner(Runner):
+    """It draws a token at every position of the batch that has none for certain."""
 
     def __init__(self, parts: RunnerParts) -> None:
         super().__init__(parts)
         self._model = parts.target.model
         self._scorer = PromptScorer(parts.device, self._model, parts.ledger.tokens)
 
-    def answer(
-        self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]
-    ) -> Callable[[], StepOutput]:
-        draws, tokens = _draws_of(batch)
-        prompts, sampled = {}, None
+    def sample(self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]) -> Outcome:
+        draws, places = _draws_of(batch)
+        requests = list(dict.fromkeys(draw.request for draw in draws))
+        prompts, sampled, accepted = {}, None, Outcome().output
         if self._model.has_head:
             prompts = self._scorer.score(batch, hidden)
-            if len(draws) == batch.size:
-                sampled = self._sample(hidden, draws, grammars)
-            elif draws:
-                chosen = hidden[self.parts.device.upload(np.array(tokens))]
-                sampled = self._sample(chosen, draws, grammars)
-        concluded = self.conclude(batch, hidden, draws, sampled)
+        if self._model.has_head and draws:
+            if len(draws) < batch.size:
+                hidden = hidden[self.parts.device.upload(np.array(places))]
+            sampled = self._draw(hidden, draws, grammars)
+            accepted = self.accept(batch, draws, sampled)
 
-        def wait() -> StepOutput:
-            output = concluded()
-            if not prompts and len(output.tokens) == len(batch.rows):
-                return output
+        @cache
+        def output() -> StepOutput:
+            gained = accepted()
+            if not prompts and len(gained.tokens) == len(batch.rows):
+                return gained
             waiting: dict[str, list[int]] = {r.request.id: [] for r in batch.rows if r.request}
             return attrs.evolve(
-                output,
-                tokens=waiting | dict(output.tokens),
+                gained,
+                tokens=waiting | dict(gained.tokens),
                 prompt_logprobs={k: s.join_best() for k, s in prompts.items() if s.best},
                 prompt_token_logprobs={k: s.join_named() for k, s in prompts.items() if s.named},
             )
 
-        return wait
+        return Outcome(output, requests, sampled.tokens if sampled else None)
 
-    def conclude(
-        self, batch: Batch, hidden: Tensor, draws: Sequence[Draw], sampled: Sampled | None
+    def accept(
+        self, batch: Batch, draws: Sequence[Draw], sampled: Sampled
     ) -> Callable[[], StepOutput]:
-        """Commit the step. Nothing was `sampled` if there are no `draws`, or if it has no head.
-
-        The function returned gives the requests that gained tokens, in the order of the batch.
-        """
-        if draws:
-            chosen = sampled.tokens if sampled else hidden.new_empty(len(draws), dtype=torch.int64)
-            waits = [stage.share(chosen) for stage in self.parts.target.stages]
-            self.parts.ledger.commit([draw.request for draw in draws], chosen, waits)
-        if sampled is None:
-            return lambda: StepOutput({}, None)
+        """Decide which tokens stand. The function returned gives them, in the batch's order."""
         download = self.parts.device.download(
             sampled.tokens, sampled.checks, *(sampled.logprobs or ())
         )
@@ -100,7 +91,7 @@ class GenerationRunner(PlanningRunner):
 
         return wait
 
-    def rehearse_answer(self, hidden: Tensor) -> None:
+    def rehearse_sample(self, hidden: Tensor) -> None:
         settings, ledger = self.parts.device.settings, self.parts.ledger
         logits = self._model.logits(hidden[: settings.max_requests * (1 + settings.max_drafts)])
         # A top-k this large makes any device sort the vocabulary.
@@ -109,7 +100,7 @@ class GenerationRunner(PlanningRunner):
         draws = [Draw(index, nobody, 1) for index in range(len(logits))]
         self.parts.sampler.sample(logits, draws, ledger.tokens)
 
-    def _sample(
+    def _draw(
         self, hidden: Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> Sampled:
         logits, upload = self._model.logits(hidden), self.parts.device.upload

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from vllm_cairn.kernels import Kernel
     from vllm_cairn.ledger import Ledger
     from vllm_cairn.loading import ModelEdit, WeightLoader
-    from vllm_cairn.runner import Model, Runner, RunnerParts
+    from vllm_cairn.model import Model
+    from vllm_cairn.runner import Runner, RunnerParts
     from vllm_cairn.sampling import LogitsFilter, Sampler
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
@@ -40,6 +41,7 @@ class DeviceOffer:
     """A device that can be chosen without importing it.
 
     `CAIRN_DEVICE` picks by `name`. Otherwise the highest `priority` that is `present` wins.
+    `load` runs in the middle of vLLM's own imports, so it must import nothing of vLLM.
     """
 
     name: str
@@ -90,7 +92,7 @@ def cairn_models() -> Mapping[str, str]:
 
 @_hookspec
 def cairn_quantizations() -> Mapping[str, str]:
-    """vLLM `QuantizationConfig` classes as {method: "module:Class"}. One role per method.
+    """`quantization.Quantization` classes as {method: "module:Class"}. One role per method.
 
     A model that is quantized by any other method is refused.
     """

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
 
     from vllm_cairn.device import Device
+    from vllm_cairn.step import Batch
 
 BlockIds = Sequence[Sequence[int]]
 """Scheduler blocks, for each cache group."""
@@ -214,6 +215,12 @@ class Ledger:
         """For the worker: the reasons since it last asked, by request."""
         failures, self._failures = self._failures, {}
         return failures
+
+    def rows_of(self, view: Batch) -> np.ndarray:
+        """For each of its tokens, the row here."""
+        rows = np.array([row.request.row if row.request else self.spare_row for row in view.rows])
+        by_token: np.ndarray = rows[view.token_rows]
+        return by_token
 
     def read(self, rows: np.ndarray, positions: np.ndarray) -> torch.Tensor:
         """The tokens at these places."""

@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
+    QKVParallelLinear,
     ReplicatedLinear,
     RowParallelLinear,
 )
@@ -18,10 +19,11 @@ from vllm_cairn.collectives import tensor_group
 
 @attrs.frozen
 class Linears:
-    """Makes the linear layers of the module at `prefix`. None has a bias."""
+    """Makes the linear layers of the module at `prefix`, which is empty for the model itself."""
 
     engine: VllmConfig
     prefix: str
+    bias: bool = False
 
     def whole(self, name: str, inputs: int, outputs: int) -> Any:
         return ReplicatedLinear(inputs, outputs, **self._options(name))
@@ -32,12 +34,15 @@ class Linears:
     def merged(self, name: str, inputs: int, outputs: list[int], whole: bool = False) -> Any:
         return MergedColumnParallelLinear(inputs, outputs, disable_tp=whole, **self._options(name))
 
+    def qkv(self, name: str, inputs: int, width: int, heads: int, kv_heads: int) -> Any:
+        return QKVParallelLinear(inputs, width, heads, kv_heads, **self._options(name))
+
     def narrowing(self, name: str, inputs: int, outputs: int, summed: bool = True) -> Any:
         return RowParallelLinear(inputs, outputs, reduce_results=summed, **self._options(name))
 
     def _options(self, name: str) -> dict[str, Any]:
-        quantization = self.engine.quant_config
-        return {"bias": False, "quant_config": quantization, "prefix": f"{self.prefix}.{name}"}
+        path = f"{self.prefix}.{name}".removeprefix(".")
+        return {"bias": self.bias, "quant_config": self.engine.quant_config, "prefix": path}
 
 
 def vector(*shape: int) -> Any:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Ledger
-from vllm_cairn.runner import Model
+from vllm_cairn.model import Model
 from vllm_cairn.services import Service
 from vllm_cairn.step import Batch, Stage
 
@@ -65,11 +64,10 @@ class Pass:
         return self.run(Batch().padded(counts[: settings.max_requests]))
 
     def _forward(self, features: Tensor | None, view: Batch) -> Tensor:
-        model, spare = self.model, self._ledger.spare_row
+        model, ledger = self.model, self._ledger
         tokens, positions = self._inputs(view.size)
-        owners = np.array([row.request.row if row.request else spare for row in view.rows])
         self._device.upload(view.positions, positions)
-        tokens.copy_(self._ledger.read(owners[view.token_rows], view.positions + model.token_shift))
+        tokens.copy_(ledger.read(ledger.rows_of(view), view.positions + model.token_shift))
         if features is not None and model.inlet is not None:
             own = view.split.own(features) if view.split else features
             model.inlet[: len(own)] = own

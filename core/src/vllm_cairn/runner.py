@@ -1,8 +1,7 @@
-"""What runs the steps. Most plugins add a `Stage` instead of replacing it."""
+"""The step, and what runs it. Most plugins add a `Stage` instead of replacing the runner."""
 
 from __future__ import annotations
 
-import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -10,56 +9,20 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy as np
 import torch
+from torch import Tensor
 
-from vllm_cairn.device import Device
-from vllm_cairn.indexes import RowIndex
-from vllm_cairn.ledger import Ledger, Schedule
-from vllm_cairn.sampling import Sampler
+from vllm_cairn.outputs import Outcome, StepOutput
+from vllm_cairn.step import Batch, Kind, Row
 
 if TYPE_CHECKING:
-    from vllm_cairn.drafting import Drafter
+    from vllm.v1.outputs import KVConnectorOutput
+
+    from vllm_cairn.device import Device
+    from vllm_cairn.drafting import Drafter, Drafts
+    from vllm_cairn.ledger import Ledger, Schedule
     from vllm_cairn.passes import Pass
-
-
-class Model(ABC):
-    """A loaded model."""
-
-    module: torch.nn.Module
-
-    indexes: Sequence[RowIndex]
-    """The indexes of its caches, to be updated before each `forward`."""
-
-    inlet: torch.Tensor | None = None
-    """[max tokens, width], where `forward` reads what an earlier stage or a drafter gives it."""
-
-    has_head: bool = True
-    """False in a pipeline's earlier stages, which have no `logits`."""
-
-    token_shift: int = 0
-    """At each position it is given the token that many places on."""
-
-    row_length: int | None = None
-    """Set if every row that it runs has this many tokens."""
-
-    @abstractmethod
-    def forward(
-        self, tokens: torch.Tensor, positions: torch.Tensor, **others: torch.Tensor
-    ) -> torch.Tensor:
-        """Each token's final hidden state and then its taps, or its row of the next `inlet`.
-
-        The `others` are arguments for the module, from services.
-        """
-
-    @abstractmethod
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """From rows of what `forward` gave: fp32 [rows, vocabulary], for the caller to change."""
-
-    def features(self, hidden: torch.Tensor) -> torch.Tensor:
-        """The part of those rows that a drafter gets: their taps, or else all."""
-        return hidden
-
-    def hide_reserved(self, logits: torch.Tensor) -> None:  # noqa: B027
-        """Mask, in place, the tokens that this engine may never generate."""
+    from vllm_cairn.sampling import Sampler
+    from vllm_cairn.services import Service
 
 
 @attrs.frozen
@@ -70,71 +33,107 @@ class RunnerParts:
     ledger: Ledger
     target: Pass
     sampler: Sampler
+    services: Sequence[Service] = ()
     drafter: Drafter | None = None
     draft_passes: Sequence[Pass] = ()
 
 
-HostLogprobs = Sequence[np.ndarray]
-"""The tokens, values and ranks of a `Logprobs`."""
-
-
-class Fault(enum.Enum):
-    """Why a request ends in place of the tokens that a step drew for it."""
-
-    NOT_FINITE = (
-        "The model's logits for this request are not finite. If it is served in float16, try "
-        "--dtype bfloat16. Otherwise check its weights."
-    )
-    NO_TOKEN = (
-        "The request's constraints leave no token with a finite score. Relax its "
-        "allowed_token_ids, bad_words, min_tokens, penalties or structured output."
-    )
-
-
-@attrs.frozen
-class StepOutput:
-    """A step's results, on the host. A request that is still reading its prompt has no tokens."""
-
-    tokens: Mapping[str, list[int]]
-    logprobs: HostLogprobs | None
-    """A row for each token, in the order of `tokens`."""
-    prompt_logprobs: Mapping[str, HostLogprobs] = attrs.Factory(dict)
-    prompt_token_logprobs: Mapping[str, np.ndarray] = attrs.Factory(dict)
-    """The values for `SamplingParams.prompt_logprob_token_ids`."""
-    verified: Mapping[str, int] | None = None
-    """How many drafts each request ran, in an engine that has them."""
-    pooled: Mapping[str, np.ndarray] | None = None
-    """A pooling model's results, for the requests whose prompts are complete."""
-
-    faults: Mapping[str, Fault] = attrs.Factory(dict)
-
-
 class Runner(ABC):
-    """A step comes in two calls, so that vLLM can work out grammars during the forward pass."""
+    """A subclass says how to `sample`, and may change the other phases."""
 
-    @abstractmethod
-    def start(self, schedule: Schedule) -> None:
-        """Run the model for a `schedule` that has tokens, and that the ledger has admitted."""
+    def __init__(self, parts: RunnerParts) -> None:
+        self.parts = parts
+        self._started: tuple[Batch, Tensor] | None = None
 
-    @abstractmethod
+    # The step. It comes in two calls, so that vLLM can work out grammars during the forward pass.
+
+    def start(self, schedule: Schedule) -> KVConnectorOutput | None:
+        """Returns a service's report on transfers. If the step has tokens, `finish` follows."""
+        self.parts.ledger.admit(schedule)
+        for service in self.parts.services:
+            service.begin(schedule)
+        if schedule.counts:
+            batch = self.plan(schedule)
+            hidden = self.parts.target.run(batch)  # Lay out, and forward.
+            self._started = batch, hidden
+        reports = [service.end(schedule) for service in self.parts.services]
+        return next(filter(None, reports), None)
+
     def finish(self, grammars: Mapping[str, np.ndarray]) -> Callable[[], StepOutput]:
-        """Sample. The function returned waits for the device, perhaps after the next `start`.
+        """The function returned waits for the device."""
+        assert self._started is not None, "finish() follows a start() with tokens"
+        (batch, hidden), self._started = self._started, None
+        outcome = self.sample(batch, hidden, grammars)
+        drafts = self.draft(batch, hidden, outcome)
+        if outcome.requests:
+            self.commit(outcome, drafts)
+        return outcome.output
+
+    # Its phases.
+
+    def plan(self, schedule: Schedule) -> Batch:
+        rows = []
+        for request_id, count in schedule.counts.items():
+            request = self.parts.ledger[request_id]
+            count -= max(0, schedule.drafts.get(request_id, 0) - request.drafted)
+            kind = Kind.DECODE if count == 1 else Kind.VERIFY
+            if request.computed < request.arrival_length:
+                kind = Kind.PREFILL
+            rows.append(Row(kind, request, request.computed, count))
+        # Short rows first: a layer may run them together, and each long one by itself.
+        return Batch(tuple(sorted(rows, key=lambda row: (row.kind is Kind.PREFILL, row.count))))
+
+    @abstractmethod
+    def sample(self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]) -> Outcome:
+        """Every rank is asked. The next step may overwrite `hidden`.
 
         For some requests, `grammars` has a row of int32 words for each token to be drawn, with a
         bit set for each token allowed.
         """
 
-    @abstractmethod
+    def draft(self, batch: Batch, hidden: Tensor, outcome: Outcome) -> Drafts | None:
+        """Guess the next tokens. It precedes `commit`, so that one message can carry both."""
+        return None
+
+    def commit(self, outcome: Outcome, drafts: Drafts | None) -> None:
+        """Give the ledger of every rank a token for each of the outcome's requests."""
+        if (tokens := outcome.tokens) is None:
+            where = self.parts.device.torch_device
+            tokens = torch.empty(len(outcome.requests), dtype=torch.int64, device=where)
+        waits = [stage.share(tokens) for stage in self.parts.target.stages]
+        self.parts.ledger.commit(outcome.requests, tokens, waits)
+
+    # Steps of padding.
+
     def warm_up(self) -> None:
         """Prepare for serving, once the caches exist."""
+        for each in self.parts.target, *self.parts.draft_passes:
+            each.warm_up()
 
-    @abstractmethod
     def idle(self) -> None:
         """Run a step of padding, with all the exchanges of a real one."""
+        if self._started:  # An idle step may come before `finish`, and replay over its result.
+            self._started = self._started[0], self._started[1].clone()
+        self.parts.target.idle()
+
+    def rehearse_largest(self) -> None:
+        """Take as much memory as any step could, and change no request."""
+        hidden = self.parts.target.rehearse_largest()
+        for each in self.parts.draft_passes:
+            each.rehearse_largest()
+        if self.parts.target.model.has_head:
+            self.rehearse_sample(hidden)
 
     @abstractmethod
-    def rehearse_largest(self) -> None:
-        """Take as much memory as any step could, sampling included, and change no request."""
+    def rehearse_sample(self, hidden: Tensor) -> None:
+        """Take as much memory as `sample` could, on a rank with the model's head."""
+
+    # Queries.
+
+    @property
+    def in_step(self) -> bool:
+        """Whether a forward pass waits to be sampled from."""
+        return self._started is not None
 
     def tasks(self) -> Sequence[str]:
         """vLLM's names for what requests may ask of it."""

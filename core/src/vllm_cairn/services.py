@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from vllm_cairn.device import Device
     from vllm_cairn.ledger import Ledger, Schedule
     from vllm_cairn.loading import Tensors
-    from vllm_cairn.runner import Model, RunnerParts
+    from vllm_cairn.model import Model
+    from vllm_cairn.runner import RunnerParts
     from vllm_cairn.step import Batch
 
 __all__ = ["Service", "Worker"]

@@ -39,6 +39,17 @@ class Settings:
         return cast("torch.dtype", self.vllm_config.model_config.dtype)
 
     @property
+    def is_recurrent(self) -> bool:
+        """Whether any of the model's layers is."""
+        model = self.vllm_config.model_config
+        return bool(model.is_hybrid or model.is_attention_free)
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether an indexer selects what the model attends to."""
+        return hasattr(self.vllm_config.model_config.hf_text_config, "index_topk")
+
+    @property
     def max_length(self) -> int:
         """The most tokens in one request, prompt and output together."""
         return int(self.vllm_config.model_config.max_model_len)

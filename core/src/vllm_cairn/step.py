@@ -136,7 +136,7 @@ class Stage:
     """Wraps each step. A stage with a lower `order` is further out. Override what you need.
 
     Cairn's plugins have the orders 100 (splitting prompts), 200 (agreeing with other engines),
-    900 (the pipeline) and 1000 (graphs).
+    800 (sharding tokens), 900 (the pipeline) and 1000 (graphs).
     """
 
     order: int = 0

@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,25 +16,17 @@ from torch.nn import functional
 
 from vllm_cairn.checks import randomized
 from vllm_cairn_testkit import deepseek_v4, deepseek_v41
+from vllm_cairn_testkit._streams import StreamsReference
+from vllm_cairn_testkit._teaching import Lesson, Oracle, Order, train
 from vllm_cairn_testkit._v41_attention import Shared, linear
-from vllm_cairn_testkit.drafts import Lesson, train
-from vllm_cairn_testkit.reference import Reference
 
-Oracle = Callable[[list[int], list[int]], Tensor]
 _NOISE_TOKEN, _RANK, _TAPS = 250, 16, (1, 3, 4)
 
 
-def make(
-    folder: Path,
-    kind: str,
-    target: str,
-    reference: Reference,
-    lessons: Sequence[Lesson],
-    count: int,
-) -> Oracle:
-    model, short = reference.module, [lesson for lesson in lessons if len(lesson.tokens) < 100]
-    draft = _Predictor(model) if kind == "mtp" else _BlockPredictor(model, count)
-    draft.learn(short)
+def make(order: Order) -> Oracle:
+    model, folder, target = order.reference.module, order.folder, order.target
+    draft = _Predictor(model) if order.kind == "mtp" else _BlockPredictor(model, order.drafts)
+    draft.learn([lesson for lesson in order.lessons if len(lesson.tokens) < 100])
     tensors = dict(draft.body.tensors(folder)) | dict(draft.extras.state_dict(prefix="mtp.0."))
     shutil.copytree(target, folder, dirs_exist_ok=True)
     save_file(tensors | load_file(Path(target) / "model.safetensors"), folder / "model.safetensors")
@@ -64,17 +56,6 @@ class _V4Body(nn.Module):
 
     def embed(self, tokens: Sequence[int]) -> Any:
         return self._target[0].model.embed_tokens(torch.tensor(tokens)).detach()
-
-    def streams_after(self, tokens: Sequence[int]) -> list[Tensor]:
-        """The target's, after each of its layers."""
-        taken: list[Tensor] = []
-        layers = self._target[0].model.layers
-        hooks = [x.register_forward_hook(lambda _, __, y: taken.append(y[0])) for x in layers]
-        with torch.no_grad():
-            self._target[0](torch.tensor([tokens]), use_cache=False)
-        for hook in hooks:
-            hook.remove()
-        return taken
 
     def run(self, streams: Tensor, context: Tensor | None = None) -> Tensor:
         """With a `context`, the tokens are a block that follows it, and sees its window."""
@@ -117,19 +98,10 @@ class _V41Body(nn.Module):
         keys = vars(target.config) | {"num_hidden_layers": depth, "compress_ratios": [0] * depth}
         keys |= {f"{role}_layer_ids": [] for role in ("kv_source", "index_source", "engram")}
         keys |= {"n_routed_experts": 4, "num_experts_per_tok": 2}
-        self.model, self._target = randomized(deepseek_v41.DeepseekV41(keys, [])), [target]
+        self.model = randomized(deepseek_v41.DeepseekV41(keys, []))
 
     def embed(self, tokens: Sequence[int]) -> Any:
         return self.model.embed(torch.tensor(tokens))
-
-    def streams_after(self, tokens: Sequence[int]) -> list[Tensor]:
-        taken: list[Tensor] = []
-        layers = self._target[0].layers
-        hooks = [x.register_forward_hook(lambda _, __, y: taken.append(y[0])) for x in layers]
-        self._target[0](torch.tensor([tokens]))
-        for hook in hooks:
-            hook.remove()
-        return taken
 
     def block_logits(self, streams: Tensor, context: Tensor) -> Any:
         read = torch.eye(streams.shape[1])[0].expand(len(streams), -1)
@@ -148,6 +120,7 @@ class _Predictor:
         width, epsilon = target.config.hidden_size, target.config.rms_norm_eps
         parts: dict[str, nn.Module] = {f"{x}norm": nn.RMSNorm(width, epsilon) for x in "eh"}
         parts |= {f"{x}_proj": linear(width, width) for x in "eh"}
+        self._streams_after = StreamsReference(target).streams
         self.body: Any = _V4Body(target, 1)
         self.extras, self.keys = randomized(nn.ModuleDict(parts)), {"num_nextn_predict_layers": 1}
 
@@ -158,7 +131,7 @@ class _Predictor:
         return self.body.run(mixed)
 
     def learn(self, lessons: Sequence[Lesson]) -> None:
-        states = [self.body.streams_after(lesson.tokens)[-1] for lesson in lessons]
+        states = [self._streams_after(lesson.tokens)[-1] for lesson in lessons]
 
         def loss_of(lesson: Lesson, streams: Tensor) -> Tensor:
             first = lesson.prompt_length - 1
@@ -169,7 +142,7 @@ class _Predictor:
         train(both, lambda: torch.stack(list(map(loss_of, lessons[:3], states))).mean())
 
     def logits(self, text: list[int], drafts: list[int]) -> Any:
-        streams = self.body.streams_after(text[:-1])[-1]
+        streams = self._streams_after(text[:-1])[-1]
         for count in range(len(drafts)):
             streams = torch.cat([streams, self._predict(text[1:] + drafts[:count], streams)[-1:]])
         return self.body.logits(streams[-len(drafts) :])
@@ -190,6 +163,7 @@ class _BlockPredictor:
             "markov_head": nn.ModuleDict(dict(zip(names, self._heads, strict=True))),
             "confidence_head": nn.ModuleDict({"proj": linear(width + _RANK, 1)}),
         }
+        self._streams_after = StreamsReference(target).streams
         self.body: Any = (_V41Body if is_v41 else _V4Body)(target, 2)
         self.extras = randomized(nn.ModuleDict(parts))
         self.keys: dict[str, Any] = {
@@ -211,7 +185,7 @@ class _BlockPredictor:
             train(self.extras, lambda: functional.cross_entropy(self._markov(before), after))
 
     def logits(self, text: list[int], drafts: list[int]) -> Any:
-        streams, parts = self.body.streams_after(text[:-1]), self.extras
+        streams, parts = self._streams_after(text[:-1]), self.extras
         taps = torch.cat([streams[tap - 1].mean(1) for tap in _TAPS], dim=1)
         block = self.body.embed([text[-1]] + [_NOISE_TOKEN] * (self._shape[0] - 1))
         context = parts.main_norm(parts.main_proj(taps))

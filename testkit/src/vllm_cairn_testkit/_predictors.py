@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +12,18 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from vllm_cairn.checks import random_model, randomized
-from vllm_cairn_testkit.checkpoints import SIZES
-from vllm_cairn_testkit.drafts import Lesson, train
+from vllm_cairn_testkit._teaching import Lesson, Oracle, Order, train
 from vllm_cairn_testkit.reference import Reference
 
-Oracle = Callable[[list[int], list[int]], Tensor]
 
-
-def make(
-    folder: Path, kind: str, target: str, reference: Reference, lessons: Sequence[Lesson], _: int
-) -> Oracle:
+def make(order: Order) -> Oracle:
+    folder, kind, reference, lessons = order.folder, order.kind, order.reference, order.lessons
     if kind == "draft_model":
-        return _language_model(folder, lessons)
-    config = AutoConfig.from_pretrained(target)
+        return _language_model(order)
     if kind == "eagle":
-        config = AutoConfig.for_model("llama", **SIZES)
+        config = AutoConfig.for_model("llama", **order.sizes)
+    else:
+        config = AutoConfig.from_pretrained(order.target)
     predictor = _Predictor(config, reference, normed=kind == "mtp")
     states = [reference.taps(lesson.tokens, False)[-1] for lesson in lessons]
 
@@ -39,7 +35,7 @@ def make(
 
     train(predictor, lambda: torch.stack(list(map(loss_of, lessons, states))).mean())
     predictor.body.save_pretrained(folder)
-    (_save_eagle if kind == "eagle" else _save_mtp)(folder, predictor, Path(target))
+    (_save_eagle if kind == "eagle" else _save_mtp)(folder, predictor, Path(order.target))
 
     def logits(text: list[int], drafts: list[int]) -> Tensor:
         state = reference.taps(text[:-1], False)[-1]
@@ -73,7 +69,7 @@ class _Predictor(nn.Module):
             decoder.norm = decoder.layers[0].input_layernorm = nn.Identity()
         self.fc = nn.Linear(2 * width, width, bias=False)
         randomized(self)
-        embedding, _, head = reference.tables()
+        embedding, head = reference.tables()
         for table, values in (decoder.embed_tokens, embedding), (self.body.lm_head, head):
             table.weight = nn.Parameter(values.detach().clone(), requires_grad=False)
 
@@ -112,9 +108,9 @@ def _save_mtp(folder: Path, predictor: Any, target: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config | {key: 1}))
 
 
-def _language_model(folder: Path, lessons: Sequence[Lesson]) -> Oracle:
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_key_value_heads": 4, "head_dim": 64}
-    model = random_model("qwen3", **(SIZES | sizes))
+def _language_model(order: Order) -> Oracle:
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "head_dim": 64}
+    model = random_model("qwen3", **(order.sizes | sizes))
 
     def loss_of(lesson: Lesson) -> Tensor:
         tokens, first = torch.tensor(lesson.tokens), lesson.prompt_length
@@ -122,6 +118,6 @@ def _language_model(folder: Path, lessons: Sequence[Lesson]) -> Oracle:
             model(tokens[None]).logits[0, first - 1 : -1], tokens[first:]
         )
 
-    train(model, lambda: torch.stack(list(map(loss_of, lessons))).mean())
-    model.save_pretrained(folder)
+    train(model, lambda: torch.stack(list(map(loss_of, order.lessons))).mean())
+    model.save_pretrained(order.folder)
     return lambda text, drafts: Reference(model).logits(text + drafts[:-1])[-len(drafts) :]

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,9 +19,8 @@ from transformers import AutoConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
 from vllm_cairn.checks import randomized
-from vllm_cairn_testkit.checkpoints import SIZES, VOCABULARY
-from vllm_cairn_testkit.drafts import Lesson, train
-from vllm_cairn_testkit.reference import Reference
+from vllm_cairn_testkit._teaching import Oracle, Order, train
+from vllm_cairn_testkit.checkpoints import SIZES
 
 _MODELS: dict[str, Any] = {
     "eagle3": Eagle3DraftModel,
@@ -42,20 +41,14 @@ _LATENT = {
 }
 
 
-def make(
-    folder: Path,
-    kind: str,
-    target: str,
-    reference: Reference,
-    lessons: Sequence[Lesson],
-    drafts: int,
-) -> Callable[[list[int], list[int]], Tensor]:
+def make(order: Order) -> Oracle:
+    kind, reference, lessons, drafts = order.kind, order.reference, order.lessons, order.drafts
     depth = len(reference.taps([0], False)) - 2
     layers = sorted({1, depth // 2, depth - 1, depth}) if kind != "eagle3" else [0, 1, depth]
     # In speculators' own format, the draft knows only the tokens that it is taught, and the even.
     taught = {token for each in lessons for token in each.tokens[each.prompt_length :]}
-    known = [t for t in range(VOCABULARY) if t in taught or t % 2 == 0 or "_" in kind]
-    model = _build(kind, reference, layers, torch.tensor(known), drafts)
+    known = [t for t in range(reference.vocabulary) if t in taught or t % 2 == 0 or "_" in kind]
+    model = _build(order, layers, torch.tensor(known))
     materialized = kind not in ("eagle3", "dspark_mla")
 
     def inputs(texts: Sequence[list[int]], anchors: Sequence[range]) -> dict[str, Any]:
@@ -64,13 +57,12 @@ def make(
         for number, (text, own) in enumerate(zip(texts, anchors, strict=True)):
             tokens = torch.tensor(text + [0] * (drafts + 2))
             taps, places = reference.taps(tokens.tolist(), materialized), torch.arange(len(tokens))
-            last = reference.taps(tokens.tolist(), True)[-2]
             chosen = (places >= own.start) & (places < own.stop)
             row = [
                 torch.cat([taps[n] for n in layers], 1),
                 tokens,
                 chosen,
-                last,
+                taps[-1],
                 places * 0 + number,
             ]
             if kind == "eagle3":  # Each state stands beside the token after it.
@@ -88,9 +80,9 @@ def make(
     answers = [range(each.prompt_length, len(each.tokens)) for each in lessons]
     batch = inputs([each.tokens for each in lessons], answers)
     train(model, lambda: model(**batch)[1])
-    model.save_pretrained(folder)
+    model.save_pretrained(order.folder)
     if "_" in kind:
-        _convert(folder, kind, model, layers)
+        _convert(order.folder, kind, model, layers)
 
     def logits(text: list[int], guessed: list[int]) -> Tensor:
         module, anchor = sys.modules[_MODELS[kind.partition("_")[0]].__module__], len(text) - 1
@@ -98,15 +90,16 @@ def make(
             model(**inputs([text + guessed], [range(anchor, anchor + 1)]))
         rows = [call.args[0][0] for call in seen.call_args_list]
         own = torch.stack([each[anchor - 1] for each in rows]) if kind == "eagle3" else rows[0]
-        spread = torch.full((drafts, VOCABULARY), -torch.inf)
+        spread = torch.full((drafts, reference.vocabulary), -torch.inf)
         return spread.index_copy(1, torch.tensor(known), own[-drafts:])
 
     return logits
 
 
-def _build(kind: str, reference: Reference, layers: list[int], known: Tensor, drafts: int) -> Any:
+def _build(order: Order, layers: list[int], known: Tensor) -> Any:
+    kind, drafts, vocabulary = order.kind, order.drafts, order.reference.vocabulary
     method = kind.partition("_")[0]
-    sizes: dict[str, Any] = SIZES | {
+    sizes: dict[str, Any] = order.sizes | {
         "head_dim": 64,
         "num_hidden_layers": 1 if method == "eagle3" else 2,
     }
@@ -138,11 +131,12 @@ def _build(kind: str, reference: Reference, layers: list[int], known: Tensor, dr
             each.self_attn = _LatentAttention()
     randomized(model)
 
-    embedding, norm, head = reference.tables()
-    tensors = {"embed_tokens.weight": embedding, "verifier_norm.weight": norm}
+    embedding, head = order.reference.tables()
+    # It is given the target's states after their norm, so its own changes no best token.
+    tensors = {"embed_tokens.weight": embedding, "verifier_norm.weight": torch.ones(head.shape[1])}
     tensors |= dict.fromkeys(("lm_head.weight", "verifier_lm_head.weight"), head[known])
-    if len(known) < VOCABULARY:
-        tensors["t2d"] = torch.isin(torch.arange(VOCABULARY), known)
+    if len(known) < vocabulary:
+        tensors["t2d"] = torch.isin(torch.arange(vocabulary), known)
         tensors["d2t"] = known - torch.arange(len(known))
     model.load_state_dict(tensors, strict=False)
     return model

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import LLM
 
+from vllm_cairn_testkit._streams import StreamsReference
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.deepseek_v4 import tiny_v4
 from vllm_cairn_testkit.deepseek_v41 import tiny_v41
@@ -86,7 +87,9 @@ ARCHITECTURES = (*_CONFIGS, *_AS_PUBLISHED)
 def tiny_architecture(folder: Path, model_type: str, **config: Any) -> tuple[str, Reference]:
     """Save one of `ARCHITECTURES`, with changes to its `config`. Returns its path and oracle."""
     if model_type in _AS_PUBLISHED:
-        return str(folder), Reference(_AS_PUBLISHED[model_type](folder, **config))
+        model = _AS_PUBLISHED[model_type](folder, **config)
+        oracle = StreamsReference if hasattr(model.config, "hc_mult") else Reference
+        return str(folder), oracle(model)
     path = tiny_checkpoint(folder, model_type, **(_CONFIGS[model_type] | config))
     return path, Reference(path)
 
@@ -109,7 +112,7 @@ def _check(
     reference: Reference,
     arguments: dict[str, Any],
 ) -> dict[str, Any]:
-    if hasattr(reference.module.config, "hc_mult"):  # Each of V4's windows takes blocks too.
+    if isinstance(reference, StreamsReference):  # Each of V4's windows takes blocks too.
         arguments = {"num_gpu_blocks_override": 36} | arguments
     # vLLM would take K3's own tokenizer class, whatever the checkpoint has.
     with engine(path, **(CRAMPED | {"tokenizer_mode": "hf"} | arguments)) as llm:

@@ -1,6 +1,6 @@
 """Tiny drafts, trained for a moment on a `transcript`'s prompts so that some tokens stand."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,9 @@ import attrs
 import torch
 from torch import Tensor
 
+from vllm_cairn_testkit._streams import StreamsReference
+from vllm_cairn_testkit._teaching import Lesson, Oracle, Order
+from vllm_cairn_testkit.checkpoints import SIZES
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.transcripts import (
     LONG_PROMPT,
@@ -17,16 +20,6 @@ from vllm_cairn_testkit.transcripts import (
     check_drafts,
     plain_transcript,
 )
-
-_STEPS = 40
-
-
-@attrs.frozen
-class Lesson:
-    """A greedy answer of the target."""
-
-    tokens: list[int]
-    prompt_length: int
 
 
 @attrs.frozen
@@ -37,39 +30,34 @@ class TinyDraft:
     spec: dict[str, Any]
     """Its `speculative_config`."""
 
-    logits: Callable[[list[int], list[int]], Tensor]
+    logits: Oracle
     """The oracle: given a text and its drafts, the logits from which each of them was chosen."""
 
 
 def tiny_draft(
-    folder: Path, kind: str, target: str, reference: Reference, drafts: int = 3
+    folder: Path, kind: str, target: str, reference: Reference, drafts: int = 3, **config: Any
 ) -> TinyDraft:
-    """`kind` is a speculative method, or "dspark_deepspec", "dspark_mla" or "dflash_zlab"."""
+    """`kind` is a speculative method, or "dspark_deepspec", "dspark_mla" or "dflash_zlab".
+
+    `config` changes the sizes of a draft that is not part of the target's checkpoint.
+    """
     from vllm_cairn_testkit import _deepseek_drafts, _predictors, _speculators
 
     lessons = [Lesson(list(prompt), len(prompt)) for prompt in (*SHORT_PROMPTS, LONG_PROMPT[:299])]
     for lesson, count in zip(lessons, (5, 8, 11, 14, 17, 8), strict=True):
         for _ in range(count):
             lesson.tokens.append(int(reference.logits(lesson.tokens)[-1].argmax()))
-    make: Callable[..., Any]
     make = _predictors.make if kind in ("eagle", "mtp", "draft_model") else _speculators.make
-    if built_in := hasattr(reference.module.config, "hc_mult"):
+    if built_in := isinstance(reference, StreamsReference) and kind in ("mtp", "dspark"):
         make = _deepseek_drafts.make
     torch.manual_seed(0)
-    logits = make(folder, kind, target, reference, lessons, drafts)
+    sizes = SIZES | {"vocab_size": reference.vocabulary} | config
+    logits = make(Order(folder, kind, target, reference, lessons, drafts, sizes))
     method = kind if kind == "draft_model" else kind.partition("_")[0]
     spec = {"method": method, "num_speculative_tokens": drafts}
     if kind == "mtp" or built_in:
         return TinyDraft(str(folder), spec, logits)
     return TinyDraft(target, spec | {"model": str(folder)}, logits)
-
-
-def train(model: torch.nn.Module, loss: Callable[[], Tensor]) -> None:
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=5e-3)
-    for _ in range(_STEPS):
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
 
 
 @contextmanager

@@ -54,9 +54,9 @@ def tiny_windowed(tmp_path_factory: pytest.TempPathFactory) -> str:
 def install_plugin(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[Callable[..., None]]:
-    """install_plugin(name, source, requires=(), version="1.0", package=None), for one test.
+    """install_plugin(name, source, requires=(), version="1.0", package=None, keywords="").
 
-    The package is `vllm-cairn-{name}` unless given. Child processes see it too.
+    The package is `vllm-cairn-{name}` unless given. It lasts one test, and child processes see it.
     """
     modules = []
 
@@ -66,6 +66,7 @@ def install_plugin(
         requires: Sequence[str] = (),
         version: str = "1.0",
         package: str | None = None,
+        keywords: str = "",
     ) -> None:
         package = package or f"vllm-cairn-{name}"
         module = f"plugin_{uuid.uuid4().hex}"
@@ -77,6 +78,7 @@ def install_plugin(
         metadata = site / f"{package.replace('-', '_')}-{version}.dist-info"
         metadata.mkdir()
         fields = ["Metadata-Version: 2.1", f"Name: {package}", f"Version: {version}"]
+        fields += [f"Keywords: {keywords}"]
         fields += [f"Requires-Dist: {requirement}" for requirement in requires]
         (metadata / "METADATA").write_text("\n".join(fields) + "\n")
         (metadata / "entry_points.txt").write_text(f"[vllm_cairn]\n{name} = {module}\n")

@@ -46,10 +46,9 @@ class Reference:
             self.module(torch.tensor([tokens]), use_cache=False)
         return [(each[0] if isinstance(each, tuple) else each)[0] for each in taken]
 
-    def tables(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The embedding, the final norm's weight, and the head."""
-        model = self.module
-        return model.model.embed_tokens.weight, model.model.norm.weight, model.lm_head.weight
+    def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The embedding and the head."""
+        return self.module.model.embed_tokens.weight, self.module.lm_head.weight
 
     def logprobs(self, tokens: Sequence[int]) -> torch.Tensor:
         return self.logits(tokens).log_softmax(dim=-1)

@@ -13,7 +13,8 @@ from vllm_cairn.drafting import Drafter
 from vllm_cairn.kernels import Kernel, install_kernels
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.loading import ModelEdit, WeightLoader
-from vllm_cairn.runner import Model, Runner, RunnerParts
+from vllm_cairn.model import Model
+from vllm_cairn.runner import Runner, RunnerParts
 from vllm_cairn.sampling import Sampler
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.settings import Settings
@@ -93,13 +94,15 @@ def services(worker: Worker) -> tuple[list[Service], dict[str, Callable[..., Any
 
 
 def summary(made: Runner, parts: RunnerParts) -> str:
-    """The start-up line."""
+    """What is logged at start-up."""
     plugins = ", ".join(f"{p.name} {p.version}" for p in composition.current().plugins)
     stages = ", ".join(type(stage).__name__ for stage in parts.target.stages) or "none"
     drafter = f"; drafter: {type(parts.drafter).__name__}" if parts.drafter else ""
+    stranded = composition.current().stranded.items()
+    off = "".join(f"\nThe plugin {p.name} is off: {absence}" for p, absence in stranded)
     return (
         f"Cairn {importlib_metadata.version('vllm-cairn')} "
         f"on {config.device_offer().name} ({parts.device.describe()}); plugins: {plugins}; "
         f"runner: {type(made).__name__}; sampler: {type(parts.sampler).__name__}; stages: {stages}"
-        f"{drafter}"
+        f"{drafter}{off}"
     )

@@ -163,7 +163,7 @@ class Caches:
         self._by_scheduler_block, self.pages = old._by_scheduler_block, old.pages
 
     def zero(self, blocks: Sequence[int]) -> None:
-        """vLLM asks for this in hybrid models: another group's bytes could read as NaN."""
+        """Another group's bytes, or those of a request that failed, could read as NaN."""
         for block in blocks:
             for plane in self._by_scheduler_block:
                 plane[block].zero_()

@@ -18,7 +18,7 @@ from vllm.v1.outputs import (
 )
 
 from vllm_cairn.ledger import Arrival, Attachments, MediaOrders, Progress, Schedule, TransferOrders
-from vllm_cairn.runner import Fault, StepOutput
+from vllm_cairn.outputs import Fault, StepOutput
 
 _NO_SAMPLING = SamplingParams()
 

@@ -29,7 +29,7 @@ from vllm_cairn.device import Device
 from vllm_cairn.drafting import Taps
 from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import ModelEdit, Tensors, WeightLoader
-from vllm_cairn.runner import Model
+from vllm_cairn.model import Model
 from vllm_cairn.settings import Settings
 from vllm_cairn.states import RecurrentLayer
 

@@ -29,6 +29,9 @@ class CairnPlatform(Platform):
     _vocabulary = 0
 
     def __init__(self) -> None:
+        # Both hide every GPU, but an empty list makes vLLM take Triton for usable.
+        if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         try:
             device = config.device_class()
         except StartupError:

@@ -54,11 +54,7 @@ class CustomProcessors(LogitsFilter):
         self._note_lengths(list(latest))
         if arrivals := [request for request in latest if request not in self._wanted]:
             for request in arrivals:
-                self._wanted[request] = [
-                    each
-                    for each in self.processors
-                    if each.add_request(request.row, request.params)
-                ]
+                self._wanted[request] = self._takers_of(request)
             for each in self.processors:
                 each.apply_staged_writes()
         if active := [p for p in self.processors if any(p in self._wanted[r] for r in latest)]:
@@ -66,6 +62,13 @@ class CustomProcessors(LogitsFilter):
             for each in active:
                 if (changed := each.apply(logits, context)) is not logits:
                     logits.copy_(changed)
+
+    def _takers_of(self, request: Request) -> list[Any]:
+        try:
+            return [p for p in self.processors if p.add_request(request.row, request.params)]
+        except Exception as error:  # Its `validate_params` let through what it cannot take.
+            self._ledger.fail(request, f"A logits processor refused the request: {error!r}")
+            return []
 
     def _note_lengths(self, requests: Sequence[Request]) -> None:
         state = self._state

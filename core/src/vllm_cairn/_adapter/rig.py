@@ -28,9 +28,6 @@ _log = logging.getLogger("vllm.cairn")
 class Rig(Worker):
     has_caches = False
 
-    in_step = False
-    """Whether a forward pass waits to be sampled from."""
-
     def __init__(self, device: Device) -> None:
         self.device, self.ledger = device, Ledger(device)
         self._sampler = assembly.sampler(device, self.ledger)
@@ -77,7 +74,7 @@ class Rig(Worker):
         del held
 
     def rebuild(self, weights: Tensors | None) -> None:
-        if self.in_step:
+        if self.runner.in_step:
             raise ValueError("A step is under way. Pause generation first.")
         self.device.synchronize()
         loaded = self._load_on_every_rank(weights)
@@ -121,7 +118,7 @@ class Rig(Worker):
         model = VllmModel(device, module, drafter_class.taps(settings) if drafter_class else Taps())
         stages = assembly.stages(device, settings, model)
         target = Pass(device, ledger, model, stages, self.services)
-        parts, draft_layers = RunnerParts(device, ledger, target, self._sampler), {}
+        parts, draft_layers = RunnerParts(device, ledger, target, self._sampler, self.services), {}
         if drafter_class and model.has_head:
             workshop = DraftWorkshop(device, ledger, self._sampler, module)
             parts = attrs.evolve(

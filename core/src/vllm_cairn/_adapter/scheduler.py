@@ -10,7 +10,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import DraftTokenIds
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 _log = logging.getLogger("vllm.cairn")
 
@@ -21,12 +21,25 @@ def ends_requests(config: VllmConfig) -> bool:
 
 
 class CairnScheduler(Scheduler):
-    """Ends the requests that a worker failed. vLLM's own can only lose the whole engine."""
+    """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
+
+    It also keeps salts apart beyond the prefix cache.
+    """
+
+    _soiled: tuple[int, ...] = ()
+
+    def add_request(self, request: Request) -> None:
+        for item in request.mm_features if request.cache_salt else ():
+            item.identifier += f":{request.cache_salt}"  # Encoded media are kept by this name.
+        super().add_request(request)
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:
         output: Any = super().schedule(*arguments, **options)
         for new in output.scheduled_new_reqs:  # The worker is not told otherwise.
             new.cache_salt = self.requests[new.req_id].cache_salt
+        if self._soiled:
+            output.new_block_ids_to_zero = [*(output.new_block_ids_to_zero or ()), *self._soiled]
+            self._soiled = ()
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
@@ -34,8 +47,7 @@ class CairnScheduler(Scheduler):
         for name, reason in getattr(model_runner_output, "failures", {}).items():
             if (request := self.requests.get(name)) is None or request.is_finished():
                 continue
-            groups = self.kv_cache_manager.get_block_ids(name)
-            self.kv_cache_manager.evict_blocks({block for group in groups for block in group})
+            self._disown_blocks(name)
             self.finish_requests(name, RequestStatus.FINISHED_ERROR)
             corrupt = name in (model_runner_output.num_nans_in_logits or ())
             error = RequestError("non_finite_logits" if corrupt else "validation_error", reason)
@@ -50,6 +62,12 @@ class CairnScheduler(Scheduler):
         for client, ending in endings:
             outputs.setdefault(client, EngineCoreOutputs()).outputs.append(ending)
         return outputs
+
+    def _disown_blocks(self, name: str) -> None:
+        """They may hold NaN, which a kernel that masks a block's tail by adding would let out."""
+        blocks = [each for group in self.kv_cache_manager.get_blocks(name).blocks for each in group]
+        self.kv_cache_manager.evict_blocks({block.block_id for block in blocks})
+        self._soiled += tuple(b.block_id for b in blocks if b.ref_cnt == 1 and not b.is_null)
 
 
 class AsyncCairnScheduler(CairnScheduler, AsyncScheduler):

@@ -77,7 +77,13 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def init_device(self) -> None:
-        self._device = config.device_class()(config.settings_of(self.vllm_config), self._place())
+        kind = config.device_class()
+        if kind.torch_type != current_platform.device_type:
+            raise StartupError(
+                f"vLLM chose its platform before '{config.device_offer().name}' could be loaded.",
+                "Set CAIRN_DEVICE before vLLM is imported.",
+            )
+        self._device = kind(config.settings_of(self.vllm_config), self._place())
         self.device = self._device.torch_device
         self._profiler = Profiler(self._device, self.rank)
         join_groups(self.parallel_config, self.rank, self.local_rank, self.distributed_init_method)
@@ -166,14 +172,7 @@ class CairnWorker(WorkerBase):
             rig.caches.copy(copy.src_block_id, copy.dst_block_id)
         with self._stepping():
             schedule = self._schedule = messages.read_schedule(scheduler_output)
-            rig.ledger.admit(schedule)
-            for service in rig.services:
-                service.begin(schedule)
-            if schedule.counts:
-                rig.in_step = True
-                rig.runner.start(schedule)
-            reports = [service.end(schedule) for service in rig.services]
-            self._transfers = next(filter(None, reports), None)
+            self._transfers = rig.runner.start(schedule)
         if not schedule.counts:
             return messages.without_tokens(self._transfers)
         # vLLM does not ask a pooling model a second time.
@@ -185,7 +184,7 @@ class CairnWorker(WorkerBase):
         with self._stepping():
             most = self._device.settings.max_drafts
             wait = rig.runner.finish(messages.read_grammars(grammar_output, self._schedule, most))
-            rig.in_step, failures = False, rig.ledger.take_failures()
+            failures = rig.ledger.take_failures()
             return messages.PendingOutput(wait, failures, self._transfers, self._ends_requests)
 
     @torch.inference_mode()

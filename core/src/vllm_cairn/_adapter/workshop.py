@@ -15,8 +15,8 @@ from vllm_cairn.device import Device
 from vllm_cairn.drafting import Borrowing, Workshop
 from vllm_cairn.errors import StartupError
 from vllm_cairn.ledger import Ledger
+from vllm_cairn.model import Model
 from vllm_cairn.passes import Pass
-from vllm_cairn.runner import Model
 from vllm_cairn.sampling import Sampler
 from vllm_cairn.settings import Settings
 from vllm_cairn.states import RecurrentLayer

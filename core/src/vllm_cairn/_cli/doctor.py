@@ -74,6 +74,8 @@ def _plugins() -> Iterator[Finding]:
         composed = composition.current()
         names = ", ".join(f"{plugin.name} {plugin.version}" for plugin in composed.plugins)
         yield Finding("plugins", names or "none")
+        for plugin, absence in composed.stranded.items():
+            yield Finding(plugin.name, f"is off: {absence.cause}", absence.remedy)
         for _, findings in composed.call("cairn_findings"):
             yield from findings
         chosen = composed.device(os.environ.get("CAIRN_DEVICE", "")).name

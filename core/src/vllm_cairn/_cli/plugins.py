@@ -28,9 +28,11 @@ def list_plugins(as_json: bool) -> None:
         print(json.dumps({"core": core, "plugins": plugins}, indent=2))
         return
 
-    off = f"(off: CAIRN_PLUGINS={os.environ.get('CAIRN_PLUGINS')})"
+    causes = {plugin.name: absence.cause for plugin, absence in composed.stranded.items()}
+    selection = f"CAIRN_PLUGINS={os.environ.get('CAIRN_PLUGINS')}"
     table = [("PLUGIN", "PACKAGE", "VERSION", "HOOKS"), ("(core)", discovery.CORE, core, "")]
     for plugin in installed:
+        off = f"(off: {causes.get(plugin.name, selection)})"
         names = [hook.removeprefix("cairn_") for hook in hooks.get(plugin.name, [off])]
         table.append((plugin.name, plugin.package, plugin.version, ", ".join(names)))
     print_table(table)

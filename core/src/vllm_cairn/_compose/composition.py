@@ -3,14 +3,14 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import pluggy
 
 from vllm_cairn import hookspecs
 from vllm_cairn._compose import discovery
-from vllm_cairn._compose.discovery import CORE, Plugin
+from vllm_cairn._compose.discovery import CORE, Plugin, Selection
 from vllm_cairn._compose.spelling import suggest
 from vllm_cairn.errors import StartupError
 from vllm_cairn.hookspecs import DeviceOffer
@@ -21,8 +21,9 @@ _HOOKS = [name for name in vars(hookspecs) if name.startswith("cairn_")]
 class Composition:
     """Calls hooks. No result depends on the order in which plugins were installed."""
 
-    def __init__(self, plugins: Sequence[Plugin], defaults: object) -> None:
-        self.plugins = tuple(plugins)
+    def __init__(self, selection: Selection, defaults: object) -> None:
+        plugins = self.plugins = selection.plugins
+        self.stranded = selection.stranded
         self._manager = pluggy.PluginManager("cairn")
         self._manager.add_hookspecs(hookspecs)
         self._manager.register(defaults, CORE)
@@ -130,6 +131,9 @@ def _offers_by_name(offers: Iterable[DeviceOffer]) -> dict[str, DeviceOffer]:
 
 def how_to_get(package: str) -> str:
     """The remedy for a plugin that is needed but not in use."""
+    for plugin, absence in current().stranded.items():
+        if plugin.package == package:
+            return f"{package} is installed but cannot be used, because {absence.cause}"
     for plugin in discovery.installed().values():
         if plugin.package == package:
             return f"{package} is installed but switched off: let CAIRN_PLUGINS use {plugin.name}."

@@ -1,6 +1,6 @@
 """Which plugins are installed, and which of them `CAIRN_PLUGINS` selects."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 import importlib_metadata
@@ -12,9 +12,10 @@ from vllm_cairn.errors import StartupError
 
 GROUP = "vllm_cairn"
 CORE = "vllm-cairn"
+ON_DEMAND = "cairn-on-demand"
 
 
-@attrs.frozen
+@attrs.frozen(eq=False)
 class Plugin:
     """An installed plugin, as its metadata describes it."""
 
@@ -23,6 +24,19 @@ class Plugin:
     version: str
     requirements: tuple[Requirement, ...]
     entry_point: importlib_metadata.EntryPoint
+    on_demand: bool
+    """Whether it does nothing until it is asked for, so that serving without it is safe."""
+
+
+@attrs.frozen
+class Selection:
+    plugins: tuple[Plugin, ...]
+    stranded: Mapping[Plugin, StartupError]
+    """Those `on_demand` that lack a requirement, with the error for whoever asks for them."""
+
+
+class _AbsentError(StartupError):
+    """A requirement is not installed, or is left out."""
 
 
 def installed() -> dict[str, Plugin]:
@@ -38,6 +52,7 @@ def installed() -> dict[str, Plugin]:
             distribution.version,
             tuple(r for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})),
             entry_point,
+            ON_DEMAND in distribution.metadata.json.get("keywords", ()),
         )
         if other := plugins.get(plugin.name):
             first, second = sorted((other.package, plugin.package))
@@ -49,7 +64,7 @@ def installed() -> dict[str, Plugin]:
     return dict(sorted(plugins.items()))
 
 
-def select(plugins: Mapping[str, Plugin], selection: str) -> list[Plugin]:
+def select(plugins: Mapping[str, Plugin], selection: str) -> Selection:
     """The plugins that a value of `CAIRN_PLUGINS` turns on, with their requirements checked."""
     words = [word.strip() for word in selection.split(",") if word.strip()]
     wanted = [word for word in words if not word.startswith("-")]
@@ -66,19 +81,33 @@ def select(plugins: Mapping[str, Plugin], selection: str) -> list[Plugin]:
             )
 
     chosen: set[str] = set()
-    pending = wanted or [name for name in plugins if name not in unwanted]
+    stranded: dict[Plugin, StartupError] = {}
+    for name in wanted or [name for name in plugins if name not in unwanted]:
+        try:
+            chosen |= _with_requirements(name, plugins, unwanted)
+        except _AbsentError as absence:
+            if wanted or not plugins[name].on_demand:
+                raise
+            stranded[plugins[name]] = absence
+    return Selection(tuple(plugins[name] for name in sorted(chosen)), stranded)
+
+
+def _with_requirements(
+    name: str, plugins: Mapping[str, Plugin], unwanted: Collection[str]
+) -> set[str]:
+    found, pending = set(), [name]
     while pending:
         plugin = plugins[pending.pop()]
-        chosen.add(plugin.name)
+        found.add(plugin.name)
         for needed in _needed_by(plugin, plugins.values()):
             if needed.name in unwanted:
-                raise StartupError(
+                raise _AbsentError(
                     f"{plugin.package} requires {needed.package}, which CAIRN_PLUGINS leaves out.",
                     f"Remove -{needed.name} from it, or add -{plugin.name}.",
                 )
-            if needed.name not in chosen:
+            if needed.name not in found:
                 pending.append(needed.name)
-    return [plugin for name, plugin in plugins.items() if name in chosen]
+    return found
 
 
 def _needed_by(plugin: Plugin, plugins: Iterable[Plugin]) -> list[Plugin]:
@@ -93,7 +122,7 @@ def _needed_by(plugin: Plugin, plugins: Iterable[Plugin]) -> list[Plugin]:
         try:
             version = importlib_metadata.version(package)
         except importlib_metadata.PackageNotFoundError:
-            raise StartupError(
+            raise _AbsentError(
                 f"{plugin.package} requires {package}, which is not installed.",
                 f"Install {package}, or set CAIRN_PLUGINS=-{plugin.name}.",
             ) from None

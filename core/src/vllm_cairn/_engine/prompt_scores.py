@@ -10,7 +10,8 @@ import torch
 from vllm_cairn._engine import logprobs
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Request
-from vllm_cairn.runner import HostLogprobs, Model
+from vllm_cairn.model import Model
+from vllm_cairn.outputs import HostLogprobs
 from vllm_cairn.step import Batch, Kind
 
 # A whole chunk's logits could take gigabytes.

@@ -1,9 +1,11 @@
 """DeepSeek V3.2 against transformers, on prompts far longer than its top-k."""
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from vllm_cairn_testkit.architectures import check_architecture, tiny_architecture
 from vllm_cairn_testkit.engines import portable_operations, refusal
+from vllm_cairn_testkit.reference import Reference
 from vllm_cairn_testkit.scenarios import random_prompt
 
 
@@ -19,8 +21,9 @@ def test_it_matches_transformers(v32):
     assert counters["graph_replays"] > 50
 
 
-def test_the_selection_changes_the_answer(v32, tmp_path):
-    _, dense = tiny_architecture(tmp_path, "deepseek_v32", index_topk=100)
+def test_the_selection_changes_the_answer(v32):
+    options = {"index_topk": 100, "attn_implementation": "eager"}
+    dense = Reference(AutoModelForCausalLM.from_pretrained(v32[0], **options))
     prompt = random_prompt(40, 256, seed=0)
     gaps = (v32[1].logprobs(prompt) - dense.logprobs(prompt)).abs().amax(1)
     assert gaps[:11].max() < 1e-4

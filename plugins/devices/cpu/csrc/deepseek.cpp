@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "entries.h"
+#include "gating.h"
 
 namespace cairn {
 namespace {
@@ -103,27 +104,16 @@ void mix_streams(const MixStreams& a) {
 }
 
 struct LimitedGate {
-  const void* x;  // Contiguous [rows][2 * width].
-  void* out;
-  Type type;
-  i64 rows, width;
+  GatedRows rows;
   double limit;
 };
 
 void limited_gate(const LimitedGate& a) {
   const Floats limit = splat(a.limit);
   const auto capped = [&](Floats x) { return x > limit ? limit : x; };
-  with_type(a.type, [&](auto element) {
-    using T = decltype(element);
-    parallel_rows(a.rows, 2 * a.width, [&](i64 row) {
-      const T* x = (const T*)a.x + 2 * row * a.width;
-      for (i64 at = 0; at < a.width; at += kLanes) {
-        const i64 left = a.width - at;
-        const Floats control = capped(load(x + at, left));
-        const Floats value = -capped(-capped(load(x + a.width + at, left)));
-        store((T*)a.out + row * a.width + at, control * sigmoid(control) * value, left);
-      }
-    });
+  gate_rows(a.rows, [&](Floats control, Floats value) {
+    control = capped(control);
+    return control * sigmoid(control) * -capped(-capped(value));
   });
 }
 

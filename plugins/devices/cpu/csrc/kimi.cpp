@@ -1,33 +1,20 @@
 // Kimi K3's activation, and its attention over residual sums. All tensors are contiguous.
 #include <cmath>
 
-#include "runtime.h"
+#include "gating.h"
 
 namespace cairn {
 namespace {
 
 struct Situ {
-  const void* x;  // [rows][2 * width]
-  void* out;
-  Type type;
-  i64 rows, width;
+  GatedRows rows;
   double control_limit, value_limit;  // A value limit of 0 is none.
 };
 
 void situ(const Situ& a) {
   const auto limited = [](Floats x, float limit) { return limit ? limit * tanh(x / limit) : x; };
-  with_type(a.type, [&](auto element) {
-    using T = decltype(element);
-    parallel_rows(a.rows, 4 * a.width, [&](i64 row) {
-      const T* x = (const T*)a.x + 2 * row * a.width;
-      for (i64 at = 0; at < a.width; at += kLanes) {
-        const Floats control = load(x + at, a.width - at),
-                     value = load(x + a.width + at, a.width - at);
-        store((T*)a.out + row * a.width + at,
-              limited(control, a.control_limit) * sigmoid(control) * limited(value, a.value_limit),
-              a.width - at);
-      }
-    });
+  gate_rows(a.rows, [&](Floats control, Floats value) {
+    return limited(control, a.control_limit) * sigmoid(control) * limited(value, a.value_limit);
   });
 }
 

@@ -1,14 +1,13 @@
 // Norms, rotary embedding and gated activations. Outputs are contiguous.
 #include <cmath>
 
-#include "runtime.h"
+#include "gating.h"
 
 namespace cairn {
 namespace {
 
 struct Norm {
-  const void* x;  // [tokens][heads][width], by the two strides.
-  i64 token_stride, head_stride;
+  Heads x;
   const void* residual;  // Null, or contiguous. Then `total` gets x + residual.
   void* total;
   void* out;
@@ -21,7 +20,7 @@ struct Norm {
 
 template <class T, class S>
 void norm_row(const Norm& a, i64 row) {
-  const T* x = (const T*)a.x + row / a.heads * a.token_stride + row % a.heads * a.head_stride;
+  const T* x = a.x.at<T>(row / a.heads, row % a.heads);
   const i64 start = row * a.width;
   const auto input = [&](i64 at) {
     const Floats value = load(x + at, a.width - at);
@@ -50,8 +49,7 @@ void norm(const Norm& a) {
 }
 
 struct Rotate {
-  const void* x;
-  i64 token_stride, head_stride;
+  Heads x;
   const i64* positions;
   const void* angles;  // [table_rows][span]: cosines, then sines.
   void* out;
@@ -86,7 +84,7 @@ void rotate(const Rotate& a) {
     parallel_rows(a.tokens, a.heads * a.width, [&](i64 token) {
       const i64 position = std::clamp<i64>(a.positions[token], 0, a.table_rows - 1);
       for (i64 head = 0; head < a.heads; ++head) {
-        const T* x = (const T*)a.x + token * a.token_stride + head * a.head_stride;
+        const T* x = a.x.at<T>(token, head);
         T* out = (T*)a.out + (token * a.heads + head) * a.width;
         rotate_head(x, (const T*)a.angles + position * a.span, out, a.span / 2, a.adjacent);
         std::copy(x + a.span, x + a.width, out + a.span);
@@ -96,27 +94,16 @@ void rotate(const Rotate& a) {
 }
 
 struct Gate {
-  const void* x;  // [rows][2 * width]
-  void* out;
-  Type type;
-  i64 rows, width, gelu;
+  GatedRows rows;
+  i64 gelu;
 };
 
 void gate(const Gate& a) {
-  with_type(a.type, [&](auto element) {
-    using T = decltype(element);
-    parallel_rows(a.rows, 2 * a.width, [&](i64 row) {
-      const T* x = (const T*)a.x + 2 * row * a.width;
-      for (i64 at = 0; at < a.width; at += kLanes) {
-        const i64 left = a.width - at;
-        const Floats control = load(x + at, left);
-        // GELU's (1 + tanh(y)) / 2 is sigmoid(2y).
-        const Floats argument =
-            a.gelu ? 1.59576912f * control * (1.0f + 0.044715f * control * control) : control;
-        store((T*)a.out + row * a.width + at,
-              control * sigmoid(argument) * load(x + a.width + at, left), left);
-      }
-    });
+  gate_rows(a.rows, [&](Floats control, Floats value) {
+    // GELU's (1 + tanh(y)) / 2 is sigmoid(2y).
+    const Floats argument =
+        a.gelu ? 1.59576912f * control * (1.0f + 0.044715f * control * control) : control;
+    return control * sigmoid(argument) * value;
   });
 }
 

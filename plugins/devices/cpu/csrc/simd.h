@@ -1,7 +1,7 @@
 // Vectors of floats, and the element types that they are loaded from and stored to.
 //
 // The kernels are written once, in the compiler's vector extensions, and built for each
-// instruction set. Only this file and integers.h know the differences.
+// instruction set. The arithmetic that differs between them is here and in integers.h.
 #pragma once
 
 #include <algorithm>

@@ -96,6 +96,17 @@ def test_an_image_that_the_tower_fails_on_harms_no_other_request(tiny, stages, m
             assert model.error(good, served) < TOLERANCE
 
 
+def test_salts_share_no_encoded_image(tiny):
+    model, encoded = tiny("internvl"), []
+    with engine(model.path, **SEEING) as llm:
+        for question, salt in enumerate(["a", "b", "a"]):
+            request = model.request(str(question), TALL) | {"cache_salt": salt}
+            (output,) = llm.generate(request, PARAMS, use_tqdm=False)
+            assert model.error(request, output) < TOLERANCE
+            encoded.append(statistics(llm)["media_encoded"])
+    assert encoded == [1, 2, 2]
+
+
 @SLOW
 def test_the_memory_of_the_tower_is_rehearsed(tiny):
     model = tiny("internvl")

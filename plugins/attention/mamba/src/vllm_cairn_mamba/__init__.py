@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vllm_cairn import hookimpl
-from vllm_cairn_mamba._flags import is_recurrent, refuse_unused_flags
+from vllm_cairn_mamba._flags import refuse_unused_flags
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example
@@ -19,13 +19,13 @@ def cairn_features() -> list[str]:
 
 @hookimpl
 def cairn_configure(settings: Settings) -> None:
-    if is_recurrent(settings):
+    if settings.is_recurrent:
         refuse_unused_flags(settings)
 
 
 @hookimpl
 def cairn_layers(settings: Settings) -> dict[str, type]:
-    if not is_recurrent(settings):
+    if not settings.is_recurrent:
         return {}  # Importing vLLM's layers would only delay the start.
     from vllm_cairn_mamba._vllm import REPLACEMENTS
 

@@ -12,11 +12,6 @@ if TYPE_CHECKING:
 _BACKEND_KEYS = "gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend"
 
 
-def is_recurrent(settings: Settings) -> bool:
-    model = settings.vllm_config.model_config
-    return bool(model.is_hybrid or model.is_attention_free)
-
-
 def refuse_unused_flags(settings: Settings) -> None:
     config: Any = settings.vllm_config
     cache = config.cache_config

@@ -1,42 +1,26 @@
 """What `cairn check` runs, at DeepSeek's widths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from vllm_cairn.caches import CacheShape, PagedCache, lay_out_pages
-from vllm_cairn.checks import Example, noise, row_over
+from vllm_cairn.caches import CacheShape, PagedCache
+from vllm_cairn.checks import Example, noise
 from vllm_cairn.device import Device
-from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
 from vllm_cairn_mla import ops
+from vllm_cairn_paged.examples import BLOCK, DECODE, Spans, empty_cache, step_over
 from vllm_cairn_paged.ops import cache_write
 
-_BLOCK = 128
-_BLOCKS = (5, 2), (1, 6), (4, 3)
 _HIDDEN, _QUERY_RANK, _LATENT, _PLAIN, _ROTARY = 6144, 1536, 512, 128, 64
-
-Spans = Sequence[tuple[int, int]]
-"""Each row's first position and token count."""
-
-
-def _step(cache: PagedCache, spans: Spans) -> Batch:
-    rows = (row_over(blocks, *span) for blocks, span in zip(_BLOCKS, spans, strict=True))
-    view = Batch(tuple(rows)).padded([1])
-    cache.index.update(view)
-    return view
 
 
 def _filled_cache(device: Device, spans: Spans) -> tuple[PagedCache, Batch]:
-    shape = CacheShape(1, _LATENT, _ROTARY, device.settings.dtype)
-    layout = device.cache_layout(shape, _BLOCK)
-    pages = device.allocate(7 * _BLOCK * shape.token_bytes).view(7, -1)
-    index = PageIndex(device, 0, _BLOCK, layout.block_size)
-    cache = PagedCache(*lay_out_pages(pages, shape, layout, _BLOCK), index)
-    size = _step(cache, [(0, start + count) for start, count in spans]).size
+    cache = empty_cache(device, CacheShape(1, _LATENT, _ROTARY, device.settings.dtype))
+    size = step_over(cache, [(0, start + count) for start, count in spans]).size
     cache_write(noise(device, size, 1, _LATENT), noise(device, size, 1, _ROTARY), cache)
-    return cache, _step(cache, spans)
+    return cache, step_over(cache, spans)
 
 
 def _attend(
@@ -66,7 +50,7 @@ def _per_head(device: Device) -> Callable[[], torch.Tensor]:
 
 
 def _preprocess(device: Device) -> Callable[[], torch.Tensor]:
-    cache, view = _filled_cache(device, _DECODE)
+    cache, view = _filled_cache(device, DECODE)
     phases = 7 * torch.rand(256, _ROTARY // 2)
     angles = torch.cat([phases.cos(), phases.sin()], dim=1).to(device.settings.dtype)
     plain = ops.Projections(
@@ -84,19 +68,17 @@ def _preprocess(device: Device) -> Callable[[], torch.Tensor]:
 
     def run() -> torch.Tensor:
         queries = ops.preprocess(hidden, positions, projections, cache)
-        parts = *queries, cache.keys.flatten(0, 1)[_BLOCK:], cache.values.flatten(0, 1)[_BLOCK:]
+        parts = *queries, cache.keys.flatten(0, 1)[BLOCK:], cache.values.flatten(0, 1)[BLOCK:]
         return torch.cat([part.flatten() for part in parts])
 
     return run
 
 
-_DECODE = (200, 1), (0, 1), (127, 1)
-
 EXAMPLES = [
     Example("per_head", "a slice of each head", _per_head),
-    Example("latent_attention", "decode, 16 heads", partial(_attend, 16, _DECODE)),
-    Example("latent_attention", "decode, 12 heads", partial(_attend, 12, _DECODE)),
+    Example("latent_attention", "decode, 16 heads", partial(_attend, 16, DECODE)),
+    Example("latent_attention", "decode, 12 heads", partial(_attend, 12, DECODE)),
     Example("latent_attention", "short rows", partial(_attend, 4, ((120, 16), (0, 3), (9, 1)))),
-    Example("latent_attention", "with its mass", partial(_attend, 12, _DECODE, weighed=True)),
+    Example("latent_attention", "with its mass", partial(_attend, 12, DECODE, weighed=True)),
     Example("preprocess", "decode", _preprocess),
 ]

@@ -1,42 +1,28 @@
 """What `cairn check` runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from vllm_cairn.attention import AttentionShape
-from vllm_cairn.caches import CacheShape, PagedCache, lay_out_pages
-from vllm_cairn.checks import Example, noise, row_over
+from vllm_cairn.caches import CacheShape, PagedCache
+from vllm_cairn.checks import Example, noise
 from vllm_cairn.device import Device
-from vllm_cairn.indexes import PageIndex
-from vllm_cairn.step import Batch
 from vllm_cairn_paged import ops
+from vllm_cairn_paged.examples import BLOCK, DECODE, Spans, empty_cache, step_over
 
-_BLOCK = 128
-_BLOCKS = (5, 2), (1, 6), (4, 3)
 _KV_HEADS = 2
-
-Spans = Sequence[tuple[int, int]]
-"""Each row's first position and token count."""
-
 _MIXED = (200, 1), (0, 70), (120, 30)
-_DECODE = (200, 1), (0, 1), (127, 1)
 
 
 def _empty_cache(device: Device, width: int) -> PagedCache:
-    shape = CacheShape(_KV_HEADS, width, width, device.settings.dtype)
-    layout = device.cache_layout(shape, _BLOCK)
-    pages = device.allocate(7 * _BLOCK * shape.token_bytes).view(7, -1)
-    index = PageIndex(device, 0, _BLOCK, layout.block_size)
-    return PagedCache(*lay_out_pages(pages, shape, layout, _BLOCK), index)
+    return empty_cache(device, CacheShape(_KV_HEADS, width, width, device.settings.dtype))
 
 
 def _step(device: Device, cache: PagedCache, spans: Spans) -> tuple[torch.Tensor, torch.Tensor]:
     """Index the rows and one of padding, and make up their keys and values."""
-    rows = (row_over(blocks, *span) for blocks, span in zip(_BLOCKS, spans, strict=True))
-    view = Batch(tuple(rows)).padded([1])
-    cache.index.update(view)
+    view = step_over(cache, spans)
     both = noise(device, view.size, 2, _KV_HEADS, cache.keys.shape[3])
     return both[:, 0], both[:, 1]
 
@@ -47,7 +33,7 @@ def _write(device: Device) -> Callable[[], torch.Tensor]:
 
     def run() -> torch.Tensor:
         ops.cache_write(key, value, cache)
-        return torch.stack([cache.keys.flatten(0, 1), cache.values.flatten(0, 1)])[:, _BLOCK:]
+        return torch.stack([cache.keys.flatten(0, 1), cache.values.flatten(0, 1)])[:, BLOCK:]
 
     return run
 
@@ -93,7 +79,7 @@ EXAMPLES = [
     Example("cache_write", "with padding", _write),
     *(
         Example("paged_attention", f"{name}, {case}", partial(_attend, spans, width, window))
-        for name, spans in (("mixed", _MIXED), ("decode", _DECODE))
+        for name, spans in (("mixed", _MIXED), ("decode", DECODE))
         # In a window this short, one key too many or too few shows.
         for case, width, window in (
             ("width 128", 128, None),
@@ -102,7 +88,7 @@ EXAMPLES = [
             ("window of 3", 128, 3),
         )
     ),
-    Example("paged_attention", "with its mass", partial(_attend, _DECODE, 128, None, weighed=True)),
+    Example("paged_attention", "with its mass", partial(_attend, DECODE, 128, None, weighed=True)),
     Example("paged_attention", "not causal", partial(_attend, _MIXED, 64, None, causal=False)),
     Example("span_attention", "causal, latent widths", partial(_span, 192, 6, True)),
     Example("span_attention", "earlier tokens, latent widths", partial(_span, 192, 6, False)),

@@ -11,10 +11,6 @@ if TYPE_CHECKING:
     from vllm_cairn.settings import Settings
 
 
-def _is_on(settings: Settings) -> bool:
-    return hasattr(settings.vllm_config.model_config.hf_text_config, "index_topk")
-
-
 @hookimpl
 def cairn_features() -> list[str]:
     return ["sparse"]
@@ -22,7 +18,7 @@ def cairn_features() -> list[str]:
 
 @hookimpl
 def cairn_layers(settings: Settings) -> dict[str, type]:
-    if not _is_on(settings):
+    if not settings.is_sparse:
         return {}
     from vllm_cairn_sparse._latent import Unused
 
@@ -31,7 +27,7 @@ def cairn_layers(settings: Settings) -> dict[str, type]:
 
 @hookimpl
 def cairn_slots(settings: Settings) -> dict[type, type]:
-    if not _is_on(settings):
+    if not settings.is_sparse:
         return {}
     from vllm_cairn_mla.attention import SelectiveAttention
     from vllm_cairn_sparse._latent import IndexedAttention

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from vllm_cairn.checks import Example, noise
 from vllm_cairn.device import Device
+from vllm_cairn_paged.examples import DECODE, Spans
 from vllm_cairn_sparse import ops
 from vllm_cairn_sparse.entries import store_entries
-from vllm_cairn_sparse.examples import DECODE, MIXED, Spans, filled_cache
+from vllm_cairn_sparse.examples import MIXED, filled_cache
 
 Run = Callable[[], Tensor]
 _COUNT = 24

@@ -13,8 +13,8 @@ from vllm_cairn.capture import GraphPool
 from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
 from vllm_cairn_ascend._binding import bind_to_card
+from vllm_cairn_ascend._blocks import BLOCK
 from vllm_cairn_ascend._capture import AclGraphPool
-from vllm_cairn_ascend._kernels._fused_attention import BLOCK
 from vllm_cairn_ascend._options import AscendOptions
 from vllm_cairn_ascend._parking import park
 from vllm_cairn_ascend._transfers import Transfers

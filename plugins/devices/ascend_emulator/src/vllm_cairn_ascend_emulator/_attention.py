@@ -7,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn_ascend_emulator._operators import operator, require
+from vllm_cairn_ascend_emulator._operators import HALVES, operator, require
 
 _UNLIMITED = 2147483647
 _ARGUMENTS = (
@@ -58,7 +58,7 @@ class _Call:
     def __attrs_post_init__(self) -> None:
         query, key, value = self.query, self.key, self.value
         require(self.input_layout == "TND", "only TND is emulated")
-        require(query.dtype in (torch.float16, torch.bfloat16), "the query must be fp16 or bf16")
+        require(query.dtype in HALVES, "the query must be fp16 or bf16")
         require(query.dtype is key.dtype is value.dtype, "query and cache must have one dtype")
         require(all(x.is_contiguous() for x in (query, key, value)), "not contiguous")
         require(query.dim() == 3 and query.shape[1] == self.num_heads, "the query is not [T,N,D]")

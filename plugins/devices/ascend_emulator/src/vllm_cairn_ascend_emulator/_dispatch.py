@@ -66,6 +66,7 @@ def execute(
 
     host_args, host_kwargs = mapped(args, down), {k: mapped(v, down) for k, v in kwargs.items()}
     aliases = list(_tensors([host_args, list(host_kwargs.values())]))
+    targets = [x for x in aliases if any(originals.get(id(x)) is t for t in written)]
     tasks = _graphs.recording()
     reads = [allocation_of(tensor) for tensor in inputs if on_device(tensor)]
     writes = [allocation_of(tensor) for tensor in written]
@@ -76,7 +77,7 @@ def execute(
 
     def rehearse() -> None:
         """During a capture, an index that a callback is yet to fill counts as zeros."""
-        read = (x for x in aliases if not any(originals.get(id(x)) is t for t in written))
+        read = (x for x in aliases if not any(x is target for target in targets))
         unset = [alias.zero_() for alias in list(filter(_is_unset_index, read))]
         launch()
         for alias in unset:
@@ -89,9 +90,6 @@ def execute(
         _graphs.run(_graphs.Task(name, launch, reads, writes))
     elif written and all(tensor.numel() for tensor in written) and _returns_no_new(operator):
         # Its outputs exist already, so it need not run to show their shapes.
-        targets = [
-            alias for alias in aliases if any(originals.get(id(alias)) is t for t in written)
-        ]
         count = len(operator._schema.returns)
         results.append(tuple(targets[:count]) if count > 1 else targets[0] if count else None)
         if any(map(_is_new_index, written)) and all(map(_is_new, written)):

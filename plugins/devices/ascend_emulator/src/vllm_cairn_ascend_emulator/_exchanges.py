@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_cairn_ascend_emulator._collectives import communicators
-from vllm_cairn_ascend_emulator._operators import operator, require
-
-_HALVES = torch.float16, torch.bfloat16
+from vllm_cairn_ascend_emulator._operators import HALVES, operator, require
 
 
 def _sum(name: str, x: Tensor) -> Tensor:
@@ -23,7 +21,7 @@ def _stack(name: str, x: Tensor) -> Tensor:
 
 def _product(x1: Tensor, x2: Tensor, hcom: str, world_size: int) -> Tensor:
     require(world_size == communicators[hcom].size() in (2, 4, 8), "it takes 2, 4 or 8 cards")
-    require(x1.dtype is x2.dtype in _HALVES, "both must be fp16, or both bf16")
+    require(x1.dtype is x2.dtype in HALVES, "both must be fp16, or both bf16")
     require(x1.dim() == x2.dim() == 2 and x1.is_contiguous(), "x1 must be a contiguous matrix")
     require(256 <= x1.shape[1] == x2.shape[0] < 65535, "K must be from 256 to 65534")
     return (x1.float() @ x2.float()).to(x1.dtype)
@@ -81,7 +79,7 @@ def dispatch(
 ) -> tuple[Tensor, ...]:
     most = _most_tokens(ids, name, size, rank, experts, global_bs)
     (tokens, width), k, held = x.shape, ids.shape[1], experts // size
-    require(x.dtype in _HALVES and tokens == len(ids), "x must be fp16 or bf16, with a row each")
+    require(x.dtype in HALVES and tokens == len(ids), "x must be fp16 or bf16, with a row each")
     require(width <= 7168 and width % 32 == 0, "H must be a multiple of 32, up to 7168")
     fill = 0, 0, 0, most - tokens
     all_x = _stack(name, torch.nn.functional.pad(x, fill)).flatten(0, 1)
@@ -125,7 +123,7 @@ def combine(
     global_bs: int = 0,
 ) -> Tensor:
     most, k = _most_tokens(ids, name, size, rank, experts, global_bs), ids.shape[1]
-    require(rows.dtype in _HALVES, "expand_x must be fp16 or bf16")
+    require(rows.dtype in HALVES, "expand_x must be fp16 or bf16")
     require(len(rows) == most * size * min(experts // size, k), "expand_x must keep its rows")
     require((scales.shape, scales.dtype) == (ids.shape, torch.float32), "scales must be fp32")
     answers = rows.new_zeros(size * most * k, rows.shape[1])

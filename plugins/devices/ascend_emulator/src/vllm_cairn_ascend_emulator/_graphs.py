@@ -57,7 +57,7 @@ class NPUGraph:
             raise RuntimeError("The default stream cannot be captured.")
         if self._tasks or current_stream()._capture:
             raise RuntimeError("This graph or this stream is already in a capture.")
-        _Capture(self).add_stream(current_stream())
+        self._add_stream(current_stream())
 
     def capture_end(self) -> None:
         streams, self._streams = self._streams, []
@@ -73,18 +73,10 @@ class NPUGraph:
             run(task)
         self._replayed = _streams.tick()
 
-
-class _Capture:
-    """What a stream knows of the capture that it is in."""
-
-    def __init__(self, graph: NPUGraph) -> None:
-        self.graph = graph
-        self._tasks = graph._tasks
-
-    def add_stream(self, stream: Stream) -> None:
+    def _add_stream(self, stream: Stream) -> None:
         if stream._capture is None:
             stream._capture = self
-            self.graph._streams.append(stream)
+            self._streams.append(stream)
 
 
 class ExternalEvent:
@@ -108,8 +100,8 @@ class ExternalEvent:
         _capture_of(stream)._tasks.append(clear)
 
 
-def _capture_of(stream: Stream | None) -> _Capture:
-    capture: _Capture | None = (stream or current_stream())._capture
+def _capture_of(stream: Stream | None) -> NPUGraph:
+    capture: NPUGraph | None = (stream or current_stream())._capture
     if capture is None:
         raise RuntimeError("The stream is not capturing.")
     return capture
@@ -123,7 +115,7 @@ def graph_pool_handle() -> object:
 
 
 def graph_task_group_begin(stream: Stream) -> None:
-    graph = _capture_of(stream).graph
+    graph = _capture_of(stream)
     _open_groups[stream] = TaskGroup(graph, len(graph._tasks))
 
 

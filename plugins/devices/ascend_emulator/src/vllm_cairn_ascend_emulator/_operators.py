@@ -12,7 +12,8 @@ from torch import Tensor
 OPERATORS: dict[str, tuple[str, Callable[..., Any]]] = {}
 """By name: the schema, and the function."""
 
-FLOATS = torch.float16, torch.bfloat16, torch.float32
+HALVES = torch.float16, torch.bfloat16
+FLOATS = *HALVES, torch.float32
 
 
 def operator(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -148,5 +149,5 @@ def format_cast(x: Tensor, acl_format: int) -> Tensor:
     """The values stay in order. The format is a mark that limits which operators may read them."""
     require(acl_format in (2, 29), "only ND (2) and FRACTAL_NZ (29) are emulated")
     require(x.is_contiguous() and x.dim() >= 2, "the input must be a contiguous matrix")
-    require(x.dtype in (torch.float16, torch.bfloat16, torch.int8), "NZ takes 8 or 16 bits")
+    require(x.dtype in (*HALVES, torch.int8), "NZ takes 8 or 16 bits")
     return x.clone()

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from vllm_cairn_ascend_emulator._operators import FLOATS, operator, require
+from vllm_cairn_ascend_emulator._operators import FLOATS, HALVES, operator, require
 
-_HALVES = torch.float16, torch.bfloat16
 # By the output's dtype and whether tokens have scales: the dtypes of the scale, and of the bias.
 _PRODUCTS = {
     (torch.float16, False): ({torch.float32}, {torch.int32}),
@@ -19,7 +18,7 @@ _PRODUCTS = {
 
 @operator("npu_dynamic_quant(Tensor input) -> (Tensor, Tensor)")
 def dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
-    require(x.dim() > 1 and x.dtype in _HALVES, "the input must be fp16 or bf16, of rank 2 or more")
+    require(x.dim() > 1 and x.dtype in HALVES, "the input must be fp16 or bf16, of rank 2 or more")
     scale = x.float().abs().max(-1).values / 127
     y = (x.float() / scale[..., None]).nan_to_num(0).round()
     return y.to(torch.int8).contiguous(), scale
@@ -56,7 +55,7 @@ def quant_matmul(
     require(x1.numel() and x2.numel(), "neither may be empty")
     require(x2.is_contiguous() or x2.T.is_contiguous(), "x2 must be contiguous or transposed")
     require(max(x1.shape[1], *x2.stride()) < 65536, "the last dimensions must be below 65536")
-    require(output_dtype in _HALVES, "only fp16 and bf16 outputs are emulated")
+    require(output_dtype in HALVES, "only fp16 and bf16 outputs are emulated")
     scale_dtypes, bias_dtypes = _PRODUCTS[output_dtype, pertoken_scale is not None]
     require(scale.dtype in scale_dtypes, "the scale's dtype does not go with the output's")
     require(scale.shape in ((1,), x2.shape[1:]), "the scale must be [1] or [N]")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_cairn_ascend_emulator._operators import operator, require
+from vllm_cairn_ascend_emulator._operators import HALVES, operator, require
 
 
 def _tokens(
@@ -35,7 +35,7 @@ def _tokens(
 
 
 def _require_halves(*tensors: Tensor) -> None:
-    require(tensors[0].dtype in (torch.float16, torch.bfloat16), "the inputs must be fp16 or bf16")
+    require(tensors[0].dtype in HALVES, "the inputs must be fp16 or bf16")
     require(all(x.dtype is tensors[0].dtype for x in tensors), "all must have one dtype")
     require(all(x.is_contiguous() for x in tensors), "all must be contiguous")
 

@@ -37,11 +37,8 @@ class Stream:
         if self._capture and not stream._capture:
             raise RuntimeError("A stream that is capturing waited for work outside the capture.")
         if stream._capture:
-            stream._capture.add_stream(self)
+            stream._capture._add_stream(self)
         _merge(self._clocks, stream._clocks)
-
-    def wait_event(self, event: Event) -> None:
-        _merge(self._clocks, event._clocks)
 
     def synchronize(self) -> None:
         wait_on_host("Stream.synchronize", self._clocks)

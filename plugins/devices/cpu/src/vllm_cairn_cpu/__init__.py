@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vllm_cairn import DeviceOffer, hookimpl
-from vllm_cairn_cpu._options import CpuOptions, adopt_variables
+from vllm_cairn_cpu._options import CpuOptions, adopt_variables, warn_of_unused
 
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
@@ -33,6 +33,8 @@ def cairn_options() -> list[type]:
 def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
     if device_class.torch_type == "cpu":
         adopt_variables(settings)
+    else:
+        warn_of_unused(settings)
 
 
 @hookimpl

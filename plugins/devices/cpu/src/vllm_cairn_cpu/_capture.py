@@ -156,7 +156,8 @@ class _RefuseHostReads(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        from_list = name in _LITERALS and not isinstance(args[0], torch.Tensor) and _tensors(args)
+        data = (args[0] if args else (kwargs or {}).get("data")) if name in _LITERALS else None
+        from_list = not isinstance(data, torch.Tensor) and _tensors(data)
         if self._recorder.watching and (name in _HOST_READS or from_list):
             raise _cannot_capture(f"{name}()")
         return func(*args, **(kwargs or {}))

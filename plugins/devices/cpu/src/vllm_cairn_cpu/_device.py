@@ -40,12 +40,12 @@ class CpuDevice(Device):
         parallel = settings.vllm_config.parallel_config
         self._ranks: int = parallel.local_world_size * options.cpu_engines
         self._threads = options.cpu_threads or max(1, _host.cores() // self._ranks)
+        _openmp.stop_spinning(os.getpid())  # First: OpenMP counts the cores that it began with.
         # Engines that were started apart do not know their places.
         placed = options.cpu_engines == 1 or parallel.assigned_physical_gpu_ids is not None
         if placed and local_rank < self._ranks > 1:
             _host.keep_to_share(local_rank, self._ranks, self._threads)
         torch.set_num_threads(self._threads)
-        _openmp.stop_spinning(os.getpid())
         try:
             self.library = Library(library_path(self._instruction_set), self._threads)
         except OSError as error:

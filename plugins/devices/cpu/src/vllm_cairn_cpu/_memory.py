@@ -59,5 +59,5 @@ _shelf = _Shelf()
 
 
 def allocate_weights(size: int) -> torch.Tensor:
-    """The same for a matrix. By itself, a small one would fill no huge page, and so get none."""
+    """`allocate`, for a matrix. By itself, a small one would fill no huge page, and get none."""
     return _shelf.take(size) if 0 < size <= _SHELF_BYTES // 4 else allocate(size)

@@ -43,3 +43,9 @@ def adopt_variables(settings: Settings) -> None:
 
     if "VLLM_CPU_OMP_THREADS_BIND" in os.environ:
         _log.warning("VLLM_CPU_OMP_THREADS_BIND has no effect: choose cores with taskset instead.")
+
+
+def warn_of_unused(settings: Settings) -> None:
+    config: Any = settings.vllm_config
+    for key in sorted(attrs.fields_dict(CpuOptions).keys() & config.additional_config):
+        _log.warning("%s has no effect: the device is not the CPU.", key)

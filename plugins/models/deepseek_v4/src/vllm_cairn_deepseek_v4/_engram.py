@@ -32,8 +32,7 @@ class Lookback(Service):
 
     def feed(self, view: Batch, inputs: dict[str, Tensor]) -> None:
         ledger, places = self._worker.ledger, view.positions[:, None] - self._back
-        owners = np.array([r.request.row if r.request else ledger.spare_row for r in view.rows])
-        rows = owners[view.token_rows].repeat(len(self._back))
+        rows = ledger.rows_of(view).repeat(len(self._back))
         tokens = ledger.read(rows, places.clip(min=0).ravel()).view(places.shape)
         ngrams = inputs["ngrams"] = self._ngrams[: view.size]
         ngrams.copy_(tokens.masked_fill(self._worker.device.upload(places < 0), -1))

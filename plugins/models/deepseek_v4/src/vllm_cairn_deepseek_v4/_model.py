@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.model_executor.models.utils import PPMissingLayer, extract_layer_index, make_layers
 from vllm.sequence import IntermediateTensors
 
@@ -20,8 +21,9 @@ from vllm_cairn_deepseek_v4._config import DeepseekConfig
 from vllm_cairn_deepseek_v4._layers import Exit, Flow, Layer, streams_of
 
 
-class DeepseekForCausalLM(nn.Module):
+class DeepseekForCausalLM(nn.Module, SupportsLoRA):
     supports_pp = True
+    packed_modules_mapping = _names.PACKED
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()

@@ -21,19 +21,19 @@ _OURS = {
 }
 # Only images use these.
 _IMAGES = re.compile(r"^(vision|aligner|image_)|\.bias_vl$")
-_STACKED = {".shared_experts.w1.": (".shared_experts.w13.", 0)}
-_STACKED[".shared_experts.w3."] = ".shared_experts.w13.", 1
+# The layers that are made of several of a checkpoint's matrices.
+PACKED = {"w13": ["w1", "w3"], "wkv_wgate": ["wkv", "wgate"]}
 
 
 def load(
     model: nn.Module, weights: Iterable[tuple[str, Tensor]], place_of: Callable[[str], str | None]
 ) -> set[str]:
     """`place_of` a published name is where it lies in `model`, or None if that lacks it."""
-    stacked = dict(_STACKED)
+    stacked = {}
     for path, _ in model.named_modules():
-        if path.endswith(".wkv_wgate"):
-            home = path.removesuffix("wkv_wgate")
-            stacked |= {f"{home}wkv.": (f"{path}.", 0), f"{home}wgate.": (f"{path}.", 1)}
+        home, _, own = path.rpartition(".")
+        for shard, name in enumerate(PACKED.get(own, ())):
+            stacked[f"{home}.{name}."] = f"{path}.", shard
     placed = ((place_of(_renamed(name, _PUBLISHED)), tensor) for name, tensor in weights)
     renamed = ((_renamed(n, _OURS), tensor) for n, tensor in placed if n and not _IMAGES.search(n))
     mapper = WeightsMapper(orig_to_new_stacked=stacked)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateDtypeCalculator
 
 from vllm_cairn.collectives import tensor_group
@@ -13,7 +12,7 @@ from vllm_cairn.parts import Linears, split_vector, vector
 from vllm_cairn_kimi_k3._config import KimiConfig
 from vllm_cairn_mamba.ops import Forgetting, gated_norm
 from vllm_cairn_mamba.recurrences import DeltaRule, RecurrenceShape
-from vllm_cairn_mla.attention import LatentAttention, LatentShape
+from vllm_cairn_mla.block import LatentBlock
 
 # Moonshot's model has this in its latent norms, whatever rms_norm_eps is.
 _LATENT_EPSILON = 1e-6
@@ -84,44 +83,18 @@ def _load_rates(parameter: nn.Parameter, tensor: Tensor) -> None:
     parameter.data.copy_(tensor.flatten()[:heads].chunk(group.size)[group.rank].clone())
 
 
-class GatedLatentAttention(nn.Module):
+class GatedLatentAttention(LatentBlock):
     """MLA whose shared key channels are never rotated, with an optional gate on its output."""
 
     def __init__(self, config: KimiConfig, engine: VllmConfig, prefix: str) -> None:
-        super().__init__()
-        hidden, heads, make = (
-            config.hidden_size,
-            config.num_attention_heads,
-            Linears(engine, prefix),
-        )
-        plain, shared, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        latent, rank = config.kv_lora_rank, config.q_lora_rank
-        own = heads // tensor_group().size
-        self._shape = LatentShape(own, latent, plain, shared, value, (plain + shared) ** -0.5)
-        self._low_rank, self._gated = rank is not None, config.mla_use_output_gate
-        if self._low_rank:
-            self.q_a_proj = make.whole("q_a_proj", hidden, rank)
-            self.q_a_layernorm = RMSNorm(rank, _LATENT_EPSILON)
-            self.q_b_proj = make.widening("q_b_proj", rank, heads * (plain + shared))
-        else:
-            self.q_proj = make.widening("q_proj", hidden, heads * (plain + shared))
-        self.kv_a_proj_with_mqa = make.whole("kv_a_proj_with_mqa", hidden, latent + shared)
-        self.kv_a_layernorm = RMSNorm(latent, _LATENT_EPSILON)
-        self.kv_b_proj = make.widening("kv_b_proj", latent, heads * (plain + value))
-        if self._gated:
-            self.g_proj = make.widening("g_proj", hidden, heads * value)
-        self.o_proj = make.narrowing("o_proj", heads * value, hidden)
-        self.attention = LatentAttention(self._shape, self.kv_b_proj)
+        super().__init__(config, make := Linears(engine, prefix), _LATENT_EPSILON)
+        self.g_proj = None
+        if config.mla_use_output_gate:
+            outputs = config.num_attention_heads * config.v_head_dim
+            self.g_proj = make.widening("g_proj", config.hidden_size, outputs)
 
     def forward(self, x: Tensor) -> Any:
-        shape = self._shape
-        if self._low_rank:
-            query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)[0]))[0]
-        else:
-            query = self.q_proj(x)[0]
-        queries = query.unflatten(1, (shape.heads, -1)).tensor_split([shape.plain_width], dim=2)
-        latent, key = self.kv_a_proj_with_mqa(x)[0][:, None].tensor_split([shape.latent_width], 2)
-        out = self.attention(*queries, self.kv_a_layernorm(latent), key).flatten(1)
-        if self._gated:
+        out = self.attention(*self.queries(x), *self.compressed(x)).flatten(1)
+        if self.g_proj is not None:
             out = out * self.g_proj(x)[0].sigmoid()
         return self.o_proj(out)[0]

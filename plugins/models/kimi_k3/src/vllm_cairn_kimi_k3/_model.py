@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     VocabParallelEmbedding,
 )
+from vllm.model_executor.models.interfaces import SupportsLoRA
 from vllm.model_executor.models.utils import (
     AutoWeightsLoader,
     PPMissingLayer,
@@ -130,14 +131,19 @@ def _names(config: KimiConfig) -> WeightsMapper:
     )
 
 
-class KimiForCausalLM(nn.Module):
+class KimiForCausalLM(nn.Module, SupportsLoRA):
     is_hybrid = True
     supports_pp = True
     takes_empty_stages = True
+    packed_modules_mapping = {  # noqa: RUF012
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
-        config = self._config = KimiConfig(vllm_config.model_config.hf_text_config)
+        config = KimiConfig(vllm_config.model_config.hf_text_config)
+        self.hf_to_vllm_mapper = _names(config)
         self.model = _Decoder(config, vllm_config, f"{prefix}.model".lstrip("."))
         self.lm_head: Any = PPMissingLayer()
         if get_pp_group().is_last_rank:
@@ -173,4 +179,4 @@ class KimiForCausalLM(nn.Module):
         return self.logits_processor(self.lm_head, hidden_states)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
-        return AutoWeightsLoader(self).load_weights(weights, mapper=_names(self._config))
+        return AutoWeightsLoader(self).load_weights(weights, mapper=self.hf_to_vllm_mapper)

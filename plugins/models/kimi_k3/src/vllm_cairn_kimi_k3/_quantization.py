@@ -1,16 +1,15 @@
 """Checkpoints whose routed experts are in compressed-tensors' MXFP4, and all else in floats."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from vllm_cairn.quantization import Quantization
 
 
-class Mxfp4Experts(QuantizationConfig):
-    """Every process imports this class as it starts, so the layers are imported only when used."""
+class Mxfp4Experts(Quantization):
+    name = "mxfp4_experts"
 
     @classmethod
     def override_quantization_method(
@@ -18,17 +17,9 @@ class Mxfp4Experts(QuantizationConfig):
     ) -> Any:
         groups = (hf_quant_cfg.get("config_groups") or {}).values()
         weights_only = not any(group.get("input_activations") for group in groups)
-        agreed = user_quant in (None, "compressed-tensors", "mxfp4", cls.get_name())
+        agreed = user_quant in (None, "compressed-tensors", "mxfp4", cls.name)
         packed = hf_quant_cfg.get("format") == "mxfp4-pack-quantized"
-        return cls.get_name() if packed and weights_only and agreed else None
-
-    @classmethod
-    def get_name(cls) -> Any:
-        return "mxfp4_experts"
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Mxfp4Experts:
-        return cls()
+        return cls.name if packed and weights_only and agreed else None
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -39,14 +30,3 @@ class Mxfp4Experts(QuantizationConfig):
         if isinstance(layer, Experts):
             return Mxfp4Format()
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.float32, torch.bfloat16, torch.float16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 from itertools import pairwise
 
 import attrs
@@ -12,10 +11,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from vllm.distributed import GroupCoordinator, get_dp_group, get_ep_group, get_pcp_group
+from vllm.distributed import get_dp_group, get_ep_group, get_pcp_group
 
 from vllm_cairn.capture import outside_graph
-from vllm_cairn.collectives import Group, padded
+from vllm_cairn.collectives import Group, padded, sibling
 from vllm_cairn.device import Device
 from vllm_cairn_ep._options import ExpertOptions
 from vllm_cairn_ep.ops import exchange_on_device
@@ -24,12 +23,6 @@ from vllm_cairn_moe.placement import GroupedProduct, Placement, Shared
 
 # Beyond this, sending every token to every rank costs more than one wait for the host.
 _MOST_GATHERED = 256
-
-
-@cache
-def _sibling(group: GroupCoordinator) -> object:
-    """Every stage of a pipeline must be there when it is made, so a draft reuses the model's."""
-    return group.make_sibling_device_group("cairn_experts")
 
 
 @attrs.frozen
@@ -48,7 +41,7 @@ class Ranks:
     @classmethod
     def of(cls, device: Device) -> Ranks:
         everyone = Group.of(get_ep_group())
-        spare = _sibling(get_ep_group())
+        spare = sibling(get_ep_group(), "cairn_experts")
         sources = Group.of(get_pcp_group()), Group.of(get_dp_group())
         by_expert = device.settings.vllm_config.parallel_config.enable_expert_parallel
         return cls(

@@ -8,7 +8,7 @@ from vllm_cairn import hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
-    from vllm_cairn.runner import Model
+    from vllm_cairn.model import Model
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
 

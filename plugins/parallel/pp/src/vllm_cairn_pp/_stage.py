@@ -1,6 +1,5 @@
 """Moving hidden states down the pipeline, and tokens back up."""
 
-import functools
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +8,8 @@ import torch
 import torch.distributed as dist
 from vllm.distributed import get_pp_group
 
+from vllm_cairn.collectives import sibling
 from vllm_cairn.step import Batch, Stage
-
-
-@functools.lru_cache(maxsize=1)  # A model that is loaded again gets a new stage.
-def _sibling_of(group: Any) -> Any:
-    """On a card one communicator's work is in order, so tokens would hold up the next batch."""
-    return group.make_sibling_device_group("cairn_tokens")
 
 
 class PipelineStage(Stage):
@@ -26,7 +20,8 @@ class PipelineStage(Stage):
         self._inlet = inlet
         self._in_flight = in_flight
         self._group = get_pp_group()
-        self._token_group = _sibling_of(self._group)
+        # On a card one communicator's work is in order, so tokens would hold up the next batch.
+        self._token_group = sibling(self._group, "cairn_tokens")
         self._sending: deque[tuple[Any, torch.Tensor]] = deque()
         self._counts: Counter[str] = Counter(pipeline_bytes_sent=0)
 

@@ -1,33 +1,22 @@
 """The three values of `--quantization`.
 
-Every process imports these classes as it starts, so the layers are imported only when used. None
-of them says which layers are quantized: that follows from the tensors that reach each.
+None of them says which layers are quantized: that follows from the tensors that reach each.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import torch
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from vllm_cairn import StartupError
+from vllm_cairn.quantization import Quantization
 from vllm_cairn_w8a8 import _compressed_tensors, _modelslim
 
 
-class _Method(QuantizationConfig):
-    name: ClassVar[str]
-
-    @classmethod
-    def get_name(cls) -> Any:
-        return cls.name
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> _Method:
-        return cls()
-
+class _Method(Quantization):
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         from vllm.model_executor.layers.linear import LinearBase
 
@@ -39,17 +28,6 @@ class _Method(QuantizationConfig):
         if isinstance(layer, Experts):
             return Int8Experts(quantizes)
         return Int8Linear(quantizes) if isinstance(layer, LinearBase) else None
-
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.float32, torch.bfloat16, torch.float16]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []  # vLLM would fail on a byte-order mark.
 
 
 class ModelSlim(_Method):
@@ -68,7 +46,7 @@ class CompressedTensors(_Method):
         self.config = config or {}
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> _Method:
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
         return cls(config)
 
 

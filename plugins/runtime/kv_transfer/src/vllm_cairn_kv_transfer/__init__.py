@@ -24,9 +24,9 @@ def cairn_configure(settings: Settings) -> None:
     model, parallel = config.model_config, config.parallel_config
     one_file = transfer.kv_connector == "ExampleConnector"
     obstacles = {
-        "The model has recurrent states": model.is_hybrid or model.is_attention_free,
+        "The model has recurrent states": settings.is_recurrent,
         "The model counts positions by its images (M-RoPE)": model.uses_mrope,
-        "The model has sparse attention": hasattr(model.hf_text_config, "index_topk"),
+        "The model has sparse attention": settings.is_sparse,
         "The model pools": model.runner_type == "pooling",
         "Ranks share out a request's tokens": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.lora.request import LoRARequest
 
 from vllm_cairn.ledger import Request, Schedule
-from vllm_cairn.runner import Model
+from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch
 from vllm_cairn_lora._reading import Matrices, read_adapter

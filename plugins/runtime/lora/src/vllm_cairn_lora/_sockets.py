@@ -25,8 +25,8 @@ from vllm_cairn.slots import filled
 from vllm_cairn_lora import ops
 
 _IN_A_NUMBERED_LAYER = re.compile(r"\.\d+\.")
-# vLLM makes routers and convolutions of linear layers too, but they are not applied as such.
-_OTHER_USES = re.compile(r"(gate|router|conv1d)$")
+# Routers, convolutions and hyper-connections are made of linear layers, but are no projections.
+_OTHER_USES = re.compile(r"\.(\w*_gate|gate|router|\w*conv1d|fn)$")
 
 
 @attrs.frozen(eq=False)

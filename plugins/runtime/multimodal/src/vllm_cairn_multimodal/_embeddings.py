@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.distributed import get_pp_group
 
 from vllm_cairn.ledger import Request, Schedule
-from vllm_cairn.runner import Model
+from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch, Row
 from vllm_cairn_multimodal._encoder import Encoder

@@ -15,7 +15,7 @@ from vllm.multimodal.utils import group_and_batch_mm_kwargs
 
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.ledger import Schedule
-from vllm_cairn.runner import Model
+from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 
 _log = logging.getLogger("vllm.cairn.multimodal")
@@ -50,10 +50,11 @@ class Encoder(Service):
             faults = self._encode_each(items) if get_pp_group().is_first_rank else {}
             for each in from_every_rank(faults):
                 self._faults |= each
-        for name in schedule.counts if self._faults else ():
-            for item in ledger[name].attached.media:
-                if fault := self._faults.get(item.identifier):
-                    ledger.fail(ledger[name], fault)
+        for running in (ledger[name] for name in schedule.counts) if self._faults else ():
+            for item in running.attached.media:
+                is_needed = running.computed < item.mm_position.offset + item.mm_position.length
+                if is_needed and (fault := self._faults.get(item.identifier)):
+                    ledger.fail(running, fault)
 
     def has_failed(self, item: MultiModalFeatureSpec) -> bool:
         return item.identifier in self._faults
@@ -78,7 +79,9 @@ class Encoder(Service):
         """One by one, so that an item that the model cannot take harms no other."""
         faults = {}
         for item in items:
-            if item.identifier in self.outputs:
+            # The scheduler may evict an identifier and give it to another item in one step.
+            known = self.outputs.get(item.identifier)
+            if known is not None and len(known) == item.mm_position.get_num_embeds():
                 continue
             try:
                 self.outputs[item.identifier] = self._encode(item)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_cairn.ledger import Request, Schedule
-from vllm_cairn.runner import Model
+from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch
 

@@ -1,7 +1,7 @@
 """The runner whose steps end in the model's pooler."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,14 +12,14 @@ from vllm import PoolingParams, SamplingParams
 from vllm.v1.pool.metadata import PoolingMetadata, PoolingStates
 
 from vllm_cairn.ledger import Attachments, Request
-from vllm_cairn.planning import PlanningRunner
-from vllm_cairn.runner import RunnerParts, StepOutput
+from vllm_cairn.outputs import Outcome, StepOutput
+from vllm_cairn.runner import Runner, RunnerParts
 from vllm_cairn.step import Batch, Kind, Row
 
 _TASKS = {"embed", "classify", "token_embed", "token_classify", "embed&token_classify"}
 
 
-class PoolingRunner(PlanningRunner):
+class PoolingRunner(Runner):
     def __init__(self, parts: RunnerParts) -> None:
         super().__init__(parts)
         self._pooler: Any = parts.target.model.module.pooler
@@ -29,11 +29,9 @@ class PoolingRunner(PlanningRunner):
     def tasks(self) -> list[str]:
         return sorted(_TASKS & self._pooler.get_supported_tasks())
 
-    def answer(
-        self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]
-    ) -> Callable[[], StepOutput]:
+    def sample(self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]) -> Outcome:
         if not self.parts.target.model.has_head:
-            return lambda: StepOutput({}, None)
+            return Outcome()
         rows = {row.request: row for row in batch.rows if row.request}
         results = zip(rows.items(), self._pool(batch, hidden.clone()), strict=True)
         done = {r.id: result.float() for (r, row), result in results if row.stop == r.prompt_length}
@@ -51,9 +49,9 @@ class PoolingRunner(PlanningRunner):
                 start += result.numel()
             return StepOutput({request.id: [] for request in rows}, None, pooled=pooled)
 
-        return wait
+        return Outcome(wait)
 
-    def rehearse_answer(self, hidden: Tensor) -> None:
+    def rehearse_sample(self, hidden: Tensor) -> None:
         settings, count = self.parts.device.settings, len(hidden)
         for task in self.tasks():
             params = PoolingParams(task=task)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_cairn.device import Device
-from vllm_cairn.runner import Model
+from vllm_cairn.model import Model
 from vllm_cairn.services import Service
 from vllm_cairn.step import Batch
 

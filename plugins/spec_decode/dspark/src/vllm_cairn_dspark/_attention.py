@@ -8,39 +8,30 @@ import attrs
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import (
-    ColumnParallelLinear,
-    QKVParallelLinear,
-    ReplicatedLinear,
-    RowParallelLinear,
-)
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
 from vllm_cairn.attention import AttentionShape, as_attention
 from vllm_cairn.caches import CacheShape, PagedLayer
 from vllm_cairn.collectives import tensor_group
 from vllm_cairn.ops import rotate
+from vllm_cairn.parts import Linears
 from vllm_cairn_dspark._config import DraftConfig
-from vllm_cairn_mla.attention import LatentAttention, LatentShape
+from vllm_cairn_mla.block import LatentBlock
 from vllm_cairn_paged.ops import cache_write, paged_attention
-
-# Makes a linear layer from its class, its name and its sizes.
-Make = Any
 
 
 class GroupedAttention(nn.Module, PagedLayer):
     """Qwen3's."""
 
-    def __init__(self, config: DraftConfig, layer: int, make: Make) -> None:
+    def __init__(self, config: DraftConfig, layer: int, make: Linears) -> None:
         super().__init__()
-        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        make = attrs.evolve(make, bias=config.attention_bias)
+        hidden, heads = config.hidden_size, config.num_attention_heads
         width = config.get("head_dim", hidden // heads)
-        self.q_proj = make(ColumnParallelLinear, "q_proj", hidden, heads * width, bias=bias)
+        self.q_proj = make.widening("q_proj", hidden, heads * width)
         # Without queries, which the context does not need.
-        self.kv_proj = make(
-            QKVParallelLinear, "kv_proj", hidden, width, 0, config.num_key_value_heads, bias=bias
-        )
-        self.o_proj = make(RowParallelLinear, "o_proj", heads * width, hidden, bias=bias)
+        self.kv_proj = make.qkv("kv_proj", hidden, width, 0, config.num_key_value_heads)
+        self.o_proj = make.narrowing("o_proj", heads * width, hidden)
         self.q_norm, self.k_norm = (RMSNorm(width, config.rms_norm_eps) for _ in "qk")
         self.rotary_emb: Any = get_rope(
             width, config.max_position_embeddings, rope_parameters=config.rope_parameters
@@ -69,50 +60,29 @@ class GroupedAttention(nn.Module, PagedLayer):
         return rotate(x, positions, self.rotary_emb.cos_sin_cache, self._adjacent)
 
 
-class LatentBlockAttention(nn.Module):
+class LatentBlockAttention(LatentBlock):
     """DeepSeek's, as in the draft for Kimi K3."""
 
-    def __init__(self, config: DraftConfig, layer: int, make: Make) -> None:
-        super().__init__()
-        hidden, heads, rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
-        plain, shared, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        latent = config.kv_lora_rank
-        self.q_a_proj = make(ReplicatedLinear, "q_a_proj", hidden, rank)
-        self.q_b_proj = make(ColumnParallelLinear, "q_b_proj", rank, heads * (plain + shared))
-        self.kv_a_proj_with_mqa = make(
-            ReplicatedLinear, "kv_a_proj_with_mqa", hidden, latent + shared
-        )
-        self.kv_b_proj = make(ColumnParallelLinear, "kv_b_proj", latent, heads * (plain + value))
-        self.o_proj = make(RowParallelLinear, "o_proj", heads * value, hidden)
-        self.q_a_layernorm = RMSNorm(rank, config.rms_norm_eps)
-        self.kv_a_layernorm = RMSNorm(latent, config.rms_norm_eps)
-
-        rope, scale = dict(config.rope_parameters), (plain + shared) ** -0.5
+    def __init__(self, config: DraftConfig, layer: int, make: Linears) -> None:
+        rope, sharpening = dict(config.rope_parameters), 1.0
         if rope["rope_type"] != "default":
             rope["rope_type"] = "deepseek_yarn"
-            scale *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])) ** 2
-        self.rotary_emb: Any = get_rope(shared, config.max_position_embeddings, False, rope)
-        self._shape = LatentShape(heads // tensor_group().size, latent, plain, shared, value, scale)
-        self.attention = LatentAttention(self._shape, self.kv_b_proj)
+            sharpening = (1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])) ** 2
+        super().__init__(config, make, config.rms_norm_eps, sharpening)
+        length = config.max_position_embeddings
+        self.rotary_emb: Any = get_rope(config.qk_rope_head_dim, length, False, rope)
         causal, _ = config.visibility(layer)
         self.attention.cache_shape = attrs.evolve(self.attention.cache_shape, causal=causal)
 
     def remember(self, positions: Tensor, x: Tensor) -> None:
         cache = self.attention.cache
-        latent, key = cache.index.joined(*self._compress(positions, x))
+        latent, key = cache.index.joined(*self._rotated(positions, *self.compressed(x)))
         cache_write(latent, key, cache)
 
     def forward(self, positions: Tensor, x: Tensor) -> Any:
-        query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)[0]))[0]
-        heads = query.unflatten(1, (self._shape.heads, -1))
-        plain, shared = heads.tensor_split([self._shape.plain_width], dim=2)
-        out = self.attention(plain, self._rotate(shared, positions), *self._compress(positions, x))
+        queries = self._rotated(positions, *self.queries(x))
+        out = self.attention(*queries, *self._rotated(positions, *self.compressed(x)))
         return self.o_proj(out.flatten(1))[0]
 
-    def _compress(self, positions: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        both = self.kv_a_proj_with_mqa(x)[0][:, None]
-        latent, key = both.tensor_split([self._shape.latent_width], dim=2)
-        return self.kv_a_layernorm(latent), self._rotate(key, positions)
-
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        return rotate(x, positions, self.rotary_emb.cos_sin_cache, True)
+    def _rotated(self, positions: Tensor, plain: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+        return plain, rotate(rotary, positions, self.rotary_emb.cos_sin_cache, True)

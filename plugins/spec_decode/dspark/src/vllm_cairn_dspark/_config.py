@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.transformers_utils.repo_utils import file_or_path_exists
 
 from vllm_cairn import StartupError
+from vllm_cairn_verify.drafts import tapped_layers
 
 _UNSUPPORTED_KEYS = "attention_sink_bias", "add_swa_attention_sink_bias", "attention_value_scale"
 
@@ -25,7 +26,7 @@ class DraftConfig:
         self.from_anchor = bool(self.get("sample_from_anchor", spec.method == "dspark"))
         """Whether the newest token's place predicts the first draft, and not the first mask's."""
         self.block: int = spec.num_speculative_tokens + (not self.from_anchor)
-        self.taps = len(self.get("eagle_aux_hidden_state_layer_ids") or self.target_layer_ids)
+        self.taps = len(tapped_layers(self._config))
 
         unsupported = [key for key in _UNSUPPORTED_KEYS if self.get(key)]
         if self.get("markov_head_type", "vanilla") != "vanilla":
@@ -73,6 +74,5 @@ def _deepseek_keys(config: Any) -> dict[str, Any]:
         return {}
     return {
         "mask_token_id": config.dspark_noise_token_id,
-        "target_layer_ids": config.dspark_target_layer_ids,
         "confidence_head_with_markov": True,
     }

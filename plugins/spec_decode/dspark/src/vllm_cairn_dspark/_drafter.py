@@ -56,7 +56,7 @@ class BlockDrafter(Drafter):
             token = this.draw(self._for_the_target(scores), offset)
         if module.confidence is None:
             return this.result()
-        if self._config.get("confidence_head_with_markov"):
+        if embedded and self._config.get("confidence_head_with_markov"):
             hidden = torch.cat([hidden, torch.stack(embedded, dim=1)], dim=2)
         return this.result(module.confidence(hidden)[0][..., 0].float().sigmoid())
 

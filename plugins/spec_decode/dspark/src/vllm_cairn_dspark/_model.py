@@ -1,18 +1,12 @@
 """The draft model. Its modules have the checkpoints' names."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import (
-    MergedColumnParallelLinear,
-    ReplicatedLinear,
-    RowParallelLinear,
-)
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -23,6 +17,7 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 from vllm_cairn import StartupError
 from vllm_cairn.draft_models import method_config
 from vllm_cairn.ops import gate
+from vllm_cairn.parts import Linears
 from vllm_cairn_dspark._attention import GroupedAttention, LatentBlockAttention
 from vllm_cairn_dspark._config import DraftConfig
 
@@ -45,23 +40,15 @@ _NAMES = WeightsMapper(
 )
 
 
-def _linear(
-    engine: VllmConfig, prefix: str, kind: Any, name: str, *sizes: object, bias: bool = False
-) -> Any:
-    return kind(*sizes, bias=bias, quant_config=engine.quant_config, prefix=prefix + name)
-
-
 class _Layer(nn.Module):
     def __init__(self, engine: VllmConfig, config: DraftConfig, number: int) -> None:
         super().__init__()
         hidden, inner = config.hidden_size, config.intermediate_size
         attention = LatentBlockAttention if config.is_latent else GroupedAttention
-        self.self_attn = attention(
-            config, number, partial(_linear, engine, f"layers.{number}.self_attn.")
-        )
-        make = partial(_linear, engine, f"layers.{number}.mlp.")
-        self.gate_up_proj = make(MergedColumnParallelLinear, "gate_up_proj", hidden, [inner] * 2)
-        self.down_proj = make(RowParallelLinear, "down_proj", inner, hidden)
+        self.self_attn = attention(config, number, Linears(engine, f"layers.{number}.self_attn"))
+        make = Linears(engine, f"layers.{number}.mlp")
+        self.gate_up_proj = make.merged("gate_up_proj", hidden, [inner] * 2)
+        self.down_proj = make.narrowing("down_proj", inner, hidden)
         self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
 
@@ -82,9 +69,9 @@ class DFlashModel(nn.Module):
         config = self.config = DraftConfig(vllm_config)
         hidden, vocabulary = config.hidden_size, config.vocab_size
         own_vocabulary = config.get("draft_vocab_size", vocabulary)
-        make = partial(_linear, vllm_config, "", ReplicatedLinear)
+        make = Linears(vllm_config, "")
         self.embed_tokens = VocabParallelEmbedding(vocabulary, hidden)
-        self.fc = make("fc", config.taps * config.target_width, hidden)
+        self.fc = make.whole("fc", config.taps * config.target_width, hidden)
         self.hidden_norm, self.norm = (RMSNorm(hidden, config.rms_norm_eps) for _ in range(2))
         layers = range(config.num_hidden_layers)
         self.layers: Any = nn.ModuleList(_Layer(vllm_config, config, number) for number in layers)
@@ -99,10 +86,10 @@ class DFlashModel(nn.Module):
         self.markov_w1 = self.confidence = None
         if rank := config.get("markov_rank", 0):
             self.markov_w1 = nn.Embedding(vocabulary, rank)
-            self.markov_w2 = make("markov_w2", rank, own_vocabulary)
+            self.markov_w2 = make.whole("markov_w2", rank, own_vocabulary)
         if config.get("enable_confidence_head"):
             width = hidden + rank * bool(config.get("confidence_head_with_markov"))
-            self.confidence = make("confidence", width, 1, bias=True)
+            self.confidence = Linears(vllm_config, "", bias=True).whole("confidence", width, 1)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         return AutoWeightsLoader(self).load_weights(weights, mapper=_NAMES)

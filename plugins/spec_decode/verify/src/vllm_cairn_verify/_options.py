@@ -25,7 +25,7 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "kv_cache_dtype": (("auto",), "caches are not quantized"),
     "draft_lm_head_quantization": ((), "a draft shares the target's head as it is"),
     "index_share_for_mtp_iteration": ((False,), "each draft selects its own tokens"),
-    "prefill_context_kv_only": ((False,), "caches are not transferred"),
+    "prefill_context_kv_only": ((False,), "a draft's cache is not transferred"),
     "use_local_argmax_reduction": ((False,), _WHOLE_VOCABULARY),
     "dspark_draft_topk": ((), _WHOLE_VOCABULARY),
     "xpress_topc": ((), _WHOLE_VOCABULARY),
@@ -70,8 +70,8 @@ def review(settings: Settings) -> None:
             f"Give {MOST_DRAFTS} or fewer.",
         )
     cache = config.cache_config
-    is_recurrent = config.model_config.is_hybrid or config.model_config.is_attention_free
-    if is_recurrent and cache.user_specified_block_size and cache.block_size <= settings.max_drafts:
+    is_small = cache.user_specified_block_size and cache.block_size <= settings.max_drafts
+    if settings.is_recurrent and is_small:
         raise StartupError(
             f"A step's drafts could span two blocks of {cache.block_size} tokens.",
             f"Give a --block-size above {settings.max_drafts}.",
@@ -82,7 +82,8 @@ def review(settings: Settings) -> None:
         config.additional_config = {**config.additional_config, "adaptive_verification": True}
     if config.additional_config.get("adaptive_verification"):
         draft = spec.draft_model_config.hf_config
-        if not getattr(draft, "enable_confidence_head", hasattr(draft, "dspark_markov_rank")):
+        has_head = getattr(draft, "enable_confidence_head", hasattr(draft, "dspark_markov_rank"))
+        if not has_head or spec.draft_model_config is spec.target_model_config:
             raise StartupError(
                 "Adaptive verification needs a draft with a confidence head.",
                 "Remove enable_adaptive_verification, or use such a DSpark draft.",

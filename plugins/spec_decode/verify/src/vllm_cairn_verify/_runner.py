@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_cairn.drafting import Advance
+from vllm_cairn.drafting import Advance, Drafts
 from vllm_cairn.generation import GenerationRunner, Sampled, faults_of
 from vllm_cairn.ledger import Request, Schedule
-from vllm_cairn.runner import RunnerParts, StepOutput
+from vllm_cairn.outputs import Outcome, StepOutput
+from vllm_cairn.runner import RunnerParts
 from vllm_cairn.sampling import Draw
 from vllm_cairn.step import Batch, Kind
 from vllm_cairn_verify._budget import Budget
@@ -36,39 +37,42 @@ class VerifyingRunner(GenerationRunner):
         self._budget: Budget | None = None
         self._counts: Counter[str] = Counter(drafts_verified=0, drafts_accepted=0)
 
-    def start(self, schedule: Schedule) -> None:
-        super().start(schedule)
+    def plan(self, schedule: Schedule) -> Batch:
         self._depth = schedule.next_drafts
         self._latest = [self.parts.ledger[name] for name in schedule.counts]
+        return super().plan(schedule)
 
-    def conclude(
-        self, batch: Batch, hidden: Tensor, draws: Sequence[Draw], sampled: Sampled | None
+    def accept(
+        self, batch: Batch, draws: Sequence[Draw], sampled: Sampled
     ) -> Callable[[], StepOutput]:
-        parts, requests = self.parts, list(dict.fromkeys(draw.request for draw in draws))
-        if parts.drafter is None:
-            if requests:
-                shape = len(requests), 2 + len(self._window)
-                self._commit(requests, hidden.new_empty(shape, dtype=torch.int64), None)
-            return lambda: StepOutput({}, None)
-
-        output = self._verify(batch, draws, sampled) if sampled else StepOutput({}, None)
-        advances = _advances(batch, output.tokens)
-        drafts = parts.drafter.draft(advances, parts.target.model.features(hidden), self._depth)
-        if requests:
-            gained = (len(output.tokens[request.id]) for request in requests)
-            counts = list(zip(gained, drafts.counts, strict=True))
-            if self._alone and not self._adaptive:  # No other stage needs the tokens.
-                parts.ledger.commit(requests, None, counts=lambda: counts)
-                return lambda: output
-            known = parts.device.upload(np.array(counts, np.int32))
-            message = torch.cat([known, self._following(requests)], dim=1).long()
-            if self._budget and drafts.confidences is not None:
-                drafting = parts.device.upload(np.flatnonzero(drafts.counts))
-                message[:, 1][drafting] = self._budget.trim(drafts.confidences, len(requests))
-                self._commit(requests, message, None)
-            else:
-                self._commit(requests, message, counts)
+        output = self._verify(batch, draws, sampled)
         return lambda: output
+
+    def draft(self, batch: Batch, hidden: Tensor, outcome: Outcome) -> Drafts | None:
+        if (drafter := self.parts.drafter) is None:
+            return None
+        advances = _advances(batch, outcome.output().tokens)
+        return drafter.draft(advances, self.parts.target.model.features(hidden), self._depth)
+
+    def commit(self, outcome: Outcome, drafts: Drafts | None) -> None:
+        device, requests = self.parts.device, outcome.requests
+        if drafts is None:  # An earlier stage, whose message the last one fills.
+            shape = len(requests), 2 + len(self._window)
+            self._send(requests, torch.empty(shape, dtype=torch.int64, device=device.torch_device))
+            return
+        gained = (len(outcome.output().tokens[request.id]) for request in requests)
+        counts = list(zip(gained, drafts.counts, strict=True))
+        if self._alone and not self._adaptive:  # No other stage needs the tokens.
+            self.parts.ledger.commit(requests, None, counts=lambda: counts)
+            return
+        known = device.upload(np.array(counts, np.int32))
+        message = torch.cat([known, self._following(requests)], dim=1).long()
+        if self._budget and drafts.confidences is not None:
+            drafting = device.upload(np.flatnonzero(drafts.counts))
+            message[:, 1][drafting] = self._budget.trim(drafts.confidences, len(requests))
+            self._send(requests, message)
+        else:
+            self._send(requests, message, counts)
 
     def drafts(self) -> dict[str, list[int]]:
         ledger = self.parts.ledger
@@ -131,8 +135,8 @@ class VerifyingRunner(GenerationRunner):
         places = rows.repeat(len(self._window)), (lengths[:, None] + self._window).ravel()
         return self.parts.ledger.read(*places).view(len(requests), -1)
 
-    def _commit(
-        self, requests: Sequence[Request], message: Tensor, counts: Sequence[Sequence[int]] | None
+    def _send(
+        self, requests: Sequence[Request], message: Tensor, counts: Sequence[Sequence[int]] = ()
     ) -> None:
         """A row of `message` has the counts of tokens and of drafts, and then the window."""
 

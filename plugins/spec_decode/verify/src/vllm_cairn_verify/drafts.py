@@ -14,20 +14,25 @@ from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch
 from vllm_cairn_verify._options import DraftOptions
 
-__all__ = ["Round", "configured_taps"]
+__all__ = ["Round", "configured_taps", "tapped_layers"]
+
+
+def tapped_layers(hf_config: Any) -> list[int]:
+    """After how many layers each tap comes, going by a draft's config.json."""
+    keys = vars(hf_config)
+    keys = keys | (keys.get("eagle_config") or {}) | (keys.get("dflash_config") or {})
+    layers = keys.get("eagle_aux_hidden_state_layer_ids") or keys.get("layer_ids")
+    # The second kind of key names the layer before the tap.
+    before = keys.get("target_layer_ids") or keys.get("dspark_target_layer_ids") or ()
+    shift = hf_config.model_type != "deepseek_v41"  # Except there.
+    return list(layers or [layer + shift for layer in before])
 
 
 def configured_taps(settings: Settings, default: Sequence[int], materialized: bool) -> Taps:
     """Those that the draft's config.json names, of the kind that it was probably trained on."""
     config: Any = settings.vllm_config
     draft = config.speculative_config.draft_model_config
-    keys = vars(draft.hf_config)
-    keys = keys | (keys.get("eagle_config") or {}) | (keys.get("dflash_config") or {})
-    # The second kind of key names the layer before the tap.
-    layers = keys.get("eagle_aux_hidden_state_layer_ids") or keys.get("layer_ids")
-    before = keys.get("target_layer_ids") or keys.get("dspark_target_layer_ids") or ()
-    shift = draft.hf_config.model_type != "deepseek_v41"  # Except there.
-    layers = layers or [layer + shift for layer in before] or default
+    layers = tapped_layers(draft.hf_config) or default
     depth = config.model_config.get_total_num_hidden_layers()
     if not layers or len(set(layers) & set(range(depth + 1))) < len(layers):
         raise StartupError(

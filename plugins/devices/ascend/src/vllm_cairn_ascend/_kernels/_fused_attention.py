@@ -8,14 +8,14 @@ import numpy as np
 import torch
 import torch_npu
 from torch import Tensor
+from torch.nn import functional
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.device import Device
 from vllm_cairn.indexes import PageIndex
+from vllm_cairn_ascend._blocks import BLOCK
 from vllm_cairn_ascend._capture import AclGraphPool, borrowed
 from vllm_cairn_ascend._kernels._nz import HALVES
-
-BLOCK = 128
 
 _MOST_ROWS = 4096
 # The operator wants a mask of this size for any lengths.
@@ -93,3 +93,9 @@ def _lengths(index: PageIndex, rows: int) -> dict[str, list[int]]:
         "actual_seq_lengths": ends[:rows] + ends[-1:] * spare,
         "actual_seq_lengths_kv": keys[:rows] + [0] * spare,
     }
+
+
+def padded_heads(x: Tensor) -> Tensor:
+    """The operators for latents take only a power of two of heads."""
+    extra = (1 << (x.shape[1] - 1).bit_length()) - x.shape[1]
+    return functional.pad(x, (0, 0, 0, extra)) if extra else x

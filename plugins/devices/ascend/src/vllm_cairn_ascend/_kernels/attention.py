@@ -4,7 +4,6 @@ from functools import partial
 
 import torch_npu
 from torch import Tensor
-from torch.nn import functional
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache
@@ -83,8 +82,8 @@ def _latent(
 ) -> None:
     tokens, heads, width = query.shape
     whole, whole_mass = out, mass
-    if extra := (1 << (heads - 1).bit_length()) - heads:  # The heads must be a power of two.
-        query, rotary = (functional.pad(x, (0, 0, 0, extra)) for x in (query, rotary))
+    query, rotary = map(_fused_attention.padded_heads, (query, rotary))
+    if extra := query.shape[1] - heads:
         whole = query.new_empty(tokens, heads + extra, width)
         whole_mass = None if mass is None else mass.new_empty(tokens, heads + extra)
     _fused_attention.attend_pages(

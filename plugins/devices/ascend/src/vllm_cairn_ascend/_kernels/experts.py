@@ -16,7 +16,7 @@ from vllm_cairn_ascend._side_streams import SideStream
 _MOST_SCORES = 2048
 MOST_GROUPS = 1024
 WIDEST = 65535
-COUNTS = 1  # The operators' code for rows per expert, as against running totals.
+_COUNTS = 1  # The operators' code for rows per expert, as against running totals.
 
 
 def kernels(nz: bool, overlap: bool) -> list[Kernel]:
@@ -76,7 +76,7 @@ def _dispatch(x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, 
         chosen,
         active_num=chosen.numel(),
         expert_num=experts,
-        expert_tokens_num_type=COUNTS,
+        expert_tokens_num_type=_COUNTS,
         expert_tokens_num_flag=True,
         active_expert_range=[0, experts],
     )
@@ -95,9 +95,14 @@ def _takes_experts(stack: Tensor) -> bool:
 
 
 def _multiply(x: Tensor, weight: Weight, counts: Tensor) -> Tensor:
+    return grouped_product(x, weight.data, counts)
+
+
+def grouped_product(x: Tensor, matrices: Tensor, counts: Tensor, **scaling: Any) -> Tensor:
     # One input, split by rows among the matrices of one stack, and one output.
+    by_rows = {"split_item": 2, "group_type": 0, "group_list_type": _COUNTS}
     products: list[Tensor] = torch_npu.npu_grouped_matmul(
-        [x], [weight.data], group_list=counts, split_item=2, group_type=0, group_list_type=COUNTS
+        [x], [matrices], group_list=counts, **by_rows, **scaling
     )
     return products[0]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels._nz import HALVES, to_nz
-from vllm_cairn_ascend._kernels.experts import COUNTS, MOST_GROUPS, WIDEST
+from vllm_cairn_ascend._kernels.experts import MOST_GROUPS, WIDEST, grouped_product
 
 _FORMAT = "ascend"
 
@@ -85,18 +85,8 @@ def _linear(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> 
 
 def _grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
     codes, own = torch_npu.npu_dynamic_quant(_mixed(x, weight.codes))
-    products: list[Tensor] = torch_npu.npu_grouped_matmul(
-        [codes],
-        [weight.codes.matrices],
-        scale=[weight.scales],
-        per_token_scale=[own],
-        group_list=counts,
-        split_item=2,
-        group_type=0,
-        group_list_type=COUNTS,
-        output_dtype=x.dtype,
-    )
-    return products[0]
+    scaling = {"scale": [weight.scales], "per_token_scale": [own], "output_dtype": x.dtype}
+    return grouped_product(codes, weight.codes.matrices, counts, **scaling)
 
 
 def _embed(tokens: Tensor, weight: Any) -> Tensor:

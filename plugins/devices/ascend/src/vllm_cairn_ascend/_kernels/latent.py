@@ -12,7 +12,7 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
-from vllm_cairn_ascend._kernels._fused_attention import BLOCK
+from vllm_cairn_ascend._blocks import BLOCK
 from vllm_cairn_ascend._kernels._nz import to_nz
 
 _WIDEST_TOKEN = 65535

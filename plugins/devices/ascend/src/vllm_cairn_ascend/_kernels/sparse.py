@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.kernels import Kernel
+from vllm_cairn_ascend._kernels._fused_attention import padded_heads
 from vllm_cairn_ascend._kernels._nz import HALVES
 
 _INDEX_QUERY = 64, 128
@@ -80,8 +81,7 @@ def _attend(
     sources: Sequence[Any], scale: float, _: None, query: Tensor, rotary: Tensor, out: Tensor
 ) -> None:
     cache, chosen, heads = sources[0].cache, sources[0].chosen, query.shape[1]
-    extra = (1 << (heads - 1).bit_length()) - heads  # The heads must be a power of two.
-    query, rotary = (functional.pad(x, (0, 0, 0, extra)) if extra else x for x in (query, rotary))
+    query, rotary = padded_heads(query), padded_heads(rotary)
     ends, lengths, table = _rows(cache.index, len(query))
     # The documentation does not say what a token without any entry gets, so padding gets one.
     chosen = torch.cat([chosen[:, :1].clamp(min=0), chosen[:, 1:]], dim=1)

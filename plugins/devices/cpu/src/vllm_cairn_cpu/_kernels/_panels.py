@@ -1,11 +1,11 @@
-"""Packed weights, in the format that products.h describes."""
+"""Packed weights, in the format that products.h describes, and multiplying by them."""
 
 import torch
 from torch.nn import functional
 
 from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._memory import allocate_weights
-from vllm_cairn_cpu._native import DTYPES, Field
+from vllm_cairn_cpu._native import DTYPES, Field, Library
 from vllm_cairn_cpu._signature import Signature
 
 GROUP, DEPTH, INT8_DEPTH = 64, 32, 64
@@ -60,15 +60,36 @@ def matrices_in(weight: Weight) -> int:
     return data.numel() // size if usable and size > 0 else 0
 
 
-def check_linear(
-    x: torch.Tensor, weight: Weight, bias: torch.Tensor | None, dtype: torch.dtype
-) -> None:
+def linear(
+    library: Library,
+    x: torch.Tensor,
+    weight: Weight,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    scaling: tuple[Field, ...] = _NO_SCALING,
+) -> torch.Tensor:
     _LINEAR.require(weight.columns, weight.rows, matrices_in(weight), x, bias)
     _check_result(dtype)
+    rows = by_rows(x if x.dim() == 2 else x.reshape(-1, x.shape[-1]))
+    if bias is not None:
+        bias = bias.to(x.dtype).contiguous()
+    out = torch.empty((*x.shape[:-1], weight.rows), dtype=dtype)
+    library.launch("linear", *product(rows, weight, bias, out, weight.rows, scaling), rows.shape[0])
+    return out
 
 
-def check_grouped(x: torch.Tensor, weight: Weight, counts: torch.Tensor) -> None:
+def grouped_linear(
+    library: Library,
+    x: torch.Tensor,
+    weight: Weight,
+    counts: torch.Tensor,
+    scaling: tuple[Field, ...] = _NO_SCALING,
+) -> torch.Tensor:
     _GROUPED.require(weight.columns, matrices_in(weight), x, counts)
+    out = torch.empty(len(x), weight.rows, dtype=x.dtype)
+    fields = product(by_rows(x), weight, None, out, weight.rows, scaling)
+    library.launch("grouped_linear", *fields, counts, len(counts), len(x))
+    return out
 
 
 def check_embed(tokens: torch.Tensor, weight: Weight) -> None:

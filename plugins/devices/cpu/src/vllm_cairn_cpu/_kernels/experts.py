@@ -1,5 +1,6 @@
 """Routing, and the experts' products."""
 
+from functools import partial
 from typing import Any
 
 import attrs
@@ -68,12 +69,7 @@ def kernels(library: Library) -> list[Kernel]:
         )
         return rows, places, counts
 
-    def grouped_linear(x: Tensor, weight: Weight, counts: Tensor) -> Tensor:
-        _panels.check_grouped(x, weight, counts)
-        out = torch.empty(len(x), weight.rows, dtype=x.dtype)
-        product = _panels.product(_panels.by_rows(x), weight, None, out, weight.rows)
-        library.launch("grouped_linear", *product, counts, len(counts), len(x))
-        return out
+    grouped_linear = partial(_panels.grouped_linear, library)
 
     def pack_mxfp4(weight: Any) -> Any:
         panels = _panels.pack_fp4(weight.codes, weight.scales, library.lanes)

@@ -32,27 +32,10 @@ def kernels(library: Library) -> list[Kernel]:
         return attrs.evolve(weight, codes=panels, format=_panels.FORMAT)
 
     def linear(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        panels = _checked(weight)
-        _panels.check_linear(x, panels, bias, dtype)
-        rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-        if bias is not None:
-            bias = bias.to(x.dtype).contiguous()
-        out = torch.empty((*x.shape[:-1], weight.rows), dtype=dtype)
-        product = _panels.product(
-            _panels.by_rows(rows), panels, bias, out, weight.rows, _scaling(weight)
-        )
-        library.launch("linear", *product, len(rows))
-        return out
+        return _panels.linear(library, x, _checked(weight), bias, dtype, _scaling(weight))
 
     def grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
-        panels = _checked(weight)
-        _panels.check_grouped(x, panels, counts)
-        out = torch.empty(len(x), weight.rows, dtype=x.dtype)
-        product = _panels.product(
-            _panels.by_rows(x), panels, None, out, weight.rows, _scaling(weight)
-        )
-        library.launch("grouped_linear", *product, counts, len(counts), len(x))
-        return out
+        return _panels.grouped_linear(library, x, _checked(weight), counts, _scaling(weight))
 
     def embed(tokens: Tensor, weight: Any) -> Tensor:
         _panels.check_embed(tokens, _checked(weight))
