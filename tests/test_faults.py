@@ -18,11 +18,11 @@ SOUND = [random_prompt(20 + n, POISON, n) for n in range(3)]
 
 
 def params(**given):
-    return SamplingParams(max_tokens=24, ignore_eos=True, seed=0, bad_words=None, **given)
+    return SamplingParams(max_tokens=24, ignore_eos=True, seed=0, **given)
 
 
 def avoiding():
-    return params(logit_bias={POISON: -math.inf})
+    return params(allowed_token_ids=list(range(POISON)))
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_a_request_without_a_token_fails_alone(poisoned, arguments):
     with engine(poisoned, num_gpu_blocks_override=20, **arguments) as llm:
         alone = [each.outputs[0].token_ids for each in generate(llm, SOUND, avoiding())]
         prompts = [[*SOUND[0], POISON, *SOUND[1]], [3], [4], *SOUND]
-        walled = params(allowed_token_ids=[7], logit_bias={7: -math.inf})
+        walled = params(allowed_token_ids=[7], bad_words=["("])
         asked = [avoiding(), params(allowed_token_ids=[POISON]), walled, *[avoiding()] * 3]
         for _ in range(3):  # Until the others have had the blocks that are full of NaN.
             early, late, none, *others = (o.outputs[0] for o in generate(llm, prompts, asked))
@@ -57,7 +57,8 @@ def test_a_request_without_a_token_fails_alone(poisoned, arguments):
         (counted,) = (m.value for m in llm.get_metrics() if m.name == "vllm:corrupted_requests")
         assert counted == 6
 
-        with pytest.raises(VLLMValidationError, match="finite values"):
+        # vLLM 0.34 refuses any bias beside drafts.
+        with pytest.raises(VLLMValidationError, match=r"finite values|with speculative decoding"):
             generate(llm, SOUND, params(logit_bias={1: math.nan}))
         with pytest.raises(VLLMValidationError, match="Name each token once"):
             generate(llm, SOUND, params(allowed_token_ids=[1] * 258))

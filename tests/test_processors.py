@@ -51,7 +51,7 @@ def test_each_request_keeps_its_own_state_through_preemption(tiny_llama, drafts)
         assert not drafts or statistics(llm)["drafts_accepted"]
         with pytest.raises(VLLMValidationError, match="whole number"):
             generate(llm, prompts[:1], SamplingParams(extra_args={"stride": "one"}))
-        huge = SamplingParams(extra_args={"stride": 2**70})
+        huge = SamplingParams(extra_args={"stride": 2**63})
         failed, beside = (o.outputs[0] for o in generate(llm, prompts[:2], [huge, params[0]]))
         assert "A logits processor refused" in failed.stop_reason
         assert len(beside.token_ids) == 22

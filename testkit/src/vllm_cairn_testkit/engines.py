@@ -19,6 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm_cairn import StartupError
 
 _PATIENCE = 600
+_BACKEND = "vllm.model_executor.models.transformers.base"
 
 _SMALL: dict[str, Any] = {
     "dtype": "float32",
@@ -37,6 +38,8 @@ def engine(model: str, **arguments: Any) -> Iterator[LLM]:
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
         # To keep CUDA out of this process, vLLM would start another for each new model class.
         mock.patch.object(registry, "_run_in_subprocess", operator.call),
+        # vLLM's Transformers backend would change the oracle's classes for good, to compile them.
+        mock.patch(f"{_BACKEND}.support_torch_compile", return_value=lambda cls: cls),
         # It saves a server time, but would add half a second to the end of each engine.
         mock.patch("vllm_cairn._adapter.communicator._dozing_threads", nullcontext),
     ):

@@ -152,6 +152,10 @@ FEATURES = (
     _flag("attention_backend", "backend_per_kind", "attention_config.backend_per_kind"),
     _flag("kv_quantization", "indexer_kv_dtype", "attention_config.indexer_kv_dtype", "auto"),
     _flag("moe_backend", "--moe-backend", "kernel_config.moe_backend", "auto"),
+    attrs.evolve(  # Only vLLM 0.34 has it.
+        _flag("all_states", "--mamba-cache-mode all", "cache_config.mamba_cache_mode"),
+        is_on=lambda mode: mode == "all",
+    ),
     _flag("replayssm", "--use-replayssm", "cache_config.use_replayssm"),
     _flag("non_causal", "use_non_causal", "attention_config.use_non_causal"),
     _model("pooling", "A pooling model", "pooler_config", "vllm-cairn-pooling"),

@@ -52,7 +52,7 @@ def installed() -> dict[str, Plugin]:
             distribution.version,
             tuple(r for r in requirements if not r.marker or r.marker.evaluate({"extra": ""})),
             entry_point,
-            ON_DEMAND in distribution.metadata.json.get("keywords", ()),
+            ON_DEMAND in distribution.metadata.get("Keywords", "").split(","),
         )
         if other := plugins.get(plugin.name):
             first, second = sorted((other.package, plugin.package))

@@ -19,7 +19,7 @@ def mamba2(tmp_path_factory):
 
 
 def test_it_matches_transformers(mamba2):
-    counters = check_architecture(*mamba2)
+    counters = check_architecture(*mamba2, num_gpu_blocks_override=8)
     assert counters["kernels"]["recur"]["cpu"] > 0
     assert portable_operations(counters) == []
 

@@ -99,12 +99,12 @@ def test_an_image_that_the_tower_fails_on_harms_no_other_request(tiny, stages, m
 def test_salts_share_no_encoded_image(tiny):
     model, encoded = tiny("internvl"), []
     with engine(model.path, **SEEING) as llm:
-        for question, salt in enumerate(["a", "b", "a"]):
+        for question, salt in enumerate(["a", "a", "b"]):
             request = model.request(str(question), TALL) | {"cache_salt": salt}
             (output,) = llm.generate(request, PARAMS, use_tqdm=False)
             assert model.error(request, output) < TOLERANCE
             encoded.append(statistics(llm)["media_encoded"])
-    assert encoded == [1, 2, 2]
+    assert encoded == [1, 1, 2]
 
 
 @SLOW

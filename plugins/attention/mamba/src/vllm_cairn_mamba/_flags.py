@@ -20,11 +20,6 @@ def refuse_unused_flags(settings: Settings) -> None:
             "--mamba-block-size is given, but a state's block is as long as the attention's.",
             "Give --block-size instead.",
         )
-    if getattr(cache, "mamba_cache_mode", None) == "all":  # vLLM 0.34 has it.
-        raise StartupError(
-            "States are kept only where a step ends, but --mamba-cache-mode is 'all'.",
-            "Start without it.",
-        )
     if config.scheduler_config.disable_hybrid_kv_cache_manager:
         raise StartupError(
             "Recurrent states live in vLLM's hybrid cache, which is switched off.",

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_cairn import StartupError
+from vllm_cairn.adapted import guards_fp16
 from vllm_cairn.collectives import tensor_group
 from vllm_cairn.ops import Activation, gate
 from vllm_cairn_moe import ops
@@ -107,8 +108,8 @@ class _Layer(MoERunner):
         self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
         self._finishes = not moe_config.skip_final_all_reduce
         # To stay in range, such a model keeps its whole fp16 residual divided by the factor.
-        guarded = getattr(options.get("routed_scale_mode"), "name", "") == "OUTPUT_FP16_GUARD"
-        if guarded and moe_config.in_dtype is torch.float16:
+        is_guarded = guards_fp16(options, shared_experts is not None)
+        if is_guarded and moe_config.in_dtype is torch.float16:
             self._routed_scale, self._shared_scale = 1.0, 1 / routed_scaling_factor
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:

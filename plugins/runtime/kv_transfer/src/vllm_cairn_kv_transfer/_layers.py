@@ -5,24 +5,10 @@ from typing import Any
 
 from torch import Tensor
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend
 
+from vllm_cairn.adapted import CacheHolder
 from vllm_cairn.services import Worker
-
-
-class _Layer(AttentionLayerBase):
-    def __init__(self, view: Tensor, backend: type[AttentionBackend]) -> None:
-        self.kv_cache = view
-        self._backend = backend
-
-    def get_attn_backend(self) -> type[AttentionBackend]:
-        return self._backend
-
-    def get_kv_cache_config(self, vllm_config: VllmConfig) -> None:
-        """The caches exist already."""
-
-    get_kv_cache_spec = get_kv_cache_config  # Its name in vLLM 0.34.
 
 
 def views_of(worker: Worker) -> dict[str, Tensor]:
@@ -48,6 +34,6 @@ def config_with(worker: Worker, views: dict[str, Tensor]) -> VllmConfig:
     name = f"CAIRN {size} {ranks} {sorted(map(repr, layouts))}"
     backend = type("Backend", (AttentionBackend,), {"get_name": staticmethod(lambda: name)})
     compilation = config.compilation_config = copy.copy(config.compilation_config)
-    compilation.static_forward_context = {n: _Layer(view, backend) for n, view in views.items()}
+    compilation.static_forward_context = {n: CacheHolder(x, backend) for n, x in views.items()}
     copied: VllmConfig = config
     return copied

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from vllm_cairn import StartupError
-from vllm_cairn.draft_models import method_config
+from vllm_cairn.adapted import method_config
 from vllm_cairn.ops import gate
 from vllm_cairn.parts import Linears
 from vllm_cairn_dspark._attention import GroupedAttention, LatentBlockAttention
