@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tomllib
+import zipfile
 from unittest import mock
 
 import pytest
@@ -61,6 +62,9 @@ def test_every_package_has_a_wheel_and_a_source_release(repository, releases):
     names = {tomllib.loads((repository / file).read_text())["project"]["name"] for file in files}
     assert {parse_wheel_filename(file.name)[0] for file in releases.glob("*.whl")} == names
     assert {parse_sdist_filename(file.name)[0] for file in releases.glob("*.tar.gz")} == names
+    for file in releases.glob("*.whl"):
+        with zipfile.ZipFile(file) as wheel:
+            assert any(name.endswith("/LICENSE") for name in wheel.namelist()), file.name
     with tarfile.open(*releases.glob("vllm_cairn_cpu-*.tar.gz")) as source:
         assert any(name.endswith(".cpp") for name in source.getnames())
 
@@ -85,3 +89,8 @@ def test_a_git_url(environment, documented, repository, installer):
     asked = install(environment, commands, REPOSITORY=f"file://localhost{repository}")
     assert "hatchling" in asked  # So this index is the one in use.
     check_main_job(environment, documented)
+
+
+@pytest.mark.parametrize("installer", ["uv pip", "pip"])
+def test_a_clone(environment, repository, installer):
+    install(environment, f"cd {repository} && {installer} install '.[cpu]'")

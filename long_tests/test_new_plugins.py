@@ -5,6 +5,7 @@ Third-party packages are links to the project's own, which spares installing tor
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -124,6 +125,31 @@ def test_it_passes_ruff(tmp_path, new_plugin, kind, name):
     ruff = ROOT / ".venv/bin/ruff"
     assert "All checks passed" in run(ruff, "check", cwd=tmp_path)
     assert "already formatted" in run(ruff, "format", "--check", cwd=tmp_path)
+
+
+def test_the_tutorial(tmp_path, new_plugin, wheels):
+    page = (ROOT / "docs/plugins.md").read_text()
+    plain_norm, norm, use = re.findall(r"```python\n(.*?)\n```", page, re.DOTALL)
+    new_plugin(folder := tmp_path / "basalt", "--kind", "model")
+    python = clean_environment(tmp_path / "venv", wheels, *PACKAGES)
+    run("uv", "pip", "install", "--python", python, "--no-deps", "--editable", folder)
+    test = functools.partial(run, python, "-m", "pytest", "-x", folder)
+
+    def replace(name, old, new):
+        text = (folder / name).read_text()
+        assert text.count(old) == 1
+        (folder / name).write_text(text.replace(old, new))
+
+    mlp, rotary = "self.mlp = linears(", "self.rotary = get_rope("
+    replace("tests/plain_model.py", mlp, f"{plain_norm}\n        {mlp}")
+    replace("tests/plain_model.py", "rotate(query)", "rotate(attention.q_norm(query))")
+    assert "q_norm" in test(status=1)
+    layers, rotation = "src/vllm_cairn_basalt/_layers.py", "query, key = self.rotary("
+    replace(layers, rotary, f"{norm}\n        {rotary}")
+    replace(layers, rotation, f"{use}\n        {rotation}")
+    assert " passed" in test()
+    run("uv", "build", "--no-build-isolation", "--python", python, folder)
+    assert list(folder.glob("dist/vllm_cairn_basalt-*.whl"))
 
 
 def answers(*arguments):

@@ -1,5 +1,8 @@
 """Plugins of a third party, on a real engine."""
 
+import re
+from pathlib import Path
+
 import pytest
 from vllm import SamplingParams
 
@@ -178,3 +181,15 @@ def test_graphs_on_a_device_that_cannot_capture(tiny_llama, install_plugin, monk
         engine(tiny_llama, compilation_config=config),
     ):
         pass
+
+
+def test_the_plugin_that_the_manual_shows(tiny_llama, install_plugin):
+    page = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+    install_plugin("forbid", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    with engine(tiny_llama, enforce_eager=True) as llm:
+
+        def best(**extra):
+            params = SamplingParams(max_tokens=1, temperature=0, extra_args=extra)
+            return generate(llm, [[5, 6, 7]], params)[0].outputs[0].token_ids[0]
+
+        assert best(forbid=best()) != best() == best(forbid="nonsense")
