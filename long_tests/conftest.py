@@ -49,7 +49,8 @@ class Index:
 
     def __init__(self, folder):
         download = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder]
-        subprocess.run([*download, "-c", ROOT / "constraints.txt", "hatchling"], check=True)
+        backend = "hatchling", "editables"
+        subprocess.run([*download, "-c", ROOT / "constraints.txt", *backend], check=True)
         for wheel in list(folder.iterdir()):
             project = folder / parse_wheel_filename(wheel.name)[0]
             project.mkdir()
