@@ -12,7 +12,7 @@ from vllm_cairn_testkit.scripted import script
 
 LIMITS = {"max_model_len": 160, "max_num_seqs": 5, "block_size": 32, "tokenizer_mode": "hf"}
 # Few enough that requests preempt each other.
-BLOCKS = {"deepseek_v3": 9, "qwen3_5_text": 36, "deepseek_v4": 40}
+BLOCKS = {"deepseek_v3": 9, "qwen3_5_text": 27, "deepseek_v4": 40}
 SAMPLING = {"temperature": 0}, {}, {"top_p": 0.8}, {"top_k": 9, "repetition_penalty": 1.3}
 
 
@@ -69,9 +69,10 @@ def test_random_traffic(tmp_path, scripted, name, drafts, overlapped):
     (path, _), asked = tiny_architecture(tmp_path, name), list(questions())
     with engine(path, enforce_eager=True, enable_prefix_caching=False, **LIMITS) as llm:
         alone = [generate(llm, [prompt], params)[0] for prompt, params in asked]
+    blocks = BLOCKS[name] + 3 * drafts * (name == "qwen3_5_text")  # Its drafts take states.
     arguments = {
         **LIMITS,
-        **{"max_num_batched_tokens": 64, "num_gpu_blocks_override": BLOCKS[name]},
+        **{"max_num_batched_tokens": 64, "num_gpu_blocks_override": blocks},
         **{"enable_prefix_caching": True, "async_scheduling": overlapped},
         "speculative_config": script(alone, drafts) if drafts else None,
     }
