@@ -20,6 +20,17 @@ def ends_requests(config: VllmConfig) -> bool:
     return issubclass(config.scheduler_config.get_scheduler_cls(), CairnScheduler)
 
 
+def _discount_empty_drafts(scheduled: Any, output: Any) -> None:
+    """vLLM 0.34's metrics would count each place for a draft, whether or not it was filled."""
+    counts = getattr(output, "num_verified_tokens_per_req", None)
+    if counts and hasattr(scheduled, "num_invalid_spec_tokens"):
+        verified = dict(zip(output.req_ids, counts, strict=True))
+        scheduled.num_invalid_spec_tokens = {
+            name: len(places) - verified.get(name, 0)
+            for name, places in scheduled.scheduled_spec_decode_tokens.items()
+        }
+
+
 class CairnScheduler(Scheduler):
     """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
 
@@ -58,6 +69,7 @@ class CairnScheduler(Scheduler):
             if request.pooling_params:  # Or the server would look for its text.
                 ending.pooling_output = torch.empty(0)
             endings.append((request.client_index, ending))
+        _discount_empty_drafts(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for client, ending in endings:
             outputs.setdefault(client, EngineCoreOutputs()).outputs.append(ending)
