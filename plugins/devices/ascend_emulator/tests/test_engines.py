@@ -260,5 +260,5 @@ def test_cairn_check_passes_and_exits_cleanly():
     program = "import sys; from vllm_cairn._cli import main; sys.exit(main(['check']))"
     table = subprocess.check_output([sys.executable, "-c", program], text=True)
     rows = [line.split() for line in table.splitlines()]
-    assert [row[-5] for row in rows if row[:1] == ["paged_attention"]] == ["ascend"] * 9
+    assert [row[-5] for row in rows if row[:1] == ["paged_attention"]] == ["ascend"] * 10
     assert sum(row[:1] == ["tiny"] and row[-1] == "ok" for row in rows) == 4
