@@ -236,6 +236,7 @@ def test_a_tutorials_command_line_serves_profiles_and_exits_cleanly(wide_heads, 
         *("--compilation-config", '{"cudagraph_mode": "FULL_DECODE_ONLY"}'),
         *("--distributed-executor-backend", "mp", "--additional-config", options),
         *("--profiler-config", f'{{"profiler": "torch", "torch_profiler_dir": "{tmp_path}"}}'),
+        *("--shutdown-timeout", "30"),  # Without it vLLM kills the rank.
     ) as running:
         running.wait_until_ready()
         with OpenAI(base_url=f"{running.url}/v1", api_key="none") as client:
@@ -244,6 +245,7 @@ def test_a_tutorials_command_line_serves_profiles_and_exits_cleanly(wide_heads, 
                 model=wide_heads, prompt="hello", max_tokens=3, logit_bias={"64": 100}
             )
             client.post(f"{running.url}/stop_profile", cast_to=bytes)
+        assert "Traceback" not in running.output()
         running.process.terminate()
         assert running.wait_for_exit() == 0
         output = running.output()
@@ -251,7 +253,9 @@ def test_a_tutorials_command_line_serves_profiles_and_exits_cleanly(wide_heads, 
     assert list(tmp_path.glob("rank0*"))
     assert "on ascend-emulator (emulated, not a card" in output
     assert "multistream_overlap_shared_expert has no effect" in output
-    assert "Traceback" not in output, output
+    assert "force killing" not in output, output
+    # vLLM cancels its output handler after the engine has stopped, so the handler may report that.
+    assert output.count("Traceback") == output.count("AsyncLLM output_handler failed"), output
     assert "Segfault" not in output
 
 
