@@ -32,7 +32,9 @@ def tiny(tmp_path_factory):
 @eager_and_replayed
 @pytest.mark.parametrize("name", DENSE)
 def test_every_scenario(tiny, name, eager):
-    counters = check_architecture(*tiny(name), enforce_eager=eager)
+    # Without attention, a request takes so few blocks that the usual pool may never run out.
+    pool = {"num_gpu_blocks_override": 8} if name == "mamba2" else {}
+    counters = check_architecture(*tiny(name), enforce_eager=eager, **pool)
     assert portable_operations(counters) == []
     assert (counters.get("graph_replays", 0) > 50) != eager
 

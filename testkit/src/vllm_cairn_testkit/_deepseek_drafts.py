@@ -1,6 +1,7 @@
 """The drafts inside a DeepSeek V4 or V4.1 checkpoint, from the layers of their oracles."""
 
 import copy
+import inspect
 import json
 import re
 import shutil
@@ -74,7 +75,9 @@ class _V4Body(nn.Module):
                 keys = apply_rotary_pos_emb(keys, cos[:, :first], sin[:, :first])
                 cache = SimpleNamespace(update=lambda x, *_, k=keys, **__: [torch.cat([k, x], 2)])
             own = {"main": (cos[:, first:], sin[:, first:])}
-            given = {"position_ids": places[None, first:], "attention_mask": mask, "cache": cache}
+            takes = inspect.signature(layer.self_attn.forward).parameters
+            name = "cache" if "cache" in takes else "past_key_values"  # As in transformers 5.22.
+            given = {"position_ids": places[None, first:], "attention_mask": mask, name: cache}
             streams = layer(streams[None], position_embeddings=own, **given)[0]
         return streams
 

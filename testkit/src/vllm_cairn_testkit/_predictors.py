@@ -1,5 +1,6 @@
 """EAGLE, MTP and a plain draft model, from transformers' layers."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -23,7 +24,8 @@ def make(order: Order) -> Oracle:
     if kind == "eagle":
         config = AutoConfig.for_model("llama", **order.sizes)
     else:
-        config = AutoConfig.from_pretrained(order.target)
+        # Not read from the folder: vLLM may since have put a class of its own into AutoConfig.
+        config = copy.deepcopy(reference.module.config)
     predictor = _Predictor(config, reference, normed=kind == "mtp")
     states = [reference.taps(lesson.tokens, False)[-1] for lesson in lessons]
 

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from vllm_cairn.checks import random_model
 
@@ -28,9 +30,17 @@ SIZES = {
 
 def tiny_checkpoint(folder: Path, model_type: str, **config: Any) -> str:
     """Save a `random_model` of a transformers `model_type`, and return its path."""
+    _restore_config_class(model_type)
     random_model(model_type, **(SIZES | config)).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def _restore_config_class(model_type: str) -> None:
+    """An engine leaves vLLM's choice in AutoConfig: in 0.34, DeepSeek V3's class for V3.2."""
+    own = getattr(transformers, CONFIG_MAPPING_NAMES.get(model_type, ""), None)
+    if own and own.model_type == model_type:
+        AutoConfig.register(model_type, own, exist_ok=True)
 
 
 def byte_tokenizer(**options: Any) -> Any:
