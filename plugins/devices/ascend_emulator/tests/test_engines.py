@@ -255,7 +255,8 @@ def test_a_tutorials_command_line_serves_profiles_and_exits_cleanly(wide_heads, 
     assert "multistream_overlap_shared_expert has no effect" in output
     assert "force killing" not in output, output
     # vLLM cancels its output handler after the engine has stopped, so the handler may report that.
-    assert output.count("Traceback") == output.count("AsyncLLM output_handler failed"), output
+    signs = "Traceback", "AsyncLLM output_handler failed", "exceptions.EngineDeadError"
+    assert set(map(output.count, signs)) in ({0}, {1}), output
     assert "Segfault" not in output
 
 
