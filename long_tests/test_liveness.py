@@ -1,5 +1,6 @@
 """A fault in mid-stream ends the clients' wait, the server and all its processes."""
 
+import asyncio
 import os
 import re
 import signal
@@ -10,6 +11,8 @@ from contextlib import suppress
 import httpx
 import psutil
 import pytest
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.servers import server
@@ -39,6 +42,22 @@ def cairn_stages():
             return proceed()
 
     return [Saboteur()]
+"""
+# On the event loop's own thread, the shutdown always wins its race with the output handler.
+HASTY = """
+import os
+
+class Stop:
+    def __init__(self, app):
+        self.app = app
+
+    async def __call__(self, scope, receive, send):
+        async def sending(message):
+            if os.path.exists(os.environ["SIGN"]):
+                scope["app"].state.engine_client.shutdown()
+            await send(message)
+
+        await self.app(scope, receive, sending)
 """
 
 
@@ -74,14 +93,14 @@ def is_alive(process):
     return False
 
 
-def suffer(model, layout, fault, limit, **variables):
+def suffer(model, layout, fault, limit, *flags, **variables):
     """`fault` gets the server's process and its rank's. Returns the log, and the clients' ends."""
     flag, title, _ = LAYOUTS[layout]
     variables["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = str(TIMEOUT)
     with (
         ThreadPoolExecutor() as pool,
         server(
-            model, flag, "--api-server-count=1", *FLAGS.split(), environment=variables
+            model, flag, "--api-server-count=1", *FLAGS.split(), *flags, environment=variables
         ) as running,
     ):
         running.wait_until_ready()
@@ -145,3 +164,31 @@ def test_a_rank_that_goes_wrong(model, install_plugin, tmp_path, deed, cause):
 def test_a_signal_in_mid_stream(model, layout, fault):
     _, endings = suffer(model, layout, fault, PATIENCE)
     assert not any('"finish_reason":"length"' in ending for ending in endings)
+
+
+def test_a_shutdown_that_overtakes_the_output_handler(model, tmp_path, monkeypatch):
+    (tmp_path / "hasty.py").write_text(HASTY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    sign, flag = tmp_path / "sign", "--middleware=hasty.Stop"
+    _, endings = suffer(model, "alone", lambda *_: sign.touch(), PATIENCE, flag, SIGN=str(sign))
+    assert all('"error"' in ending for ending in endings), endings
+
+
+def test_vllm_alone_still_leaves_requests_waiting_then(model, monkeypatch):
+    """Once this fails, open_requests.py can go."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+    async def last_word():
+        sizes = {"max_model_len": 32000, "kv_cache_memory_bytes": 200_000_000}
+        engine = AsyncLLM.from_engine_args(AsyncEngineArgs(str(model), enforce_eager=True, **sizes))
+        try:
+            params = SamplingParams(max_tokens=30000, ignore_eos=True)
+            outputs = await engine.add_request("a", {"prompt_token_ids": [1, 2]}, params)
+            await outputs.get()
+        finally:
+            engine.shutdown()
+        await asyncio.wait([engine.output_handler])
+        return outputs.output
+
+    assert not isinstance(asyncio.run(last_word()), Exception)

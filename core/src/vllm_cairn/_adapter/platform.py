@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_cairn._adapter import config, refusals, reporting
+from vllm_cairn._adapter import config, open_requests, refusals, reporting
 from vllm_cairn._compose import composition
 from vllm_cairn.errors import StartupError
 
@@ -55,6 +55,7 @@ class CairnPlatform(Platform):
             config.check_installation()
         else:
             reporting.print_startup_errors_plainly()
+            open_requests.add_to_server(parser)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
