@@ -23,7 +23,7 @@ def add_to_server(parser: argparse.ArgumentParser) -> None:
 
 
 class Middleware:
-    """It changes no request: vLLM has no other seam that reaches the server's engine."""
+    """It changes no request. An endpoint plugin would load only if VLLM_PLUGINS named it."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
