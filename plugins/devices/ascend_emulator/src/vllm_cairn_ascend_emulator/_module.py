@@ -13,6 +13,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from vllm_cairn import StartupError
 from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators to the table.)
     _attention,
+    _card,
     _collectives,
     _delta_rule,
     _dispatch,
@@ -30,10 +31,11 @@ from vllm_cairn_ascend_emulator._memory import NZ, allocation_of
 from vllm_cairn_ascend_emulator._operators import OPERATORS
 
 _NPU_NAMES = {
+    _card: "get_device_name",
     _streams: "Event Stream current_stream stream synchronize",
     _graphs: "ExternalEvent NPUGraph graph_pool_handle graph_task_group_begin graph_task_group_end"
     " graph_task_update_begin graph_task_update_end",
-    _runtime: "_is_in_bad_fork config current_device device_count empty_cache get_device_name"
+    _runtime: "_is_in_bad_fork config current_device device_count empty_cache"
     " is_available is_initialized manual_seed_all max_memory_reserved"
     " mem_get_info memory_reserved reset_peak_memory_stats set_device",
 }

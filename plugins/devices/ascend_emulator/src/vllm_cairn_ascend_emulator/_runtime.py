@@ -43,10 +43,6 @@ def manual_seed_all(seed: int) -> None:
     """Random operators use the host's generator, which torch seeds itself."""
 
 
-def get_device_name(device_name: object = None) -> str:
-    return "emulated, not a card"
-
-
 def mem_get_info(device: object = None) -> tuple[int, int]:
     return usage.total - usage.now, usage.total
 
