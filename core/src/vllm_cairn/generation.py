@@ -103,12 +103,12 @@ class GenerationRunner(Runner):
     def _draw(
         self, hidden: Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> Sampled:
-        logits, upload = self._model.logits(hidden), self.parts.device.upload
+        logits = self._model.logits(hidden)
         highest = logits.amax(1)  # It is NaN if any is.
         self._model.hide_reserved(logits)
         if bound := [draw for draw in draws if draw.request.id in grammars]:
             words = np.stack([grammars[d.request.id][d.position - d.request.length] for d in bound])
-            apply_grammars(logits, upload(np.array([d.index for d in bound])), upload(words))
+            apply_grammars(logits, [draw.index for draw in bound], words, self.parts.device)
         chosen, reported = self.parts.sampler.sample(logits, draws, self.parts.ledger.tokens)
         own = logits.gather(1, chosen[:, None])[:, 0]
         return Sampled(chosen, reported, torch.stack([highest, own]))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from vllm_cairn import ops
+from vllm_cairn._engine.filters import apply_grammars
 from vllm_cairn.checks import Example, noise
 from vllm_cairn.device import Device
 
@@ -75,6 +76,18 @@ def _draw(device: Device) -> Run:
     return partial(ops.draw, _logits(device), device.upload(keys))
 
 
+def _grammar(device: Device) -> Run:
+    logits = _logits(device)
+    words = torch.randint(-(2**31), 2**31, (2, _VOCABULARY // 32 - 1), dtype=torch.int32).numpy()
+
+    def run() -> torch.Tensor:
+        masked = logits.clone()
+        apply_grammars(masked, [3, 1], words, device)
+        return masked == -torch.inf
+
+    return run
+
+
 EXAMPLES = [
     Example("linear", "1 row", partial(_linear, 1)),
     Example("linear", f"{_TOKENS} rows", partial(_linear, _TOKENS)),
@@ -87,4 +100,5 @@ EXAMPLES = [
     Example("truncate", "top-k and top-p", partial(_truncate, [1, 50, 1024, 7], [1, 0.9, 0.5, 1])),
     Example("truncate", "top-k on some rows", partial(_truncate, [0, 5, 0, 0], [0.3, 1, 0.8, 1])),
     Example("draw", "greedy and keyed", _draw),
+    Example("grammar", "two rows of four", _grammar),
 ]

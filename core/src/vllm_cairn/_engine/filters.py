@@ -143,10 +143,16 @@ class BadWords(_Filter):
         logits.index_put_((indexes, last), torch.where(begun, -torch.inf, 0.0), accumulate=True)
 
 
-def apply_grammars(logits: torch.Tensor, rows: torch.Tensor, words: torch.Tensor) -> None:
-    """In `rows` of `logits`, mask each token whose bit in the int32 `words` is clear."""
-    bits = torch.arange(32, dtype=torch.int32, device=logits.device)
-    forbidden = ((words[:, :, None] >> bits) & 1).flatten(1) == 0
-    covered = min(forbidden.shape[1], logits.shape[1])
-    logits[rows, :covered] = logits[rows, :covered].masked_fill(forbidden[:, :covered], -torch.inf)
-    logits[rows, covered:] = -torch.inf
+# Testing against these spares a shift for each token, which not every vector unit can do.
+_SINGLE_BITS = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
+
+
+def apply_grammars(
+    logits: torch.Tensor, rows: Sequence[int], words: np.ndarray, device: Device
+) -> None:
+    """In `rows` of `logits`, mask each token whose bit in the int32 `words` is clear or absent."""
+    vocabulary = logits.shape[1]
+    words = np.pad(words, ((0, 0), (0, max(0, -(-vocabulary // 32) - words.shape[1]))))
+    bits = device.upload(words)[:, :, None] & device.upload(_SINGLE_BITS)
+    bound = device.upload(np.array(rows, np.int64))
+    logits[bound] = logits[bound].masked_fill_((bits == 0).flatten(1)[:, :vocabulary], -torch.inf)
