@@ -21,6 +21,20 @@ def _output(*command):
     return subprocess.check_output(command, text=True)
 
 
+def _library_path():
+    return list(filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_cann():
+    """On a host with a card, ./run has put the real one on the path."""
+    others = [each for each in _library_path() if not Path(each, "libascendcl.so").exists()]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LD_LIBRARY_PATH", os.pathsep.join(others))
+        patch.delenv("ASCEND_HOME_PATH", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def stub_cann(tmp_path_factory):
     """Variables under which torch_npu imports, against libraries that do nothing."""
@@ -39,9 +53,8 @@ def stub_cann(tmp_path_factory):
         (folder / name).symlink_to("stubs.so")
     for part in "runtime", "compiler", "opp":  # torch_npu looks for these as it is imported.
         (folder / part).mkdir()
-    path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LD_LIBRARY_PATH"))))
     return {
-        "LD_LIBRARY_PATH": path,
+        "LD_LIBRARY_PATH": os.pathsep.join([str(folder), *_library_path()]),
         "ASCEND_HOME_PATH": str(folder),
         "ASCEND_OPP_PATH": str(folder / "opp"),
     }

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -29,9 +30,16 @@ def model(tmp_path_factory):
 def cuda_torch(tmp_path):
     """The project's own torch, which is a CUDA build, ahead of this environment's."""
     (site,) = (Path(__file__).parents[4] / ".venv").glob("lib/python*/site-packages")
-    for entry in (site / "torch", site / "nvidia", *site.glob("torch-*.dist-info")):
-        (tmp_path / entry.name).symlink_to(entry)
-    assert (tmp_path / "torch/lib/libc10_cuda.so").exists()
+    telltale = "torch/lib/libc10_cuda.so"
+    if (site / telltale).exists():
+        for entry in (site / "torch", site / "nvidia", *site.glob("torch-*.dist-info")):
+            (tmp_path / entry.name).symlink_to(entry)
+    else:  # A host with a card has none, so there a CPU build gets the file that tells one.
+        torch = Path(find_spec("torch").origin).parent
+        (tmp_path / "torch/lib").mkdir(parents=True)
+        for entry in {*torch.iterdir(), *torch.glob("lib/*")} - {torch / "lib"}:
+            (tmp_path / entry.relative_to(torch.parent)).symlink_to(entry)
+        (tmp_path / telltale).touch()
     return {"PYTHONPATH": str(tmp_path)}
 
 

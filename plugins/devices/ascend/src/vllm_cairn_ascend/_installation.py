@@ -22,7 +22,7 @@ _CANN_LIBRARIES = (
 )
 _GET_CANN = (
     "Install the CANN toolkit and its kernels, and run `source set_env.sh` from its folder "
-    "(usually /usr/local/Ascend/ascend-toolkit) in this shell."
+    "(usually /usr/local/Ascend/cann or /usr/local/Ascend/ascend-toolkit) in this shell."
 )
 
 
@@ -112,7 +112,8 @@ def _torch_build() -> Finding:
             return Finding(
                 "torch build",
                 f"a {build} build, in which torch_npu aborts",
-                "Reinstall torch, torchvision and torchaudio as their CPU builds.",
+                "Reinstall torch, torchvision, torchaudio and torchcodec as their CPU builds. "
+                "In a clone of Cairn, ./run does that on a host with a card.",
             )
     return Finding("torch build", "CPU")
 
