@@ -57,6 +57,9 @@ class Device(ABC):
     def select(cls, device: torch.device) -> None:
         """Make `device` the calling thread's card. vLLM does this in the threads that it starts."""
 
+    def prepare_groups(self) -> None:  # noqa: B027
+        """Runs once vLLM's process groups exist, before they exchange any tensor of the device."""
+
     @abstractmethod
     def describe(self) -> str:
         """A few words for the start-up log."""

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from vllm_cairn.device import Device
     from vllm_cairn.ledger import Request
 
+# Bounds the memory that moving states takes, for which no rehearsal leaves room.
+_MOVED_AT_ONCE = 32 << 20
+
 
 @attrs.frozen
 class StatePart:
@@ -33,10 +36,41 @@ class StatePart:
 
 @attrs.frozen
 class States:
-    """One layer's parts, each as [blocks, *shape]. A block is contiguous; the blocks may not be."""
+    """One layer's parts, each as [blocks, *shape]. A block is contiguous; the blocks may not be.
+
+    So take several at once by `read_blocks` and `write_blocks`.
+    """
 
     parts: tuple[torch.Tensor, ...]
     index: StateIndex
+
+
+def read_blocks(part: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
+    """`part[blocks]`, at a cost that does not grow with the cache if the blocks lie apart."""
+    pieces, numbers = _pieces_of(part, blocks.long())
+    return pieces[numbers].view(len(blocks), *part.shape[1:])
+
+
+def write_blocks(part: torch.Tensor, blocks: torch.Tensor, values: torch.Tensor) -> None:
+    """`part[blocks] = values`, likewise."""
+    pieces, numbers = _pieces_of(part, blocks.long())
+    pieces[numbers] = values.reshape(*numbers.shape, *pieces.shape[1:])
+
+
+def _pieces_of(part: torch.Tensor, *places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The memory of `part` as contiguous rows, and those that make up `part[places]`.
+
+    Some devices copy all of a tensor that is not contiguous in order to index it.
+    """
+    if len(places) == 1 and part.is_contiguous():
+        return part, places[0]
+    strides, whole = part.stride()[: len(places)], math.prod(part.shape[len(places) :])
+    size = math.gcd(whole, *strides)
+    last = sum((count - 1) * stride for count, stride in zip(part.shape, strides, strict=False))
+    numbers = torch.arange(whole // size, device=part.device)
+    for place, stride in zip(places, strides, strict=True):
+        numbers = numbers + place[:, None] * (stride // size)
+    return part.as_strided(((last + whole) // size, size), (size, 1)), numbers
 
 
 class RecurrentLayer:
@@ -70,7 +104,7 @@ class StateIndex(RowIndex):
     def __init__(
         self, device: Device, group: int, block_size: int, memory: Sequence[torch.Tensor]
     ) -> None:
-        """`memory` has the parts of all the group's layers, with the blocks first."""
+        """`memory` has the parts of all the group's layers, each as [blocks, layers, *shape]."""
         settings = device.settings
         super().__init__(device, settings.max_rows)
         self._group = group
@@ -108,9 +142,7 @@ class StateIndex(RowIndex):
 
         upload = self._device.upload
         if moves:
-            sources, targets = upload(np.array(moves, np.int64).T.copy())
-            for part in self._memory:
-                part[targets] = part[sources]
+            self._move(moves)
         upload(blocks, self.blocks)
         self.host_blocks = blocks[rows.query_starts[:-1]].tolist()
         if self.short_limit > 1:
@@ -141,6 +173,16 @@ class StateIndex(RowIndex):
             result = advance(earlier, targets, *(x[tokens] for x in inputs))
             results[tokens.masked_fill(~live, count)], sources = result.to(out.dtype), targets
         out.copy_(results[:count])
+
+    def _move(self, moves: Sequence[tuple[int, int]]) -> None:
+        """Copy the states of all layers from the first block of each pair to the second."""
+        for part in self._memory:
+            layers = range(part.shape[1])
+            table = np.array([(*move, layer) for move in moves for layer in layers], np.int64)
+            step = max(1, _MOVED_AT_ONCE // part[0, 0].nbytes)
+            for sources, targets, own in self._device.upload(table.T.copy()).split(step, dim=1):
+                pieces, numbers = _pieces_of(part, sources, own)
+                pieces[_pieces_of(part, targets, own)[1]] = pieces[numbers]
 
     def _columns(self, row: Row) -> list[int]:
         """The scheduler gives a spare column for each draft. A token that ends a block gets that

@@ -87,6 +87,7 @@ class CairnWorker(WorkerBase):
         self.device = self._device.torch_device
         self._profiler = Profiler(self._device, self.rank)
         join_groups(self.parallel_config, self.rank, self.local_rank, self.distributed_init_method)
+        self._device.prepare_groups()
         set_random_seed(self.model_config.seed)
 
     def _place(self) -> int:

@@ -63,7 +63,7 @@ def main():
             if "name" in entry:
                 check_name(entry)
                 checked["names"] += 1
-            else:
+            elif "operator" in entry:
                 checked[f"{entry['operator']}: {check_call(entry)}"] += 1
         except Exception as error:
             faults.append(f"{entry.get('name') or entry['operator']}: {error}"[:400])

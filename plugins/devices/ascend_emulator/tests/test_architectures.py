@@ -40,11 +40,16 @@ K3 = LATENT | SHALLOW_K3 | {"num_experts": 4, "num_experts_per_token": 4}
 
 MOE = {"route", "dispatch", "grouped_linear", "combine"}
 MLA = {"per_head", "latent_attention", "span_attention", "cache_write"}
+RECURRENT = {"recur_tokens", "recur_rows"}
 # By architecture: its sizes, a dtype, and the operations that torch_npu must serve.
 FAMILIES = {
     "qwen3_moe": (EXPERTS | {"head_dim": 64}, "float16", MOE | {"paged_attention"}),
     "deepseek_v3": (DEEPSEEK, "float16", MOE | MLA | {"start_shared"}),
-    "qwen3_5_moe_text": (DELTA_NET, "bfloat16", MOE | {"recur", "paged_attention", "start_shared"}),
+    "qwen3_5_moe_text": (
+        DELTA_NET,
+        "bfloat16",
+        MOE | RECURRENT | {"paged_attention", "start_shared"},
+    ),
     "kimi_k3": (K3, "float16", MOE | MLA | {"start_shared"}),
 }
 
@@ -117,7 +122,8 @@ def test_qwen3_5_with_its_published_head_size_and_fp32_state(tmp_path):
     with serving(path, "FULL_DECODE_ONLY", dtype="bfloat16") as llm:
         outputs = chunks_hits_and_a_mixed_batch(llm)
         assert waits_of_decode_steps(llm) == {"Event.synchronize": 4}
-        assert {"paged_attention", "recur"} <= set(portable_operations(statistics(llm)))
+        portable = set(portable_operations(statistics(llm)))
+    assert portable & {"paged_attention", *RECURRENT} == {"recur_tokens"}
     assert reference.worst_error(outputs) < TOLERANCES["bfloat16"]
 
 
@@ -128,7 +134,7 @@ def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path):
     graphs = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [8]}
     counted = check_architecture(*model, compilation_config=graphs, additional_config=OVERLAP)
     assert list(counted["kernels"]["route"]) == ["ascend"]
-    assert {"grouped_mxfp4", "latent_attention", "recur"} <= set(portable_operations(counted))
+    assert {"grouped_mxfp4", "latent_attention", *RECURRENT} <= set(portable_operations(counted))
 
 
 @pytest.mark.slow

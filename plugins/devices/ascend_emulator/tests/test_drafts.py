@@ -141,4 +141,4 @@ def test_the_delta_rule_operator_keeps_a_state_for_each_draft(tmp_path):
         counted = statistics(llm)
     assert reference.worst_error(outputs) < 0.25
     assert counted["drafts_accepted"] > 4
-    assert (list(counted["kernels"]["recur"]), counted["graph_callbacks"]) == (["ascend"], 0)
+    assert (list(counted["kernels"]["recur_tokens"]), counted["graph_callbacks"]) == (["ascend"], 0)

@@ -140,7 +140,7 @@ def attention(**changes):
     ("change", "rule"),
     [
         (lambda: {"query": ones(5, 4, 128, dtype=torch.float32)}, "fp16 or bf16"),
-        (lambda: {"query": ones(5, 4, 256)}, "head size"),
+        (lambda: {"query": ones(5, 4, 512)}, "head size"),
         (lambda: {"query": ones(5, 8, 128)[:, :4]}, "contiguous"),
         (lambda: {"key": ones(3, 128, 2, 128)}, "a cache is not"),
         (lambda: {"block_size": 7}, "block_size"),

@@ -70,7 +70,8 @@ def _inverse(matrix: Tensor, places: Tensor) -> Tensor:
     """
     inverse = (places == places[:, None]).float()
     for level in range(len(places).bit_length() - 1):
-        block = places >> level
-        joining = (block[:, None] == block + 1) & (block % 2 == 0)
+        # Places in one pair of blocks differ in no higher bit. Ascend shifts on a slower unit.
+        apart, bit = places[:, None] ^ places, 2**level
+        joining = (apart >= bit) & (apart < 2 * bit) & (places[:, None] > places)
         inverse = inverse - inverse @ (matrix * joining) @ inverse
     return inverse

@@ -6,7 +6,8 @@ returns is finite but means nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -16,8 +17,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_cairn.capture import outside_graph
-from vllm_cairn.kernels import Operation
-from vllm_cairn.states import StateIndex
+from vllm_cairn.kernels import Composite, Operation
+from vllm_cairn.states import StateIndex, read_blocks, write_blocks
 from vllm_cairn_mamba import _chunks
 
 Gating = Literal["silu", "sigmoid", "silu_first"]
@@ -37,10 +38,10 @@ def convolve(
         return functional.silu(sums if bias is None else sums + bias)
 
     def single_tokens(sources: Tensor | None, targets: Tensor, x: Tensor) -> Tensor:
-        blocks = targets.long()
-        earlier = windows[blocks if sources is None else sources.long()]
+        earlier = read_blocks(windows, targets if sources is None else sources)
         seen = torch.cat([earlier, x[:, None].to(windows.dtype)], dim=1)
-        windows[blocks] = torch.where(blocks[:, None, None] > 0, seen[:, 1:], earlier)
+        live = targets[:, None, None] > 0
+        write_blocks(windows, targets, torch.where(live, seen[:, 1:], earlier))
         return activate((seen * taps).sum(1))
 
     def one_row(block: int, x: Tensor) -> Tensor:
@@ -52,7 +53,11 @@ def convolve(
             sums.addcmul_(seen[age : age + len(x)], taps[age])
         return activate(sums)
 
-    return _by_rows(index, single_tokens, one_row, x.new_empty(x.shape), x)
+    def long_rows(first: int, out: Tensor, x: Tensor) -> None:
+        for block, own in _rows_from(index, first):
+            out[own] = one_row(block, x[own])
+
+    return _by_rows(index, single_tokens, long_rows, x.new_empty(x.shape), x)
 
 
 @attrs.frozen
@@ -85,7 +90,7 @@ def gates(
     return forgetting.floor * (forgetting.rate * z).sigmoid(), strength
 
 
-@Operation
+@Composite
 def recur(
     query: Tensor,
     key: Tensor,
@@ -106,46 +111,84 @@ def recur(
         S = S + u key^T
         result = S query + skip * value
     """
-    sharing = value.shape[1] // key.shape[1]
+    short = partial(recur_tokens, corrects, skip, states)
+    long = partial(recur_rows, corrects, skip, states, index)
+    inputs = query, key, value, log_decay, strength
+    return _by_rows(index, short, long, value.new_empty(value.shape), *inputs)
 
-    def widened(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-        shared = (x[:, :, None].expand(-1, -1, sharing, -1).flatten(1, 2) for x in (query, key))
-        return tuple(x.float() for x in (*shared, value))
 
-    def with_skip(result: Tensor, value: Tensor) -> Tensor:
-        return result if skip is None else result + skip[:, None] * value
+@Operation
+def recur_tokens(
+    corrects: bool,
+    skip: Tensor | None,
+    states: Tensor,
+    sources: Tensor | None,
+    targets: Tensor,
+    *inputs: Tensor,
+) -> Tensor:
+    """`recur` for one token of each row, as `StateIndex.token_by_token` asks for it.
 
-    def single_tokens(sources: Tensor | None, targets: Tensor, *inputs: Tensor) -> Tensor:
-        query, key, value, log_decay, strength = *widened(*inputs[:3]), *inputs[3:]
-        blocks = targets.long()
-        earlier = states[blocks if sources is None else sources.long()]
-        state = earlier * log_decay.exp()[:, :, None]
-        recalled = (state * key[:, :, None]).sum(-1) if corrects else 0
-        state += (strength[..., None] * (value - recalled))[..., None] * key[:, :, None]
-        live = blocks[:, None, None, None] > 0
-        states[blocks] = torch.where(live, state.to(states.dtype), earlier)
-        return with_skip((state * query[:, :, None]).sum(-1), value)
+    The `inputs` are the first five arguments of `recur`.
+    """
+    query, key, value, log_decay, strength = *_widened(*inputs[:3]), *inputs[3:]
+    earlier = read_blocks(states, targets if sources is None else sources)
+    state = earlier * log_decay.exp()[:, :, None]
+    recalled = (state * key[:, :, None]).sum(-1) if corrects else 0
+    state += (strength[..., None] * (value - recalled))[..., None] * key[:, :, None]
+    live = targets[:, None, None, None] > 0
+    write_blocks(states, targets, torch.where(live, state.to(states.dtype), earlier))
+    return _with_skip((state * query[:, :, None]).sum(-1), skip, value)
 
-    def one_row(block: int, *inputs: Tensor) -> Tensor:
+
+@Operation
+def recur_rows(
+    corrects: bool,
+    skip: Tensor | None,
+    states: Tensor,
+    index: StateIndex,
+    first: int,
+    out: Tensor,
+    *inputs: Tensor,
+) -> None:
+    """`recur` for the rows from `first` on, which have no drafts. It runs outside graphs.
+
+    `out` and the `inputs` have only their tokens.
+    """
+    for block, own in _rows_from(index, first):
+        row = [x[own] for x in inputs]
         result, state = _chunks.scan(
-            states[block].float(), *widened(*inputs[:3]), *inputs[3:], corrects=corrects
+            states[block].float(), *_widened(*row[:3]), *row[3:], corrects=corrects
         )
         if block:
             states[block] = state
-        return with_skip(result, inputs[2])
+        out[own] = _with_skip(result, skip, row[2])
 
-    inputs = query, key, value, log_decay, strength
-    return _by_rows(index, single_tokens, one_row, value.new_empty(value.shape), *inputs)
+
+def _widened(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    sharing = value.shape[1] // key.shape[1]
+    shared = (x[:, :, None].expand(-1, -1, sharing, -1).flatten(1, 2) for x in (query, key))
+    return tuple(x.float() for x in (*shared, value))
+
+
+def _with_skip(result: Tensor, skip: Tensor | None, value: Tensor) -> Tensor:
+    return result if skip is None else result + skip[:, None] * value
+
+
+def _rows_from(index: StateIndex, first: int) -> Iterator[tuple[int, slice]]:
+    """The block of each row from `first` on, and its tokens among those of these rows."""
+    starts = index.host_query_starts[first:]
+    for block, (start, stop) in zip(index.host_blocks[first:], pairwise(starts), strict=True):
+        yield block, slice(start - starts[0], stop - starts[0])
 
 
 def _by_rows(
     index: StateIndex,
     single_tokens: Callable[..., Tensor],
-    one_row: Callable[..., Tensor],
+    long_rows: Callable[..., None],
     out: Tensor,
     *inputs: Tensor,
 ) -> Tensor:
-    """Short rows go together, with no need of the host. Each longer row goes by itself."""
+    """Short rows go token by token, with no need of the host, and the longer ones after them."""
     if index.longest_row <= index.short_limit:
         index.token_by_token(single_tokens, out, *inputs)
         return out
@@ -154,9 +197,8 @@ def _by_rows(
         short = index.short_rows(index.short_limit)
         if tokens := index.host_query_starts[short]:
             index.token_by_token(single_tokens, out[:tokens], *(x[:tokens] for x in inputs))
-        spans = pairwise(index.host_query_starts[short:])
-        for block, (start, stop) in zip(index.host_blocks[short:], spans, strict=True):
-            out[start:stop] = one_row(block, *(x[start:stop] for x in inputs))
+        if tokens < len(out):
+            long_rows(short, out[tokens:], *(x[tokens:] for x in inputs))
 
     outside_graph(run, out, *inputs)
     return out

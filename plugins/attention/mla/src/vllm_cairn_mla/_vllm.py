@@ -7,7 +7,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from vllm_cairn import StartupError
-from vllm_cairn.ops import rotate
+from vllm_cairn.ops import Weight, linear, rotate
 from vllm_cairn.slots import filled
 from vllm_cairn_mla import ops
 from vllm_cairn_mla.attention import LatentAttention, LatentShape, SelectiveAttention
@@ -57,11 +57,14 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         scaled = getattr(config, "llama_4_scaling", None)
         self._fusable = not (scaled or engine.lora_config or mla_modules.is_sparse)
         self._fused: ops.Projections | None = None
+        # A cache that travels must be laid out alike, whether the engine at either end fuses.
+        travels = engine.kv_transfer_config is not None
+        self._unpairs = travels and self._adjacent and not mla_modules.is_sparse
 
     def process_weights_after_loading(self) -> None:
         layers, rank = self._layers, self._query_rank
         fused = (layers.fused_qkv_a_proj, layers.q_b_proj) if rank else ()
-        floats = all(layer.weight.is_floating_point() for layer in fused)
+        floats = all(layer.weight.is_floating_point() and layer.bias is None for layer in fused)
         if self._fusable and rank and self._adjacent and floats:
             projections = ops.Projections(
                 query_down=layers.fused_qkv_a_proj.weight.data[:rank],
@@ -74,6 +77,10 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
                 epsilon=layers.kv_a_layernorm.variance_epsilon,
             )
             self._fused = ops.fuse_projections(projections)
+        if self._fused:
+            self._unpairs = True  # As the fused form does, with which long rows share the cache.
+            for layer in fused:  # Long rows use the fused matrices too, so none is held twice.
+                layer.weight.data = layer.weight.new_empty(0, layer.weight.shape[1])
 
     def forward(
         self,
@@ -96,6 +103,10 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         layers, shape, rank = self._layers, self._shape, self._query_rank
         if rank is None:
             query, compressed = layers.q_proj(x)[0], layers.kv_a_proj_with_mqa(x)[0]
+        elif fused := self._fused:
+            narrow = layers.q_a_layernorm(_product(x, fused.query_down, fused.format))
+            query = _product(narrow, fused.query_up, fused.format)
+            compressed = _product(x, fused.latent_down, fused.format)
         else:
             both = layers.fused_qkv_a_proj(x)[0]
             narrow = layers.q_a_layernorm(both[:, :rank])
@@ -116,4 +127,9 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         if self._layers.rotary_emb is None:
             return x
         turned = rotate(x, positions, self._layers.rotary_emb.cos_sin_cache, self._adjacent)
-        return ops.unpaired(turned) if self._fused else turned  # Both paths share the cache.
+        return ops.unpaired(turned) if self._unpairs else turned
+
+
+def _product(x: Tensor, matrix: Tensor, stored_as: str) -> Tensor:
+    rows, columns = matrix.shape
+    return linear(x, Weight(matrix, rows, columns, matrix.dtype, stored_as), None, x.dtype)

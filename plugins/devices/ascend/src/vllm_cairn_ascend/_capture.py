@@ -35,6 +35,7 @@ class _Segment:
 
     graph: Any
     update_stream: Any
+    host_waits: bool
     tasks: list[_Task] = attrs.Factory(list)
 
     def replay(self) -> None:
@@ -45,6 +46,8 @@ class _Segment:
     def update_tasks(self) -> None:
         stream = self.update_stream
         # The host runs ahead: the replay before this one may still need the old lengths.
+        if self.host_waits:
+            torch_npu.npu.current_stream().synchronize()
         stream.wait_stream(torch_npu.npu.current_stream())
         with torch_npu.npu.stream(stream):
             for task in self.tasks:
@@ -69,7 +72,8 @@ class AclGraph(Graph):
 class AclGraphPool(GraphPool):
     capturing: "AclGraphPool | None" = None
 
-    def __init__(self) -> None:
+    def __init__(self, host_waits: bool) -> None:
+        self._host_waits = host_waits
         self._memory = torch_npu.npu.graph_pool_handle()
         self._stream = torch_npu.npu.Stream()  # The default stream cannot be captured.
         self._update_stream = torch_npu.npu.Stream()
@@ -122,7 +126,7 @@ class AclGraphPool(GraphPool):
         return self._workspace
 
     def _begin_segment(self) -> None:
-        self._segment = _Segment(torch_npu.npu.NPUGraph(), self._update_stream)
+        self._segment = _Segment(torch_npu.npu.NPUGraph(), self._update_stream, self._host_waits)
         self._segments += 1
         if self._segments == _MANY_SEGMENTS:
             _log.warning(

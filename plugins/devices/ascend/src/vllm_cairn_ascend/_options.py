@@ -27,6 +27,8 @@ class AscendOptions:
         default=False, metadata={"variable": "VLLM_ASCEND_ENABLE_MLAPO"}
     )
     multistream_overlap_shared_expert: bool = False
+    wait_before_graph_update: bool = False
+    """Whether the host waits for a graph's last replay before it rewrites the graph's tasks."""
     weight_nz_mode: Literal[0, 1, 2] = attrs.field(
         default=1, metadata={"variable": "VLLM_ASCEND_ENABLE_NZ"}
     )

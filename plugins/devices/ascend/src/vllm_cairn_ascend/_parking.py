@@ -7,8 +7,9 @@ import torch
 import torch_npu
 from torch import Tensor
 
-_ND = 2
-_PLAIN_FORMATS = 0, _ND, 30  # NCHW and NCDHW are row-major too.
+from vllm_cairn_ascend._formats import ND, in_format
+
+_PLAIN_FORMATS = 0, ND, 30  # NCHW and NCDHW are row-major too.
 
 
 class _Parked:
@@ -22,7 +23,7 @@ class _Parked:
             whole = largest.as_strided((size,), (1,), 0)
         else:  # A tiled matrix is only ever viewed whole, though perhaps transposed.
             stored_order = sorted(range(largest.dim()), key=largest.stride, reverse=True)
-            whole = torch_npu.npu_format_cast(largest.permute(stored_order), _ND)
+            whole = torch_npu.npu_format_cast(largest.permute(stored_order), ND)
         self._values = whole.cpu()
         self._views = [(v, (v.shape, v.stride(), v.storage_offset())) for v in views]
         for view in views:
@@ -31,7 +32,7 @@ class _Parked:
     def restore(self) -> None:
         whole = self._values.to(self._device)
         if self._format not in _PLAIN_FORMATS:
-            whole = torch_npu.npu_format_cast(whole, self._format)
+            whole = in_format(whole, self._format)
         for view, place in self._views:
             view.data = (whole if view.dtype is whole.dtype else whole.view(view.dtype)).as_strided(
                 *place

@@ -12,16 +12,21 @@ from vllm_cairn.caches import CacheLayout, CacheShape
 from vllm_cairn.capture import GraphPool
 from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
+from vllm_cairn_ascend import _hccl
 from vllm_cairn_ascend._binding import bind_to_card
 from vllm_cairn_ascend._blocks import BLOCK
 from vllm_cairn_ascend._capture import AclGraphPool
 from vllm_cairn_ascend._options import AscendOptions
 from vllm_cairn_ascend._parking import park
+from vllm_cairn_ascend._profiler import start_profile
 from vllm_cairn_ascend._transfers import Transfers
 
 __all__ = ["AscendDevice"]
 
 _DEFAULT_UTILIZATION = 0.9
+_ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
+# The user's own choice, and the keys that torch_npu refuses beside it.
+_AGAINST_EXPANDING = "expandable_segments", "max_split_size_mb", "garbage_collection_threshold"
 
 
 class AscendDevice(Device):
@@ -41,6 +46,7 @@ class AscendDevice(Device):
         torch_npu.npu.empty_cache()
         self._free_at_start = torch_npu.npu.mem_get_info()[0]
         self._transfers = Transfers(self.torch_device)
+        _hccl.choose_buffer(settings)
         if settings.options(AscendOptions).enable_cpu_binding:
             bind_to_card(local_rank)
 
@@ -65,6 +71,14 @@ class AscendDevice(Device):
     def prepare_process(cls) -> None:
         # CANN's runtime does not survive a fork.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        # Steps vary in size, and fixed segments would fragment. torch_npu takes only one variable.
+        name = "PYTORCH_ALLOC_CONF" if "PYTORCH_ALLOC_CONF" in os.environ else _ALLOCATOR
+        given = os.environ.get(name, "").strip(", ")
+        if not any(key in given for key in _AGAINST_EXPANDING):
+            os.environ[name] = f"{given},expandable_segments:True".removeprefix(",")
+
+    def prepare_groups(self) -> None:
+        _hccl.prepare_groups(self.settings)
 
     @classmethod
     def select(cls, device: torch.device) -> None:
@@ -129,24 +143,7 @@ class AscendDevice(Device):
                 "torch_npu cannot capture graphs with TASK_QUEUE_ENABLE=2.",
                 "Set it to 1, or start with --enforce-eager.",
             )
-        return AclGraphPool()
+        return AclGraphPool(self.settings.options(AscendOptions).wait_before_graph_update)
 
     def start_profile(self, name: str) -> Callable[[], None]:
-        config = self.settings.vllm_config.profiler_config
-        # Not analysed here: torch_npu would stall the engine for it, and refuses in a daemon.
-        profiler = torch_npu.profiler.profile(
-            activities=[
-                torch_npu.profiler.ProfilerActivity.CPU,
-                torch_npu.profiler.ProfilerActivity.NPU,
-            ],
-            record_shapes=config.torch_profiler_record_shapes,
-            profile_memory=config.torch_profiler_with_memory,
-            with_stack=config.torch_profiler_with_stack,
-            with_flops=config.torch_profiler_with_flops,
-            on_trace_ready=torch_npu.profiler.tensorboard_trace_handler(
-                config.torch_profiler_dir, name, analyse_flag=False
-            ),
-        )
-        profiler.start()
-        stop: Callable[[], None] = profiler.stop
-        return stop
+        return start_profile(self.settings.vllm_config.profiler_config, name)

@@ -73,7 +73,8 @@ class _Call:
             require(enough, "a sequence has fewer keys than queries")
 
         if self.query_rope is None and self.key_rope is None:
-            require(query.shape[2] in (64, 128, 192), "the head size must be 64, 128 or 192")
+            # The manual has only 128 and 192. vllm-ascend serves the others on CANN 9.1.
+            require(query.shape[2] in (64, 128, 192, 256), "the head size must be 64 to 256, by 64")
             group, rest = divmod(self.num_heads, self.kv_heads)
             require(not rest and group <= 64, "there must be 1 to 64 query heads for each KV head")
         else:

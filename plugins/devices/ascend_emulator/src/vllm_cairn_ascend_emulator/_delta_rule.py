@@ -24,6 +24,7 @@ class _Sequences:
     g: Tensor
 
     def __attrs_post_init__(self) -> None:
+        # The manual allows an fp32 state on Ascend 950 alone.
         halves = self.query, self.key, self.value, self.state, self.beta
         require(all(x.dtype is torch.bfloat16 for x in halves), "all but g must be bf16")
         require(self.g.dtype is torch.float32, "g must be fp32")
@@ -65,6 +66,7 @@ def recurrent(*args: Any, ssm_state_indices: Tensor, **kwargs: Any) -> Tensor:
     require(call.actual_seq_lengths.max() <= 8, "a sequence has at most 8 tokens")
     require(slots.dtype is torch.int32 and len(slots) == len(call.value), "indices must be [T]")
     require(((slots >= 0) & (slots < len(call.state))).all(), "a state's index is out of range")
+    require(len(call.state) >= len(slots), "there must be at least as many states as tokens")
     out = torch.empty_like(call.value)
     for span in call.spans():
         state = call.state[slots[span.start]].float()

@@ -1,11 +1,11 @@
 """Running an operator for device tensors: on their host memory, now or in a graph's replay."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from vllm_cairn_ascend_emulator import _graphs, _streams
+from vllm_cairn_ascend_emulator import _graphs, _recording, _streams
 from vllm_cairn_ascend_emulator._memory import (
     NZ,
     allocation_of,
@@ -15,6 +15,7 @@ from vllm_cairn_ascend_emulator._memory import (
     to_device,
     to_host,
 )
+from vllm_cairn_ascend_emulator._nested import mapped, tensors_in
 
 _PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
 # The positions of the arguments that an operator takes in no other format.
@@ -29,29 +30,15 @@ _INDEXING = {"aten::index", "aten::_index_put_impl_"}
 _ALLOCATING = {"aten::empty", "aten::empty_strided"}
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors(item)
-
-
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists and tuples, with each leaf changed."""
-    if isinstance(value, list | tuple):
-        items = [mapped(item, change) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return change(value)
-
-
 def execute(
     operator: Any, compute: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """Run `operator` by calling `compute` with host aliases of the device tensors."""
     name = operator._schema.name
-    inputs = list(_tensors([args, list(kwargs.values())]))
+    inputs = list(tensors_in([args, list(kwargs.values())]))
     _check(operator, args, inputs)
+    if operator.namespace == "aten":
+        _recording.record_aten(operator, args, kwargs)
     written = _written(operator, args, kwargs)
     originals: dict[int, torch.Tensor] = {}
 
@@ -65,7 +52,7 @@ def execute(
         return torch.device("cpu") if isinstance(value, torch.device) else value
 
     host_args, host_kwargs = mapped(args, down), {k: mapped(v, down) for k, v in kwargs.items()}
-    aliases = list(_tensors([host_args, list(host_kwargs.values())]))
+    aliases = list(tensors_in([host_args, list(host_kwargs.values())]))
     targets = [x for x in aliases if any(originals.get(id(x)) is t for t in written)]
     tasks = _graphs.recording()
     reads = [allocation_of(tensor) for tensor in inputs if on_device(tensor)]
@@ -108,7 +95,7 @@ def execute(
         if original is not None and alias.shape != original.shape:  # An `out` that was resized.
             writes.append(allocation_of(point_at(original, alias)))
     host_result = results.pop()
-    fresh = [tensor for tensor in _tensors(host_result) if id(tensor) not in originals]
+    fresh = [tensor for tensor in tensors_in(host_result) if id(tensor) not in originals]
 
     def up(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -129,7 +116,7 @@ def execute(
     known = set(originals)
 
     def replay() -> None:
-        again = (t for t in _tensors(compute(*host_args, **host_kwargs)) if id(t) not in known)
+        again = (t for t in tensors_in(compute(*host_args, **host_kwargs)) if id(t) not in known)
         for target, value in zip(fresh, again, strict=True):
             target.copy_(value)
 
@@ -146,7 +133,7 @@ def _written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> l
     given.update(kwargs)
     # torch_npu's schemas do not mark `out` as written.
     names = [a.name for a in schema.arguments if a.is_write or a.name == "out"]
-    return list(_tensors([given.get(name) for name in names]))
+    return list(tensors_in([given.get(name) for name in names]))
 
 
 def _is_new(tensor: torch.Tensor) -> bool:
@@ -181,7 +168,7 @@ def _check(operator: Any, args: Sequence[Any], inputs: Sequence[torch.Tensor]) -
             raise RuntimeError(f"{name} got tensors of both the host and the device.")
     if name in _INDEXING:
         # To read with a mask, torch has called nonzero, which was counted.
-        if name != "aten::index" and any(i.dtype is torch.bool for i in _tensors(args[1])):
+        if name != "aten::index" and any(i.dtype is torch.bool for i in tensors_in(args[1])):
             _streams.wait_on_host("indexing with a mask")
     elif {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
         _streams.wait_on_host(name)
@@ -199,7 +186,7 @@ def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
         )
     if operator._schema.name not in _PRODUCTS:
         return execute(operator, operator, args, kwargs)
-    if len({tensor.dtype for tensor in _tensors(args)}) > 1:
+    if len({tensor.dtype for tensor in tensors_in(args)}) > 1:
         raise RuntimeError(f"{operator._schema.name} got matrices of different dtypes.")
 
     def in_fp32(*matrices: torch.Tensor, out: torch.Tensor | None = None, **factors: Any) -> Any:

@@ -59,7 +59,7 @@ def swiglu(x: Tensor, dim: int = -1) -> Tensor:
 
 @operator(
     "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int head_size, *,"
-    " str? rotary_mode='half') -> (Tensor, Tensor)"
+    " int[]? mrope_section=None, str? rotary_mode='half') -> (Tensor, Tensor)"
 )
 def mrope(
     positions: Tensor,
@@ -67,8 +67,11 @@ def mrope(
     key: Tensor,
     cos_sin_cache: Tensor,
     head_size: int,
+    mrope_section: list[int] | None = None,
     rotary_mode: str = "half",
 ) -> tuple[Tensor, Tensor]:
+    # op-plugin's RopeWithSinCosCacheKernelNpuOpApi.cpp makes the default a view of a temporary.
+    require(mrope_section == [0, 0, 0], "without mrope_section=[0, 0, 0] it reads freed memory")
     span = cos_sin_cache.shape[1]
     require(positions.dim() == 1, "only plain RoPE, with 1-D positions, is emulated")
     require(positions.dtype is torch.int64, "positions must be int64")

@@ -50,6 +50,7 @@ def mla_prolog(
     shapes += [(512,), (tokens, 64), (tokens, 64), (*page, 1, 512), (*page, 1, 64)]
     require([each.shape for each in inputs[1:]] == shapes, f"the shapes must be {shapes}")
     require(cache_index.dtype is torch.int64, "cache_index must be int64")
+    require(cache_index.shape == (tokens,), "cache_index must be [T]")
     require(((cache_index >= 0) & (cache_index < page.numel())).all(), "a slot is out of range")
 
     def product(left: Tensor, right: Tensor) -> Tensor:

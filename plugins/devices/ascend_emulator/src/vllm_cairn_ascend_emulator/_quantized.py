@@ -33,6 +33,9 @@ def quantize(x: Tensor, scales: Tensor, zero_points: Tensor, dtype: torch.dtype)
     require(scales.dtype in (torch.float32, torch.bfloat16), "scales must be fp32 or bf16")
     legal = torch.int8, torch.uint8, torch.int32, torch.bfloat16
     require(zero_points.dtype in legal, "zero_points must be integers or bf16")
+    kinds = {x.dtype, scales.dtype, zero_points.dtype}
+    if torch.bfloat16 in (scales.dtype, zero_points.dtype):  # ops-nn, aclnn_quantize.cpp
+        require(len(kinds) == 1, "with a bf16 scale or zero point, all three must be bf16")
     require(scales.shape == zero_points.shape == x.shape[1:], "each channel needs its own values")
     y = x.float() / scales + zero_points
     return y.nan_to_num(0).round().clip(-128, 127).to(torch.int8).contiguous()

@@ -1,23 +1,27 @@
 """Writing down how torch_npu was used, for comparison with the real package.
 
 With `CAIRN_EMULATOR_RECORD=FILE`, a line of JSON is appended for each name that the emulator
-offers, and for each distinct operator call with the shapes of its results.
+offers, and for each distinct call of a torch_npu operator with the shapes of its results.
+Calls of torch's own operators are far more varied, so one stands for all that come from the same
+line with the same dtypes, and with the same tensors contiguous.
 """
 
 import inspect
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from vllm_cairn_ascend_emulator._dispatch import mapped
+from vllm_cairn_ascend_emulator._nested import mapped, tensors_in
 
 _FILE = os.environ.get("CAIRN_EMULATOR_RECORD")
-_seen: set[str] = set()
+_INSIDE = tuple(f"{Path(file).parent}/" for file in (__file__, torch.__file__))
+_seen: set[object] = set()
 
 
 def record_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
@@ -25,6 +29,26 @@ def record_call(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], resul
         named = {key: mapped(value, _describe) for key, value in kwargs.items()}
         args, result = mapped((args, result), _describe)
         _write({"operator": name, "args": args, "kwargs": named, "result": result})
+
+
+def record_aten(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if not _FILE:
+        return
+    tensors = tensors_in([args, list(kwargs.values())])
+    kind = operator, caller(), *((tensor.dtype, tensor.is_contiguous()) for tensor in tensors)
+    if kind not in _seen:
+        _seen.add(kind)
+        named = {key: mapped(value, _describe) for key, value in kwargs.items()}
+        name = operator.name().removeprefix("aten::")
+        _write({"aten": name, "args": mapped(args, _describe), "kwargs": named, "from": kind[1]})
+
+
+def caller() -> str:
+    """The innermost running line that is neither torch's nor the emulator's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_INSIDE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "torch"
 
 
 def record_names(module: ModuleType) -> None:
@@ -54,7 +78,7 @@ def _describe(value: Any) -> Any:
 
 
 def _write(entry: object) -> None:
-    line = json.dumps(entry)
+    line = json.dumps(entry, default=str)
     if _FILE and line not in _seen:
         _seen.add(line)
         with Path(_FILE).open("a") as file:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -66,7 +67,7 @@ def empty_cache() -> None:
 def profile(
     *,
     activities: Sequence[str],
-    on_trace_ready: Callable[..., Any],
+    on_trace_ready: Callable[..., Any] | None,
     record_shapes: bool = False,
     profile_memory: bool = False,
     with_stack: bool = False,
@@ -80,4 +81,6 @@ def profile(
 def tensorboard_trace_handler(
     dir_name: str, worker_name: str | None = None, analyse_flag: bool = True
 ) -> Any:
+    if Path(dir_name).is_file():  # The real one prints its error, and the trace is thrown away.
+        return None
     return torch.profiler.tensorboard_trace_handler(dir_name, worker_name)

@@ -19,6 +19,8 @@ def _tokens(
     require(mode in (0, 3), "sparse_mode must be 0 or 3")
     require(all(x.dtype is torch.int32 for x in (table, ends, lengths)), "indexes must be int32")
     require(table.dim() == 2 and len(table) == len(ends) == len(lengths), "B must agree")
+    # CANN would copy the whole of a strided one, at every call.
+    require(all(x.is_contiguous() for x in (table, ends, lengths)), "indexes must be contiguous")
     require(ends[-1] == count, "the query lengths must add up to T")
     start = 0
     for blocks, stop, length in zip(table, ends.tolist(), lengths.tolist(), strict=True):
@@ -52,7 +54,8 @@ def lightning_indexer(
     count, layouts = given.get("sparse_count", 2048), (given["layout_query"], given["layout_key"])
     require(layouts == ("TND", "PA_BSND"), "only TND with PA_BSND is emulated")
     _require_halves(query, key, weights)
-    require(query.shape[1:] == (64, 128) == (64, key.shape[3]), "N must be 64, and D 128")
+    require(query.shape[1] <= 64, "N must be at most 64")
+    require(query.shape[2] == key.shape[3] == 128, "D must be 128")
     require(weights.shape == query.shape[:2], "weights must be [T,N]")
     require(0 < count <= 2048 or count in range(3072, 8193, 1024), "sparse_count is not supported")
     lengths = given["actual_seq_lengths_query"], given["actual_seq_lengths_key"]
@@ -81,6 +84,7 @@ def sparse_flash_attention(
     _require_halves(query, key, value, query_rope, key_rope)
     widths = [x.shape[-1] for x in (query, key, value, query_rope, key_rope)]
     require(widths == [512, 512, 512, 64, 64], "D must be 512, with ropes of 64")
+    require(key.data_ptr() == value.data_ptr(), "the keys and the values must be one tensor")
     require(query.shape[1] in (1, 2, 4, 8, 16, 32, 64, 128), "N must be a power of two, up to 128")
     require(indices.dtype is torch.int32 and indices.is_contiguous(), "indices must be whole int32")
     require(indices.shape[:2] == (len(query), 1), "sparse_indices must be [T,1,K]")

@@ -15,7 +15,7 @@ from vllm_cairn.device import Device
 from vllm_cairn.indexes import PageIndex
 from vllm_cairn_ascend._blocks import BLOCK
 from vllm_cairn_ascend._capture import AclGraphPool, borrowed
-from vllm_cairn_ascend._kernels._nz import HALVES
+from vllm_cairn_ascend._kernels import _objections
 
 _MOST_ROWS = 4096
 # The operator wants a mask of this size for any lengths.
@@ -36,25 +36,27 @@ def visibility(mask: Tensor, window: int | None = None) -> dict[str, Any]:
 
 
 def takes_pages(query: Tensor, cache: PagedCache) -> bool:
-    return (
-        query.dtype in HALVES
-        and query.dtype is cache.keys.dtype
-        and cache.keys.is_contiguous()
-        and cache.values.is_contiguous()
-        and cache.index.block_size == BLOCK
-        and len(cache.index.lengths) <= _MOST_ROWS
-    )
+    contiguous = cache.keys.is_contiguous() and cache.values.is_contiguous()
+    return contiguous and query.dtype is cache.keys.dtype
+
+
+def objection_to_pages(cache: PagedCache, _: object, query: Tensor, *__: object) -> str | None:
+    if (rows := _rows(cache.index, len(query))) > _MOST_ROWS:
+        return f"a step has {rows} rows, and the kernel takes {_MOST_ROWS}, so lower --max-num-seqs"
+    return _objections.to_dtype(query.dtype) or _objections.to_block_size(cache.index.block_size)
+
+
+def _rows(index: PageIndex, tokens: int) -> int:
+    if AclGraphPool.capturing:  # The most that its tokens could be in, so only numbers change.
+        return min(tokens, len(index.lengths))
+    return bisect_left(index.host_query_starts, tokens)
 
 
 def attend_pages(
     index: PageIndex, out: Tensor, mass: Tensor | None, query: Tensor, **arguments: Any
 ) -> None:
     """Fill the contiguous results, for the step's first rows or for all."""
-    pool = AclGraphPool.capturing
-    if pool:  # A graph keeps the most rows that its tokens could be in, so only numbers change.
-        rows = min(len(query), len(index.lengths))
-    else:
-        rows = bisect_left(index.host_query_starts, len(query))
+    pool, rows = AclGraphPool.capturing, _rows(index, len(query))
     inputs = query.contiguous(), arguments.pop("key"), arguments.pop("value")
     fixed: dict[str, Any] = arguments | {
         "block_table": index.blocks[:rows],

@@ -9,12 +9,11 @@ from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_ascend._kernels import _fused_attention
-from vllm_cairn_ascend._kernels._nz import HALVES
+from vllm_cairn_ascend._kernels import _fused_attention, _objections
 
-# Some CANN releases take 256 as well, and others refuse it.
-_WIDTHS = 64, 128, 192
-_SPAN_WIDTHS = (64, 64), (128, 128), (192, 128)
+# Older CANN releases refuse 256, which the start-up trial finds out.
+_WIDTHS = 64, 128, 192, 256
+_SPAN_WIDTHS = (64, 64), (128, 128), (192, 128), (256, 256)
 _LARGEST_GROUP = 64
 _WIDEST_TOKEN = 65535
 _MOST_MERGED = 16
@@ -26,12 +25,12 @@ _LONGEST_LATENT_ROW = 16
 
 
 def kernels(device: Device) -> list[Kernel]:
-    mask = _fused_attention.causal_mask(device)
+    mask, to_pages = _fused_attention.causal_mask(device), _fused_attention.objection_to_pages
     return [
         Kernel("cache_write", "ascend", _cache_write, _takes_write),
-        Kernel("paged_attention", "ascend", partial(_paged, mask), _takes_paged),
-        Kernel("latent_attention", "ascend", partial(_latent, mask), _takes_latent),
-        Kernel("span_attention", "ascend", partial(_span, mask), _takes_span),
+        Kernel("paged_attention", "ascend", partial(_paged, mask), _takes_paged, to_pages),
+        Kernel("latent_attention", "ascend", partial(_latent, mask), _takes_latent, to_pages),
+        Kernel("span_attention", "ascend", partial(_span, mask), _takes_span, _objection_to_span),
         Kernel("merge_attention", "ascend", _merge, _takes_merge),
     ]
 
@@ -138,7 +137,11 @@ def _span(
 
 def _takes_span(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) -> bool:
     widths, grouped = (key.shape[2], value.shape[2]), query.shape[1] // key.shape[1]
-    return query.dtype in HALVES and widths in _SPAN_WIDTHS and grouped <= _LARGEST_GROUP
+    return widths in _SPAN_WIDTHS and grouped <= _LARGEST_GROUP
+
+
+def _objection_to_span(query: Tensor, *_: object) -> str | None:
+    return _objections.to_dtype(query.dtype)
 
 
 def _merge(results: Tensor, masses: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
-from vllm_cairn_ascend._kernels._nz import HALVES, to_nz
+from vllm_cairn_ascend._kernels._nz import suits_nz, to_nz
 from vllm_cairn_ascend._side_streams import SideStream
 
 _MOST_SCORES = 2048
@@ -85,7 +85,7 @@ def _dispatch(x: Tensor, chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, 
 
 def _pack(nz: bool, stack: Tensor) -> Weight:
     """The operator wants [experts, inputs, outputs]."""
-    tiled = nz and stack.dtype in HALVES
+    tiled = nz and suits_nz(stack.mT)
     data = to_nz(stack.mT) if tiled else stack.mT.contiguous()
     return Weight(data, stack.shape[1], stack.shape[2], stack.dtype, "nz" if tiled else "by_input")
 

@@ -9,7 +9,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_ascend._kernels._nz import HALVES, to_nz
+from vllm_cairn_ascend._kernels._nz import HALVES, suits_nz, to_nz
 from vllm_cairn_ascend._kernels.experts import MOST_GROUPS, WIDEST, grouped_product
 
 _FORMAT = "ascend"
@@ -50,7 +50,7 @@ def _pack(nz: bool, mixers: Any, weight: Any, embeds: bool) -> Any:
     matrices, scales = weight.codes.mT, weight.scales
     # A table's rows are looked up, and a long vocabulary cannot be the last dimension in memory.
     if not embeds and weight.rows <= WIDEST:
-        matrices = to_nz(matrices) if nz else matrices.contiguous()
+        matrices = to_nz(matrices) if nz and suits_nz(matrices) else matrices.contiguous()
     mixer = mixers(weight.mixing, weight.dtype, scales.device) if weight.mixing > 1 else None
     static = None
     if weight.input_scale is not None:
@@ -90,5 +90,6 @@ def _grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
 
 
 def _embed(tokens: Tensor, weight: Any) -> Tensor:
-    rows = weight.codes.matrices.T[tokens] * weight.scales[tokens].unsqueeze(-1)
+    table = weight.codes.matrices.T  # Contiguous again, so the lookup copies none of the rest.
+    rows = table[tokens] * weight.scales[tokens].unsqueeze(-1)
     return _mixed(rows.to(weight.dtype), weight.codes)

@@ -50,14 +50,13 @@ def _per_head(x: Tensor, weight: Weight, out: Tensor) -> None:
 
 
 def _fuse(plain: Any) -> Any:
+    """Stored as [inputs, outputs], and viewed as they came, so that `linear` takes them too."""
     return attrs.evolve(
         plain,
-        query_down=to_nz(plain.query_down.T),
-        query_up=to_nz(plain.query_up.T),
-        latent_down=to_nz(plain.latent_down.T),
+        query_down=to_nz(plain.query_down.T).T,
+        query_up=to_nz(plain.query_up.T).T,
+        latent_down=to_nz(plain.latent_down.T).T,
         key_up=plain.key_up.contiguous(),
-        # [cosines and sines, positions, channels], with each angle once for each half.
-        angles=torch.stack(plain.angles.to(torch.bfloat16).chunk(2, dim=1)).repeat(1, 1, 2),
         format="nz",
     )
 
@@ -65,8 +64,9 @@ def _fuse(plain: Any) -> Any:
 def _takes_projections(device: Device, plain: Any) -> bool:
     heads, *widths = plain.key_up.shape
     rank, hidden = plain.query_down.shape
+    matrices = plain.query_down, plain.query_up, plain.latent_down, plain.key_up
     return (
-        plain.query_down.dtype is plain.query_up.dtype is torch.bfloat16
+        all(x.dtype is torch.bfloat16 for x in (*matrices, plain.query_scale, plain.latent_scale))
         and hidden in _HIDDEN_SIZES
         and (rank, *widths, plain.angles.shape[1]) == (_QUERY_RANK, _PLAIN, _LATENT, _ROTARY)
         and 128 % heads == 0
@@ -77,12 +77,14 @@ def _takes_projections(device: Device, plain: Any) -> bool:
 def _preprocess(
     hidden: Tensor, positions: Tensor, fused: Any, cache: PagedCache
 ) -> tuple[Tensor, Tensor]:
-    cos, sin = fused.angles.index_select(1, positions)
+    # The operator wants each angle once for each half. All layers share the table, so not there.
+    angles = fused.angles.index_select(0, positions).to(hidden.dtype)
+    cos, sin = angles.unflatten(1, (2, 1, -1)).transpose(0, 1).expand(-1, -1, 2, -1).flatten(2)
     query, rotary, *_ = torch_npu.npu_mla_prolog_v3(
         hidden.contiguous(),
-        *(fused.query_down, fused.query_up, fused.key_up, fused.latent_down),
+        *(fused.query_down.T, fused.query_up.T, fused.key_up, fused.latent_down.T),
         *(fused.query_scale, fused.latent_scale, sin, cos, cache.keys, cache.values),
-        # This operator skips no slot, so padding writes to block 0.
+        # Its manual allows no negative slot, so padding writes to block 0.
         cache_index=cache.index.slots[: len(hidden)].long().clamp(min=0),
         rmsnorm_epsilon_cq=fused.epsilon,
         rmsnorm_epsilon_ckv=fused.epsilon,

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
-from vllm_cairn_ascend._kernels._nz import HALVES, to_nz
+from vllm_cairn_ascend._kernels._nz import suits_nz, to_nz
 from vllm_cairn_ascend._prefetch import Prefetcher
 
 
@@ -13,7 +13,7 @@ def kernels(nz: bool, prefetcher: Prefetcher | None) -> list[Kernel]:
     def pack_weight(matrix: torch.Tensor, embeds: bool) -> Weight:
         rows, columns = matrix.shape
         # A lookup in an NZ table would convert all of it back, at every step.
-        if nz and not embeds and matrix.dtype in HALVES:
+        if nz and not embeds and suits_nz(matrix):
             return Weight(to_nz(matrix), rows, columns, matrix.dtype, "nz")
         return Weight(matrix, rows, columns, matrix.dtype)
 

@@ -1,102 +1,122 @@
-"""Gated DeltaNet. torch_npu has no operator for KDA, Mamba2 or their convolution on A2 and A3."""
+"""Gated DeltaNet. Its operators read and write states in bf16 alone on A2 and A3."""
 
 from functools import partial
+from itertools import pairwise
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Kernel
-from vllm_cairn.states import StateIndex
+from vllm_cairn.states import StateIndex, read_blocks, write_blocks
+from vllm_cairn_ascend._kernels import _objections
 
 _WIDTH = 128
 _MOST_HEADS = 64
 
 
-def _recur(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    strength: Tensor,
-    corrects: bool,
-    skip: Tensor | None,
-    states: Tensor,
-    index: StateIndex,
-) -> Tensor:
-    inputs = [x.contiguous() for x in (query, key, value, log_decay[..., 0], strength.bfloat16())]
-    advance, out = partial(_single_tokens, states), value.new_empty(value.shape)
-    if index.longest_row <= index.short_limit:
-        index.token_by_token(advance, out, *inputs)
-        return out
-
-    def run(out: Tensor, *inputs: Tensor) -> None:
-        short = index.short_rows(index.short_limit)
-        if tokens := index.host_query_starts[short]:
-            index.token_by_token(advance, out[:tokens], *(x[:tokens] for x in inputs))
-        if tokens < len(out):
-            out[tokens:] = _longer_rows(states, index, short, *(x[tokens:] for x in inputs))
-
-    outside_graph(run, out, *inputs)
-    return out
-
-
 def _single_tokens(
-    states: Tensor, sources: Tensor | None, blocks: Tensor, *inputs: Tensor
+    _: bool, __: None, states: Tensor, sources: Tensor | None, blocks: Tensor, *inputs: Tensor
 ) -> Tensor:
     query, key, value, log_decay, strength = inputs
-    # The operator could take a row's drafts at once, but no empty rows, which a graph would need.
-    if sources is not None:
-        states[blocks.long()] = states[sources.long()]
     live = blocks[:, None] > 0  # With no decay and no strength, padding keeps block 0 as it is.
-    result: Tensor = torch_npu.npu_recurrent_gated_delta_rule(
-        *(query, key, value, states),
-        beta=strength * live,
-        g=log_decay * live,
+    advance = partial(
+        torch_npu.npu_recurrent_gated_delta_rule,
+        *(x.contiguous() for x in (query, key, value)),
+        beta=strength.bfloat16() * live,
+        g=log_decay[..., 0] * live,
         scale=1.0,
         actual_seq_lengths=torch.ones_like(blocks),
-        ssm_state_indices=blocks,
     )
-    return result
-
-
-def _longer_rows(states: Tensor, index: StateIndex, first: int, *inputs: Tensor) -> Tensor:
-    query, key, value, log_decay, strength = inputs
-    starts = index.query_starts[first : len(index.host_query_starts)]
-    blocks = index.blocks[starts[:-1].long()].long()
-    before = states[blocks]
     result: Tensor
-    result, after = torch_npu.npu_chunk_gated_delta_rule(
-        *(query, key, value),
-        beta=strength,
-        g=log_decay,
-        scale=1.0,
-        actual_seq_lengths=starts[1:] - starts[:-1],
-        initial_state=before.clone(),  # Huawei calls it an output too.
+    # It works in place only on contiguous states, of which there is one for each token at least.
+    if sources is None and states.is_contiguous() and len(states) >= len(blocks):
+        result = advance(states, ssm_state_indices=blocks)
+        return result
+    # It could take a row's drafts at once, but no empty rows, which a graph would need.
+    own = read_blocks(states, blocks if sources is None else sources)
+    result = advance(
+        own, ssm_state_indices=torch.arange(len(own), dtype=torch.int32, device=own.device)
     )
-    states[blocks] = torch.where(blocks[:, None, None, None] > 0, after, before)
+    write_blocks(states, blocks, own)
     return result
 
 
-def _takes(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    strength: Tensor,
-    corrects: bool,
-    skip: Tensor | None,
-    states: Tensor,
-    index: StateIndex,
-) -> bool:
+def _long_rows(
+    _: bool, __: None, states: Tensor, index: StateIndex, first: int, out: Tensor, *inputs: Tensor
+) -> None:
+    query, key, value, log_decay, strength = (x.contiguous() for x in inputs)
+    starts = index.query_starts[first : len(index.host_query_starts)]
+    blocks = index.blocks[starts[:-1].long()]
+    before = read_blocks(states, blocks)
+
+    def scan(query: Tensor) -> tuple[Tensor, Tensor]:
+        both: tuple[Tensor, Tensor] = torch_npu.npu_chunk_gated_delta_rule(
+            *(query, key, value),
+            beta=strength.bfloat16(),
+            g=log_decay[..., 0],
+            scale=1.0,
+            actual_seq_lengths=starts[1:] - starts[:-1],
+            initial_state=before.to(torch.bfloat16, copy=True),  # Huawei calls it an output too.
+        )
+        return both
+
+    out[:], after = scan(query)
+    if states.dtype is torch.float32:
+        ahead = scan(torch.cat([key[1:], key[:1]]))[0]
+        edges = [each - index.host_query_starts[first] for each in index.host_query_starts[first:]]
+        columns = ahead, key, value, log_decay, strength
+        after = torch.stack(
+            [
+                _state_in_fp32(state, *(x[start:stop] for x in columns))
+                for state, (start, stop) in zip(before, pairwise(edges), strict=True)
+            ]
+        )
+    write_blocks(states, blocks, torch.where(blocks[:, None, None, None] > 0, after, before))
+
+
+def _state_in_fp32(
+    before: Tensor, ahead: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, strength: Tensor
+) -> Tensor:
+    """The state after one row, as the sum of its decayed updates, which bf16 never rounds.
+
+    `ahead` has what the state after each token gives for the next token's key.
+    """
+    keys = key.float().repeat_interleave(value.shape[1] // key.shape[1], 1)
+    opening = (before * keys[0, :, None]).sum(-1)
+    recalled = torch.cat([opening[None], ahead[:-1].float()]) * log_decay.exp()
+    # Summed from the end, so that the latest tokens, which matter most, are the most exact.
+    log_lasting = log_decay.flip(0).cumsum(0).flip(0)
+    updates = (value - recalled) * (strength[..., None] * (log_lasting - log_decay).exp())
+    return before * log_lasting[0, :, None].exp() + updates.permute(1, 2, 0) @ keys.transpose(0, 1)
+
+
+def _takes(corrects: bool, skip: Tensor | None, states: Tensor, *others: Tensor) -> bool:
+    one_decay = others[-2].shape[2] == 1
+    heads, *widths = states.shape[1:]
     return (
-        (corrects and skip is None and log_decay.shape[2] == 1)
-        and value.dtype is states.dtype is torch.bfloat16
-        and states.shape[2:] == (_WIDTH, _WIDTH)
-        and value.shape[1] <= _MOST_HEADS
-        and states.is_contiguous()
+        corrects and skip is None and one_decay and widths == [_WIDTH] * 2 and heads <= _MOST_HEADS
     )
 
 
-KERNELS = [Kernel("recur", "ascend", _recur, _takes)]
+def _to_tokens(_: bool, __: None, states: Tensor, *others: Tensor) -> str | None:
+    if objection := _objections.to_dtype(others[-3].dtype, torch.bfloat16):
+        return objection
+    if states.dtype is torch.bfloat16:
+        return None
+    return (
+        f"the recurrent state is {str(states.dtype).removeprefix('torch.')}, and the kernel needs "
+        "--mamba-ssm-cache-dtype bfloat16, which is less precise"
+    )
+
+
+def _to_rows(_: bool, __: None, states: Tensor, *others: Tensor) -> str | None:
+    if states.dtype is torch.float32:
+        return _objections.to_dtype(others[-3].dtype, torch.bfloat16)
+    return _to_tokens(_, __, states, *others)
+
+
+KERNELS = [
+    Kernel("recur_tokens", "ascend", _single_tokens, _takes, _to_tokens),
+    Kernel("recur_rows", "ascend", _long_rows, _takes, _to_rows),
+]

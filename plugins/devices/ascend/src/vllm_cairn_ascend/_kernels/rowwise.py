@@ -41,7 +41,9 @@ def _rotate(
     halves = (x, x) if heads == 1 else (x[:, : heads // 2], x[:, heads // 2 :])
     first, second = (half.reshape(tokens, -1).contiguous() for half in halves)
     turned = torch_npu.npu_mrope(
-        positions, first, second, angles, width, rotary_mode="interleave" if adjacent else "half"
+        *(positions, first, second, angles, width),
+        mrope_section=[0, 0, 0],  # This is its default too, which it reads from freed memory.
+        rotary_mode="interleave" if adjacent else "half",
     )
     return torch.cat(turned[:heads], dim=1).view(x.shape)
 

@@ -13,12 +13,12 @@ from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels._fused_attention import padded_heads
 from vllm_cairn_ascend._kernels._nz import HALVES
 
-_INDEX_QUERY = 64, 128
+_INDEX_QUERIES = (32, 128), (64, 128)
 _COUNTS = *range(1, 2049), *range(3072, 8193, 1024)
 _BLOCKS = range(16, 1025, 16)
 _LATENT_WIDTHS = 512, 64
 _MOST_HEADS = 128
-_LARGEST_TABLE = 1 << 24
+_LARGEST_TABLE = 1 << 24  # Of block numbers in one call, to bound its memory.
 _UNMASKED, _CAUSAL, _ABSORBED = 0, 3, 2
 
 
@@ -26,7 +26,8 @@ def _rows(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's end, length and blocks. A graph fixes their number, so the last ones are empty."""
     count = min(tokens, len(index.lengths))
     ends = index.query_starts[1 : count + 1]
-    ends = ends.masked_fill((ends >= tokens).cumsum(0) > 0, tokens)
+    # In int32, because the default of int64 would run on the card's slow control CPU.
+    ends = ends.masked_fill((ends >= tokens).int().cumsum(0, dtype=torch.int32) > 0, tokens)
     queries = ends - functional.pad(ends, (1, 0))[:-1]
     # A row needs as many keys as queries, so padding reads block 0.
     return ends, torch.maximum(index.lengths[:count], queries), index.blocks[:count]
@@ -34,46 +35,56 @@ def _rows(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _select(query: Tensor, weights: Tensor, cache: PagedCache, _: None, out: Tensor) -> None:
     index: Any = cache.index
-    keys, tokens, rate = cache.keys, len(query), index.block_size // cache.keys.shape[1]
-    visible = index.seen[:tokens] // rate
+    tokens, rate = len(query), index.block_size // cache.keys.shape[1]
+    visible = index.seen[:tokens]
     if rate == 1:
-        ends, lengths, table = _rows(index, tokens)
+        out.copy_(_best(query, weights, cache.keys, _rows(index, tokens), out.shape[1], _CAUSAL))
     else:  # The causal mask counts in tokens, so each token is a row of its own.
-        ends = torch.arange(1, tokens + 1, dtype=torch.int32, device=out.device)
-        lengths, table = visible.clamp(min=1), index.blocks[index.rows[:tokens].long()]
+        visible = visible // rate
+        step = max(1, _LARGEST_TABLE // index.blocks.shape[1])
+        for own in (slice(start, min(start + step, tokens)) for start in range(0, tokens, step)):
+            table = index.blocks.index_select(0, index.rows[own])
+            ends = torch.arange(1, len(table) + 1, dtype=torch.int32, device=out.device)
+            rows = ends, visible[own].clamp(min=1), table
+            out[own] = _best(query[own], weights[own], cache.keys, rows, out.shape[1], _UNMASKED)
+    out.masked_fill_(out >= visible[:, None], -1)
+
+
+def _best(
+    query: Tensor, weights: Tensor, keys: Tensor, rows: Sequence[Tensor], count: int, mask: int
+) -> Tensor:
+    ends, lengths, table = rows
     # Other caches may lie between the blocks. The operator takes those for blocks of its own.
     page = keys[0].numel()
     if (apart := keys.stride(0) // page) > 1:
         shape = (len(keys) - 1) * apart + 1, *keys.shape[1:]
         keys, table = keys.as_strided(shape, (page, shape[3], shape[3], 1)), table * apart
-    chosen = torch_npu.npu_lightning_indexer(
+    chosen: Tensor = torch_npu.npu_lightning_indexer(
         *(query.contiguous(), keys, weights.contiguous()),
         actual_seq_lengths_query=ends,
         actual_seq_lengths_key=lengths,
         block_table=table,
         layout_query="TND",
         layout_key="PA_BSND",
-        sparse_count=out.shape[1],
-        sparse_mode=_CAUSAL if rate == 1 else _UNMASKED,
-    )[0][:, 0]
-    out.copy_(chosen.masked_fill(chosen >= visible[:, None], -1))
+        sparse_count=count,
+        sparse_mode=mask,
+    )[0]
+    return chosen[:, 0]
 
 
 def _takes_selection(
     query: Tensor, weights: Tensor, cache: PagedCache, shortlist: object, out: Tensor
 ) -> bool:
-    keys, index = cache.keys, cache.index
-    by_token = keys.shape[1] < index.block_size
+    keys = cache.keys
     return (
         shortlist is None
         and query.dtype in HALVES
         and query.dtype is weights.dtype is keys.dtype
-        and query.shape[1:] == _INDEX_QUERY
+        and query.shape[1:] in _INDEX_QUERIES
         and out.shape[1] in _COUNTS
         and keys.shape[1] in _BLOCKS
         and keys[0].is_contiguous()
         and keys.stride(0) % keys[0].numel() == 0
-        and not (by_token and len(query) * index.blocks.shape[1] > _LARGEST_TABLE)
     )
 
 
