@@ -60,7 +60,7 @@ def _remedy(*names: str) -> str:
     return (
         f"Set {_SOURCE} to a mirror of PyTorch's CPU index, or to a folder, that has wheels of "
         f"{', '.join(map(cpu_build, names))} for Python {sysconfig.get_python_version()} on "
-        f"{os.uname().machine}. See docs/ascend.md."
+        f"{os.uname().machine}. See docs/installing.md."
     )
 
 

@@ -26,9 +26,10 @@ def recording(tmp_path_factory):
     for dtype in "bfloat16", "float16", "float32":
         command = ["cairn", "check", "--dtype", dtype, "--additional-config", EVERYTHING_ON]
         subprocess.run(command, env=os.environ | variables, check=True)
-    # The operators that exchange need several cards.
-    ranks = Path(__file__).parents[2] / "ascend_emulator" / "tests" / "test_ranks.py"
-    command = [sys.executable, "-m", "pytest", ranks, "-k", "SP or fused or mc2"]
+    # The operators that exchange need several cards, and the widest heads a model that has them.
+    tests = Path(__file__).parents[2] / "ascend_emulator" / "tests"
+    files = [tests / f"test_{name}.py" for name in ("defaults", "exchanges")]
+    command = [sys.executable, "-m", "pytest", *files, "-k", "fused or mc2 or (mtp and a3)"]
     subprocess.run(command, env=os.environ | variables, check=True)
     return [json.loads(line) for line in file.read_text().splitlines()]
 
@@ -58,6 +59,43 @@ def test_every_call_and_name_fits_the_wheel(recording, replay):
     assert operators <= {entry["operator"] for entry in recording if "operator" in entry}
     assert report["checked"]["npu_fused_infer_attention_score: meta"] > 5
     assert report["checked"]["npu_fused_infer_attention_score.out: schema"] > 5
+
+
+def test_the_recording_has_the_arguments_that_few_calls_take(recording):
+    def values(operator, key):
+        calls = (entry for entry in recording if entry.get("operator") == f"npu_{operator}")
+        return [call["kwargs"].get(key) for call in calls]
+
+    assert {tuple(each) for each in values("mrope", "mrope_section")} == {(0, 0, 0)}
+    assert set(values("mm_reduce_scatter_base", "comm_mode")) == {"aiv"}
+    for half, weights in ("dispatch", "expert_scales"), ("combine", "expand_scales"):
+        assert {"fullmesh", "hierarchy"} <= set(values(f"moe_distribute_{half}_v2", "comm_alg"))
+        assert any(values(f"moe_distribute_{half}_v2", weights))
+    attention = "npu_fused_infer_attention_score"
+    for name in attention, f"{attention}.out":
+        assert 256 in {e["args"][0]["shape"][2] for e in recording if e.get("operator") == name}
+
+
+def test_hccls_own_options_take_a_buffer_size(stub_cann):
+    program = """
+from types import SimpleNamespace
+from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from vllm_cairn_ascend import _hccl
+
+assert isinstance(ProcessGroupHCCL.options, property) and ProcessGroupHCCL.get_hccl_comm_name
+options = ProcessGroupHCCL.Options()
+options.hccl_config = {"group_name": "kept"}
+group = SimpleNamespace(_get_backend=lambda device: SimpleNamespace(options=options))
+for change in _hccl.hold_to_default, _hccl.release:
+    change(group)
+    print(sorted(options.hccl_config.items()))
+"""
+    variables = os.environ | stub_cann | {"HCCL_BUFFSIZE": "1024"}
+    output = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True)
+    assert output.splitlines()[-2:] == [
+        "[('group_name', 'kept'), ('hccl_buffer_size', 200)]",
+        "[('group_name', 'kept')]",
+    ]
 
 
 def test_the_wheel_notices_planted_faults(recording, replay):

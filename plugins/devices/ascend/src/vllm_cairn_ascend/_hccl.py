@@ -9,16 +9,16 @@ from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 import torch_npu
-from vllm import distributed
 
 from vllm_cairn import StartupError
-from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.settings import Settings
 
 MIB = 1 << 20
 DEFAULT_MIB = 200
 
+_BUFFER = "hccl_buffer_size"
 _MOST_CHOICES, _MOST_EXPERTS = 16, 1024
 _MOST_EXPERTS_ON_AN_A2 = 24
 
@@ -102,12 +102,14 @@ def choose_buffer(settings: Settings) -> None:
 
 def prepare_groups(settings: Settings) -> None:
     """Before any of vLLM's groups has exchanged anything, which is when it gets its buffer."""
-    if settings.vllm_config.parallel_config.world_size_across_dp == 1:
-        return
-    world, groups = distributed.get_world_group(), _vllms_groups(settings)
-    for group in world, *groups:
-        hold_to_default(group.device_group)
+    # Not at the top: importing these makes vLLM choose its platform, which imports this module.
+    from vllm.distributed import get_world_group
+
+    from vllm_cairn.collectives import from_every_rank
+
+    hold_every_group()
     if mc2 := _mc2_of(settings):
+        world = get_world_group()
         sizes, algorithms = zip(*from_every_rank((buffer_mib(), mc2.algorithm), world), strict=True)
         if len(set(sizes)) > 1:
             raise StartupError(
@@ -121,24 +123,27 @@ def prepare_groups(settings: Settings) -> None:
             )
 
 
+def hold_every_group() -> None:
+    for handle in dist.distributed_c10d._world.pg_map:  # torch has no public list of them.
+        if "hccl" in dist.get_backend(handle):
+            hold_to_default(handle)
+
+
 def hold_to_default(handle: Any) -> None:
     """Keep the buffer of a process group that is yet to be used from growing with MC2's."""
-    if handle.size() > 1 and buffer_mib() > DEFAULT_MIB:
+    if buffer_mib() > DEFAULT_MIB:
         options = backend_of(handle).options
-        options.hccl_config = options.hccl_config | {"hccl_buffer_size": DEFAULT_MIB}
+        options.hccl_config = options.hccl_config | {_BUFFER: DEFAULT_MIB}
+
+
+def release(handle: Any) -> None:
+    """Undo `hold_to_default`, for a process group that MC2 is about to use."""
+    options = backend_of(handle).options
+    options.hccl_config = {key: each for key, each in options.hccl_config.items() if key != _BUFFER}
 
 
 def backend_of(handle: Any) -> Any:
     return handle._get_backend(torch.device("npu"))
-
-
-def _vllms_groups(settings: Settings) -> list[distributed.GroupCoordinator]:
-    groups = [
-        *(distributed.get_tp_group(), distributed.get_pp_group(), distributed.get_dp_group()),
-        *(distributed.get_pcp_group(), distributed.get_dcp_group()),
-    ]
-    is_moe = settings.vllm_config.model_config.is_moe
-    return [*groups, distributed.get_ep_group()] if is_moe else groups
 
 
 def _mc2_of(settings: Settings) -> Mc2 | None:

@@ -109,6 +109,7 @@ class AscendDevice(Device):
         return int(allowed - held - passing)
 
     def allocate(self, size: int) -> torch.Tensor:
+        _hccl.hold_every_group()  # The plugins have made theirs, and no step runs without a cache.
         torch_npu.npu.empty_cache()
         if size > (free := torch_npu.npu.mem_get_info()[0]):
             raise StartupError(

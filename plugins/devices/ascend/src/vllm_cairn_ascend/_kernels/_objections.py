@@ -15,6 +15,12 @@ def to_dtype(dtype: torch.dtype, *taken: torch.dtype) -> str | None:
     return f"the model runs in {given}, and the kernel needs --dtype {' or '.join(wanted)}"
 
 
+def to_experts(held: int) -> str | None:
+    if held > 1:
+        return None
+    return "this card holds one expert, and the kernel needs two, so lower --data-parallel-size"
+
+
 def to_block_size(size: int) -> str | None:
     if size % BLOCK == 0:
         return None

@@ -31,7 +31,7 @@ def kernels(device: Device) -> list[Kernel]:
         Kernel("paged_attention", "ascend", partial(_paged, mask), _takes_paged, to_pages),
         Kernel("latent_attention", "ascend", partial(_latent, mask), _takes_latent, to_pages),
         Kernel("span_attention", "ascend", partial(_span, mask), _takes_span, _objection_to_span),
-        Kernel("merge_attention", "ascend", _merge, _takes_merge),
+        Kernel("merge_attention", "ascend", _merge, _takes_merge, _objection_to_merge),
     ]
 
 
@@ -151,7 +151,13 @@ def _merge(results: Tensor, masses: Tensor) -> Tensor:
 
 
 def _takes_merge(results: Tensor, masses: Tensor) -> bool:
-    return len(results) <= _MOST_MERGED and results.shape[3] in range(8, 513, 8)
+    return results.shape[3] in range(8, 513, 8)
+
+
+def _objection_to_merge(results: Tensor, masses: Tensor) -> str | None:
+    if len(results) <= _MOST_MERGED:
+        return None
+    return f"the kernel needs a --decode-context-parallel-size of at most {_MOST_MERGED}"
 
 
 def _cache_write(key: Tensor, value: Tensor, cache: PagedCache) -> None:

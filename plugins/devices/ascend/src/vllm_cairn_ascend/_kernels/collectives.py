@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch.distributed as dist
 import torch_npu
@@ -15,50 +14,81 @@ from vllm_cairn.ops import Weight
 from vllm_cairn_ascend import _hccl
 from vllm_cairn_ascend._kernels import _objections
 
+_FUSED_CARDS = 2, 4, 8
 _FUSED_DEPTHS = range(256, 65535)
 # Huawei advises against the fused all-reduce in decode steps, which have no more tokens than this.
 _MOST_DECODE_TOKENS = 256
 
 
 def kernels(device: Device) -> list[Kernel]:
-    a3 = _hccl.is_a3()
+    a3, settings = _hccl.is_a3(), device.settings
     # The fused products need direct links between their cards.
-    on_host = device.settings.vllm_config.parallel_config.local_world_size
-    sizes = [size for size in (2, 4, 8) if size <= on_host]
+    on_host = settings.vllm_config.parallel_config.local_world_size
 
-    def takes_product(x: Tensor, weight: Weight, group: Group) -> bool:
-        plain = weight.format == "plain" and x.dtype is weight.dtype
-        return plain and x.dim() == 2 and group.size in sizes and weight.columns in _FUSED_DEPTHS
+    def to_product(x: Tensor, weight: Weight, group: Group) -> str | None:
+        if group.size not in _FUSED_CARDS or group.size > on_host:
+            return "the fused product needs --tensor-parallel-size 2, 4 or 8, within one host"
+        if weight.format != "plain":
+            return "the weight is in the NZ format, and the fused product needs weight_nz_mode 1"
+        return _objections.to_dtype(x.dtype)
 
     def takes_sum(x: Tensor, weight: Weight, group: Group) -> bool:
         # It writes a product into the buffer if that would fit HCCL_BUFFSIZE, which is MC2's.
         fits = 2 * len(x) * weight.rows < _hccl.DEFAULT_MIB * _hccl.MIB
-        return not a3 and len(x) > _MOST_DECODE_TOKENS and fits and takes_product(x, weight, group)
+        pays = len(x) > _MOST_DECODE_TOKENS and fits
+        return _takes_product(x, weight, group) and (pays or never_sums is not None)
 
-    def to_dtype(x: Tensor, *_: object) -> str | None:
-        return _objections.to_dtype(x.dtype)
+    never_sums = None
+    if a3:
+        never_sums = "enable_matmul_allreduce has no effect, as only an A2 has the operator"
+    elif settings.max_tokens <= _MOST_DECODE_TOKENS:
+        never_sums = (
+            f"enable_matmul_allreduce needs --max-num-batched-tokens above {_MOST_DECODE_TOKENS}"
+        )
 
-    mc2 = _Mc2Exchange(a3, _hccl.decode_tokens(device.settings))
+    def to_sum(x: Tensor, weight: Weight, group: Group) -> str | None:
+        return never_sums or to_product(x, weight, group)
+
+    def takes(x: Tensor, group: Group, *_: Tensor) -> bool:
+        return _held(group)
+
+    mc2 = _Mc2Exchange(a3, _hccl.decode_tokens(settings))
     return [
-        Kernel("all_reduce", "ascend", lambda x, group: dist.all_reduce(x, group=_held(group))),
-        Kernel("all_gather", "ascend", partial(_into, dist.all_gather_into_tensor)),
-        Kernel("reduce_scatter", "ascend", partial(_into, dist.reduce_scatter_tensor)),
-        Kernel("all_to_all", "ascend", partial(_into, dist.all_to_all_single)),
-        Kernel("linear_scatter", "ascend", _linear_scatter, takes_product, to_dtype),
-        Kernel("linear_sum", "ascend", _linear_sum, takes_sum, to_dtype),
+        Kernel("all_reduce", "ascend", _all_reduce, takes),
+        Kernel("all_gather", "ascend", partial(_into, dist.all_gather_into_tensor), takes),
+        Kernel("reduce_scatter", "ascend", partial(_into, dist.reduce_scatter_tensor), takes),
+        Kernel("all_to_all", "ascend", partial(_into, dist.all_to_all_single), takes),
+        Kernel("linear_scatter", "ascend", _linear_scatter, _takes_product, to_product),
+        Kernel("linear_sum", "ascend", _linear_sum, takes_sum, to_sum),
         Kernel("exchange_on_device", "ascend", mc2.run, mc2.accepts, mc2.objection),
     ]
 
 
 @cache
-def _held(group: Group) -> Any:
-    """Its handle. A plugin's own groups are seen here first."""
-    _hccl.hold_to_default(group.handle)
-    return group.handle
+def _held(group: Group) -> bool:
+    """For `accepts`, which sees a new group before it exchanges, with a kernel or without."""
+    if group.size > 1:
+        _hccl.hold_to_default(group.handle)
+    return True
+
+
+def _takes_product(x: Tensor, weight: Weight, group: Group) -> bool:
+    fits = x.dim() == 2 and x.dtype is weight.dtype and weight.columns in _FUSED_DEPTHS
+    return _held(group) and fits
+
+
+def _all_reduce(x: Tensor, group: Group) -> None:
+    dist.all_reduce(x, group=group.handle)
 
 
 def _into(collective: Callable[..., object], x: Tensor, group: Group, out: Tensor) -> None:
-    collective(out, x, group=_held(group))
+    collective(out, x, group=group.handle)
+
+
+@cache
+def _mc2_name(group: Group) -> str:
+    _hccl.release(group.handle)  # Asking for the name makes the communicator.
+    return _name(group)
 
 
 def _name(group: Group) -> str:
@@ -92,7 +122,7 @@ class _Mc2Exchange:
     ) -> Tensor:
         x, weights, chosen = (each.contiguous() for each in choices)
         algorithm = self._limits(choices, experts, group).algorithm
-        world = _name(group), group.size, group.rank, experts
+        world = _mc2_name(group), group.size, group.rank, experts
         shared = {"global_bs": most * group.size, "comm_alg": algorithm}
         # The hierarchy adds up within a host first, so the weights travel with the tokens.
         weighs = algorithm == "hierarchy"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
+from vllm_cairn_ascend._kernels import _objections
 from vllm_cairn_ascend._kernels._nz import suits_nz, to_nz
 from vllm_cairn_ascend._side_streams import SideStream
 
@@ -24,7 +25,7 @@ def kernels(nz: bool, overlap: bool) -> list[Kernel]:
         Kernel("route", "ascend", _route, _takes_routing),
         Kernel("dispatch", "ascend", _dispatch),
         Kernel("pack_experts", "ascend", partial(_pack, nz), _takes_experts),
-        Kernel("grouped_linear", "ascend", _multiply, lambda x, w, counts: w.format != "plain"),
+        Kernel("grouped_linear", "ascend", _multiply, _takes_product, _to_product),
         Kernel("combine", "ascend", _combine),
     ]
     if overlap:
@@ -92,6 +93,14 @@ def _pack(nz: bool, stack: Tensor) -> Weight:
 
 def _takes_experts(stack: Tensor) -> bool:
     return 1 < len(stack) <= MOST_GROUPS and max(stack.shape[1:]) <= WIDEST
+
+
+def _takes_product(x: Tensor, weight: Weight, counts: Tensor) -> bool:
+    return weight.format != "plain" or _to_product(x, weight, counts) is not None
+
+
+def _to_product(x: Tensor, weight: Weight, counts: Tensor) -> str | None:
+    return _objections.to_experts(len(counts))
 
 
 def _multiply(x: Tensor, weight: Weight, counts: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """W8A8: quantizing the inputs, and the quantized products."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
+from vllm_cairn_ascend._kernels import _objections
 from vllm_cairn_ascend._kernels._nz import HALVES, suits_nz, to_nz
 from vllm_cairn_ascend._kernels.experts import MOST_GROUPS, WIDEST, grouped_product
 
@@ -23,16 +25,28 @@ class _Packed:
 
 
 def kernels(nz: bool) -> list[Kernel]:
-    def is_packed(x: Tensor, weight: Any, *_: object) -> bool:
-        return bool(weight.format == _FORMAT)
+    def kernel(operation: str, run: Callable[..., Tensor], objection: Any) -> Kernel:
+        def takes(x: Tensor, weight: Any, *others: object) -> bool:
+            """The objection explains a weight that a flag kept from being packed."""
+            return bool(weight.format == _FORMAT or objection(x, weight, *others))
+
+        return Kernel(operation, "ascend", run, takes, objection)
 
     mixers = cache(_mixer)
     return [
         Kernel("pack_int8", "ascend", partial(_pack, nz, mixers), _takes),
-        Kernel("int8_linear", "ascend", _linear, is_packed),
-        Kernel("int8_grouped_linear", "ascend", _grouped, is_packed),
-        Kernel("int8_embed", "ascend", _embed, is_packed),
+        kernel("int8_linear", _linear, _to_dtype),
+        kernel("int8_grouped_linear", _grouped, _to_grouped),
+        kernel("int8_embed", _embed, _to_dtype),
     ]
+
+
+def _to_dtype(x: Tensor, weight: Any, *_: object) -> str | None:
+    return _objections.to_dtype(weight.dtype)
+
+
+def _to_grouped(x: Tensor, weight: Any, counts: Tensor) -> str | None:
+    return _to_dtype(x, weight) or _objections.to_experts(len(counts))
 
 
 def _takes(weight: Any, embeds: bool) -> bool:

@@ -12,7 +12,7 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
-from vllm_cairn_ascend._blocks import BLOCK
+from vllm_cairn_ascend._kernels import _objections
 from vllm_cairn_ascend._kernels._nz import to_nz
 
 _WIDEST_TOKEN = 65535
@@ -26,8 +26,9 @@ def kernels(device: Device, fuse: bool) -> list[Kernel]:
         Kernel("per_head", "ascend", _per_head, lambda x, weight, out: weight.format != "plain"),
     ]
     if fuse:
+        objection = partial(_objection_to_fusing, device)
         made += [
-            Kernel("fuse_projections", "ascend", _fuse, partial(_takes_projections, device)),
+            Kernel("fuse_projections", "ascend", _fuse, _takes_projections, objection),
             Kernel("preprocess", "ascend", _preprocess, lambda x, at, p, _: p.format != "plain"),
         ]
     return made
@@ -61,17 +62,22 @@ def _fuse(plain: Any) -> Any:
     )
 
 
-def _takes_projections(device: Device, plain: Any) -> bool:
+def _takes_projections(plain: Any) -> bool:
     heads, *widths = plain.key_up.shape
     rank, hidden = plain.query_down.shape
     matrices = plain.query_down, plain.query_up, plain.latent_down, plain.key_up
     return (
-        all(x.dtype is torch.bfloat16 for x in (*matrices, plain.query_scale, plain.latent_scale))
+        len({x.dtype for x in (*matrices, plain.query_scale, plain.latent_scale)}) == 1
         and hidden in _HIDDEN_SIZES
         and (rank, *widths, plain.angles.shape[1]) == (_QUERY_RANK, _PLAIN, _LATENT, _ROTARY)
         and 128 % heads == 0
-        and device.settings.vllm_config.cache_config.block_size % BLOCK == 0
     )
+
+
+def _objection_to_fusing(device: Device, plain: Any) -> str | None:
+    block = device.settings.vllm_config.cache_config.block_size
+    to_dtype = _objections.to_dtype(plain.query_down.dtype, torch.bfloat16)
+    return to_dtype or _objections.to_block_size(block)
 
 
 def _preprocess(

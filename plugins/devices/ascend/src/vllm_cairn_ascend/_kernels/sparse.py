@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.kernels import Kernel
+from vllm_cairn_ascend._blocks import BLOCK
+from vllm_cairn_ascend._kernels import _objections
 from vllm_cairn_ascend._kernels._fused_attention import padded_heads
-from vllm_cairn_ascend._kernels._nz import HALVES
 
 _INDEX_QUERIES = (32, 128), (64, 128)
 _COUNTS = *range(1, 2049), *range(3072, 8193, 1024)
@@ -78,11 +79,10 @@ def _takes_selection(
     keys = cache.keys
     return (
         shortlist is None
-        and query.dtype in HALVES
         and query.dtype is weights.dtype is keys.dtype
         and query.shape[1:] in _INDEX_QUERIES
         and out.shape[1] in _COUNTS
-        and keys.shape[1] in _BLOCKS
+        and BLOCK * keys.shape[1] // cache.index.block_size in _BLOCKS
         and keys[0].is_contiguous()
         and keys.stride(0) % keys[0].numel() == 0
     )
@@ -119,16 +119,30 @@ def _takes_attention(
     cache = sources[0].cache
     return (
         (len(sources), sinks, rotary is None, sources[0].chosen is None) == (1, None, False, False)
-        and query.dtype in HALVES
         and (query.shape[2], rotary.shape[2]) == _LATENT_WIDTHS
         and query.shape[1] <= _MOST_HEADS
-        and cache.keys.shape[1] == cache.index.block_size in _BLOCKS
+        and cache.keys.shape[1] == cache.index.block_size
         and cache.keys.is_contiguous()
         and cache.values.is_contiguous()
     )
 
 
+def _objection(query: Tensor, cache: PagedCache) -> str | None:
+    if cache.keys.shape[1] not in _BLOCKS:
+        size = cache.index.block_size
+        return f"blocks hold {size} tokens, and the kernel needs --block-size {BLOCK}"
+    return _objections.to_dtype(query.dtype)
+
+
+def _to_selection(query: Tensor, weights: Tensor, cache: PagedCache, *_: object) -> str | None:
+    return _objection(query, cache)
+
+
+def _to_attention(sources: Sequence[Any], *others: Any) -> str | None:
+    return _objection(others[2], sources[0].cache)
+
+
 KERNELS = [
-    Kernel("select_entries", "ascend", _select, _takes_selection),
-    Kernel("sparse_attention", "ascend", _attend, _takes_attention),
+    Kernel("select_entries", "ascend", _select, _takes_selection, _to_selection),
+    Kernel("sparse_attention", "ascend", _attend, _takes_attention, _to_attention),
 ]
