@@ -35,6 +35,12 @@ def test_truncation_matches_transformers(temperature, min_p, top_k, top_p):
     torch.testing.assert_close(logits, expected)
 
 
+def test_the_shift_without_a_shift_is_exact():
+    bits = torch.cat([torch.randint(2**32, (100_000,)), torch.tensor([0, 2**31, 2**32 - 1])])
+    for places in 15, 16:
+        assert torch.equal(ops._shifted(bits, places), bits >> places)
+
+
 def draws(logits, keys):
     return ops.draw.portable(logits.expand(len(keys), -1), torch.tensor(keys))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import attrs
@@ -81,6 +82,25 @@ class PagedLayer:
 
     cache: PagedCache
     """That cache, which core sets before the first step."""
+
+
+def contiguous_pieces(
+    cache: torch.Tensor, *places: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The memory of `cache` as contiguous rows, and those that make up `cache[places]`.
+
+    Some devices copy all of a tensor that is not contiguous in order to index it. The `places` are
+    int64, and what each selects must be contiguous.
+    """
+    if len(places) == 1 and cache.is_contiguous():
+        return cache, places[0]
+    strides, whole = cache.stride()[: len(places)], math.prod(cache.shape[len(places) :])
+    size = math.gcd(whole, *strides)
+    last = sum((count - 1) * stride for count, stride in zip(cache.shape, strides, strict=False))
+    numbers = torch.arange(whole // size, device=cache.device)
+    for place, stride in zip(places, strides, strict=True):
+        numbers = numbers + place[..., None] * (stride // size)
+    return cache.as_strided(((last + whole) // size, size), (size, 1)), numbers
 
 
 def lay_out_pages(

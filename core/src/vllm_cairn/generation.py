@@ -103,7 +103,8 @@ class GenerationRunner(Runner):
     def _draw(
         self, hidden: Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> Sampled:
-        logits = self._model.logits(hidden)
+        # Cut from a padded vocabulary, they would be copied by every operator on some devices.
+        logits = self._model.logits(hidden).contiguous()
         highest = logits.amax(1)  # It is NaN if any is.
         self._model.hide_reserved(logits)
         if bound := [draw for draw in draws if draw.request.id in grammars]:

@@ -228,7 +228,8 @@ class Ledger:
 
     def write(self, rows: np.ndarray, positions: np.ndarray, tokens: torch.Tensor) -> None:
         """Put `tokens` at these places, which are beyond their requests' lengths."""
-        self._flat.scatter_(0, self._device.upload(rows * self._width + positions), tokens.int())
+        # Not `scatter_`, for which some devices copy the whole table.
+        self._flat[self._device.upload(rows * self._width + positions)] = tokens.int()
 
     def settle(self, running: Container[str]) -> None:
         """Apply results, by age, until these requests have all theirs. Others may stay pending."""
@@ -256,7 +257,7 @@ class Ledger:
         places = np.array(starts)
         if result.counts:
             places, tokens = np.add.outer(places, range(tokens.shape[1])).ravel(), tokens.flatten()
-        self._flat.scatter_(0, self._device.upload(places), tokens.int())
+        self._flat[self._device.upload(places)] = tokens.int()
 
     def _seat(self, arrival: Arrival) -> Request:
         row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed

@@ -87,10 +87,9 @@ def rotate(
     else:
         left, right = slice(0, span // 2), slice(span // 2, span)
     real, imaginary = x[..., left].float(), x[..., right].float()
-    turned = x.clone(memory_format=torch.contiguous_format)
-    turned[..., left] = real * cos - imaginary * sin
-    turned[..., right] = real * sin + imaginary * cos
-    return turned
+    pair = real * cos - imaginary * sin, real * sin + imaginary * cos
+    turned = torch.stack(pair, dim=-1 if adjacent else -2).flatten(-2).to(x.dtype)
+    return torch.cat([turned, x[..., span:]], dim=-1).contiguous()
 
 
 @Operation
@@ -161,6 +160,11 @@ _LOW_32 = 0xFFFFFFFF
 
 def _scramble(bits: torch.Tensor) -> torch.Tensor:
     """A bijection of 32-bit values. Its multipliers are below 2**31, so int64 cannot overflow."""
-    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & _LOW_32
-    bits = ((bits ^ (bits >> 15)) * 0x735A2D97) & _LOW_32
-    return bits ^ (bits >> 15)
+    bits = ((bits ^ _shifted(bits, 16)) * 0x21F0AAAD) & _LOW_32
+    bits = ((bits ^ _shifted(bits, 15)) * 0x735A2D97) & _LOW_32
+    return bits ^ _shifted(bits, 15)
+
+
+def _shifted(bits: torch.Tensor, places: int) -> torch.Tensor:
+    """`bits >> places`, which not every vector unit can do. What remains fits fp32 exactly."""
+    return (bits & -(1 << places)).float().mul(2.0**-places).long()

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 import torch
 
+from vllm_cairn.caches import contiguous_pieces
 from vllm_cairn.indexes import RowIndex
 from vllm_cairn.step import Batch, Kind, Row
 
@@ -47,30 +48,14 @@ class States:
 
 def read_blocks(part: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
     """`part[blocks]`, at a cost that does not grow with the cache if the blocks lie apart."""
-    pieces, numbers = _pieces_of(part, blocks.long())
+    pieces, numbers = contiguous_pieces(part, blocks.long())
     return pieces[numbers].view(len(blocks), *part.shape[1:])
 
 
 def write_blocks(part: torch.Tensor, blocks: torch.Tensor, values: torch.Tensor) -> None:
     """`part[blocks] = values`, likewise."""
-    pieces, numbers = _pieces_of(part, blocks.long())
+    pieces, numbers = contiguous_pieces(part, blocks.long())
     pieces[numbers] = values.reshape(*numbers.shape, *pieces.shape[1:])
-
-
-def _pieces_of(part: torch.Tensor, *places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The memory of `part` as contiguous rows, and those that make up `part[places]`.
-
-    Some devices copy all of a tensor that is not contiguous in order to index it.
-    """
-    if len(places) == 1 and part.is_contiguous():
-        return part, places[0]
-    strides, whole = part.stride()[: len(places)], math.prod(part.shape[len(places) :])
-    size = math.gcd(whole, *strides)
-    last = sum((count - 1) * stride for count, stride in zip(part.shape, strides, strict=False))
-    numbers = torch.arange(whole // size, device=part.device)
-    for place, stride in zip(places, strides, strict=True):
-        numbers = numbers + place[:, None] * (stride // size)
-    return part.as_strided(((last + whole) // size, size), (size, 1)), numbers
 
 
 class RecurrentLayer:
@@ -171,7 +156,7 @@ class StateIndex(RowIndex):
             targets = self.blocks[tokens] * live
             earlier = None if sources is None else sources * live
             result = advance(earlier, targets, *(x[tokens] for x in inputs))
-            results[tokens.masked_fill(~live, count)], sources = result.to(out.dtype), targets
+            results[torch.where(live, tokens, count)], sources = result.to(out.dtype), targets
         out.copy_(results[:count])
 
     def _move(self, moves: Sequence[tuple[int, int]]) -> None:
@@ -181,8 +166,8 @@ class StateIndex(RowIndex):
             table = np.array([(*move, layer) for move in moves for layer in layers], np.int64)
             step = max(1, _MOVED_AT_ONCE // part[0, 0].nbytes)
             for sources, targets, own in self._device.upload(table.T.copy()).split(step, dim=1):
-                pieces, numbers = _pieces_of(part, sources, own)
-                pieces[_pieces_of(part, targets, own)[1]] = pieces[numbers]
+                pieces, numbers = contiguous_pieces(part, sources, own)
+                pieces[contiguous_pieces(part, targets, own)[1]] = pieces[numbers]
 
     def _columns(self, row: Row) -> list[int]:
         """The scheduler gives a spare column for each draft. A token that ends a block gets that

@@ -139,7 +139,8 @@ class BadWords(_Filter):
             [(draw.index, draw.request.row, draw.position, word[-1]) for draw, word in words]
         ).unbind(1)
         positions = (ends[:, None] + self._integers(np.arange(-width, 0))).clamp(min=0)
-        begun = ((tokens[rows[:, None], positions] == beginnings) | (beginnings < 0)).all(dim=1)
+        latest = tokens[rows[:, None].expand_as(positions), positions]
+        begun = ((latest == beginnings) | (beginnings < 0)).all(dim=1)
         logits.index_put_((indexes, last), torch.where(begun, -torch.inf, 0.0), accumulate=True)
 
 

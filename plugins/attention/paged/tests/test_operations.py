@@ -12,6 +12,7 @@ from vllm_cairn.checks import row_over
 from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
+from vllm_cairn_paged import ops
 from vllm_cairn_paged._layer import PagedAttention
 from vllm_cairn_testkit.devices import plain_device
 
@@ -103,6 +104,21 @@ def test_attention(dtype, heads, kv_heads, widths, window, soft_cap):
     texts = [make_text(shape, sum(counts)) for counts in zip(*steps, strict=True)]
     for text, out in zip(texts, run(shape, texts, steps), strict=True):
         torch.testing.assert_close(out, expected(shape, *text))
+
+
+@pytest.mark.parametrize("window", [None, 37])
+def test_the_portable_scores_of_a_long_prompt_are_bounded(monkeypatch, window):
+    monkeypatch.setattr(ops, "_ELEMENTS_AT_ONCE", 20_000)
+    sizes, softmax = [], torch.Tensor.softmax
+    monkeypatch.setattr(
+        torch.Tensor, "softmax", lambda x, dim: sizes.append(x.numel()) or softmax(x, dim)
+    )
+    shape = AttentionShape(4, 2, 16, 16, 0.3, torch.float32, window)
+    texts = [make_text(shape, 700)]
+    with running_only(IMPLEMENTATIONS[0]):
+        (out,) = run(shape, texts, [(400,), (299,), (1,)])
+    assert 10_000 < max(sizes) <= 20_000
+    torch.testing.assert_close(out, expected(shape, *texts[0]))
 
 
 @pytest.mark.usefixtures("implementation")

@@ -10,8 +10,9 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
 
-# Bounds the matrix of scores, which would otherwise grow with the square of a prompt.
+# These bound the scores and the gathered keys, for which no rehearsal leaves room.
 _QUERIES_AT_ONCE = 256
+_ELEMENTS_AT_ONCE = 1 << 24
 
 
 @Operation
@@ -51,30 +52,39 @@ def _attend_rows(
         for first in range(start, stop, _QUERIES_AT_ONCE):
             own = slice(first, min(first + _QUERIES_AT_ONCE, stop))
             end = length - (stop - own.stop) * shape.causal
-            out[own], scores = _attend(query[own], end, row, cache, shape)
+            out[own], sums = _attend(query[own], end, row, cache, shape)
             if mass is not None:
-                mass[own] = scores.logsumexp(-1).flatten(0, 1).T
+                mass[own] = sums
 
 
 def _attend(
     query: Tensor, end: int, row: int, cache: PagedCache, shape: AttentionShape
 ) -> tuple[Tensor, Tensor]:
-    """The results and scores of consecutive queries, the last of which sees `end` keys."""
-    window = shape.window or end
+    """The results and masses of consecutive queries, the last of which sees `end` keys."""
+    window, size = shape.window or end, cache.index.block_size
     begin = end - len(query)
-    seen = torch.arange(max(0, begin + 1 - window), end, device=query.device)
-    size = cache.index.block_size
-    place = cache.index.blocks[row, seen // size].long(), seen % size
-
     grouped = query.float().unflatten(1, (shape.kv_heads, -1))
-    scores = torch.einsum("qhgw,khw->hgqk", grouped, cache.keys[place].float()) * shape.scale
-    if shape.soft_cap:
-        scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
-    if shape.causal:
-        distance = torch.arange(begin, end, device=query.device)[:, None] - seen
-        scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
-    result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), cache.values[place].float())
-    return result.flatten(1, 2), scores
+
+    def over(seen: Tensor) -> tuple[Tensor, Tensor]:
+        place = cache.index.blocks[row, seen // size].long(), seen % size
+        scores = torch.einsum("qhgw,khw->hgqk", grouped, cache.keys[place].float()) * shape.scale
+        if shape.soft_cap:
+            scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
+        if shape.causal:
+            distance = torch.arange(begin, end, device=query.device)[:, None] - seen
+            # Finite, because a query may see nothing of a span.
+            scores = scores.masked_fill((distance < 0) | (distance >= window), -1e30)
+        result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), cache.values[place].float())
+        return result.flatten(1, 2), scores.logsumexp(-1).flatten(0, 1).T
+
+    for_each_key = max(len(query) * query.shape[1], shape.kv_heads * shape.key_width)
+    keys = torch.arange(max(0, begin + 1 - window), end, device=query.device)
+    spans = map(over, keys.split(max(1, _ELEMENTS_AT_ONCE // for_each_key)))
+    result, mass = next(spans)
+    for more, more_mass in spans:
+        result = result.lerp(more, (more_mass - mass).sigmoid()[..., None])
+        mass = torch.logaddexp(mass, more_mass)
+    return result, mass
 
 
 @Operation

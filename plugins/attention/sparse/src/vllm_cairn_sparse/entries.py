@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from vllm_cairn.caches import CacheShape, PagedCache, PagedLayer
+from vllm_cairn.caches import CacheShape, PagedCache, PagedLayer, contiguous_pieces
 from vllm_cairn.indexes import TokenIndex
 from vllm_cairn.kernels import Operation
 
@@ -44,27 +43,15 @@ def store_entries(x: Tensor, cache: PagedCache) -> None:
     """Store the vector of each token that completes an entry. Others may go to block 0."""
     rate, each = rate_of(cache), cache.keys.shape[1]
     slots = cache.index.slots[: len(x)].long()
-    places = (slots // rate).masked_fill((slots < 0) | (slots % rate != rate - 1), 0)
-    pieces, numbers = _pieces_of(cache.keys, places // each, places % each)
+    places = slots // rate * ((slots >= 0) & (slots % rate == rate - 1))
+    pieces, numbers = contiguous_pieces(cache.keys, places // each, places % each)
     pieces[numbers] = x.reshape(*numbers.shape, -1)
 
 
 def gather(pages: Tensor, index: TokenIndex, rows: Tensor, numbers: Tensor) -> Tensor:
     """The fp32 entries that [tokens, count] `numbers` name in `rows`. Negative ones give zeros."""
     each, places = pages.shape[1], numbers.long().clamp(min=0)
-    blocks = index.blocks[rows.long()[:, None], places // each].long()
-    pieces, found = _pieces_of(pages, blocks, places % each)
+    # Ascend leaves indices that need broadcasting to a slower unit.
+    blocks = index.blocks[rows.long()[:, None].expand_as(places), places // each].long()
+    pieces, found = contiguous_pieces(pages, blocks, places % each)
     return pieces[found].flatten(2).float().masked_fill(numbers[..., None] < 0, 0)
-
-
-def _pieces_of(pages: Tensor, blocks: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
-    """The memory of `pages` as contiguous rows, and the rows that make up each of these entries.
-
-    Other caches may lie between its blocks, and Ascend would copy all of such a view to index it.
-    """
-    (count, each, _, width), (block, entry, *_) = pages.shape, pages.stride()
-    size = math.gcd(block, entry, width)
-    total = ((count - 1) * block + (each - 1) * entry + width) // size
-    firsts = blocks * (block // size) + places * (entry // size)
-    steps = torch.arange(width // size, device=pages.device)
-    return pages.as_strided((total, size), (size, 1)), firsts[..., None] + steps

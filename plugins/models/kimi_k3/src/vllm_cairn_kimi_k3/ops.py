@@ -66,8 +66,9 @@ def grouped_mxfp4(x: Tensor, weight: Mxfp4, counts: Tensor) -> Tensor:
     def matrix_of(expert: int) -> Tensor:
         assert weight.scales is not None
         pairs = weight.codes[expert].int()
-        codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).view(weight.rows, -1, 32)
-        exponent, mantissa = codes >> 1 & 3, codes & 1
+        # Ascend shifts on a slower unit.
+        codes = torch.stack([pairs & 15, pairs // 16], dim=-1).view(weight.rows, -1, 32)
+        exponent, mantissa = codes // 2 & 3, codes & 1
         halves = torch.where(exponent > 0, (2 + mantissa) * 2.0 ** (exponent - 1), mantissa)
         scales = 2.0 ** (weight.scales[expert].float() - 128)
         return (torch.where(codes > 7, -halves, halves) * scales[..., None]).flatten(1).to(dtype)

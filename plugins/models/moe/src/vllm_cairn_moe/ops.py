@@ -68,11 +68,12 @@ def dispatch(
     Returns those rows, the int32 row of each choice, and the int64 number of rows of each expert.
     """
     choices = chosen.flatten().long()
-    order = choices.float().argsort(stable=True)  # Ascend sorts integers on a slower unit.
-    numbers = torch.arange(len(order), device=x.device)
-    places = torch.empty_like(order).scatter(0, order, numbers)
-    counts = choices.new_zeros(experts).scatter_add(0, choices, torch.ones_like(choices))
-    return x[order // chosen.shape[1]], places.int(), counts
+    # Ascend sorts integers, and scatters int64, on a slower unit.
+    order = choices.float().argsort(stable=True)
+    numbers = torch.arange(len(order), dtype=torch.int32, device=x.device)
+    places = torch.empty_like(numbers).scatter(0, order, numbers)
+    counts = numbers.new_zeros(experts).scatter_add(0, choices, torch.ones_like(numbers))
+    return x[order // chosen.shape[1]], places, counts.long()
 
 
 @Operation

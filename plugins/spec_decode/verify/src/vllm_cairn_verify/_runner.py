@@ -114,7 +114,8 @@ class VerifyingRunner(GenerationRunner):
             # A fault after a draft waits for the next step, since the request may end before it.
             stands = (chosen == ledger.read(*places)) & checks.isfinite().all(0).roll(-1)
             agrees = stands[device.upload((starts[:, None] + offsets) * real)]
-            results.append((agrees & device.upload(real)).int().cumprod(1).sum(1))
+            misses = (~(agrees & device.upload(real))).cumsum(1, dtype=torch.int32)
+            results.append((misses == 0).sum(1))
         ledger.write(places[0], places[1], chosen)
         checked, *host = device.download(*results)()
 
