@@ -6,6 +6,7 @@ import vllm_cairn_ascend_emulator
 
 # Before anything imports vLLM, which chooses its platform once.
 os.environ["CAIRN_DEVICE"] = "ascend-emulator"
+os.environ["CAIRN_EMULATOR_STRICT"] = "1"
 vllm_cairn_ascend_emulator.install()
 
 

@@ -20,10 +20,21 @@ def install() -> None:
 
 
 def counters() -> dict[str, Any]:
-    """This process's `calls` by torch_npu operator, and its `waits` for the device by cause."""
+    """This process's totals, each by operator or cause.
+
+    They are the `calls` of torch_npu's operators, the `waits` for the device, the elements sent to
+    the `aicpu`, the bytes of `copies` on the device, and the `fallbacks` to the host.
+    """
+    from vllm_cairn_ascend_emulator._costs import aicpu, copies, fallbacks
     from vllm_cairn_ascend_emulator._streams import calls, waits
 
-    return {"calls": dict(calls), "waits": dict(waits)}
+    return {
+        "calls": dict(calls),
+        "waits": dict(waits),
+        "aicpu": dict(aicpu),
+        "copies": dict(copies),
+        "fallbacks": dict(fallbacks),
+    }
 
 
 def _device_class() -> type[Device]:

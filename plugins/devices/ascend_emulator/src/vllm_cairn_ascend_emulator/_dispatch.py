@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vllm_cairn_ascend_emulator import _graphs, _recording, _streams
+from vllm_cairn_ascend_emulator import _costs, _graphs, _recording, _streams
 from vllm_cairn_ascend_emulator._memory import (
     NZ,
     allocation_of,
@@ -40,6 +40,7 @@ def execute(
     if operator.namespace == "aten":
         _recording.record_aten(operator, args, kwargs)
     written = _written(operator, args, kwargs)
+    cost = _costs.cost_of(operator, args, kwargs, written)
     originals: dict[int, torch.Tensor] = {}
 
     def down(value: Any) -> Any:
@@ -75,6 +76,7 @@ def execute(
         return to_device(poison(results[0]))
     if tasks is None:
         _graphs.run(_graphs.Task(name, launch, reads, writes))
+        cost.count()
     elif written and all(tensor.numel() for tensor in written) and _returns_no_new(operator):
         # Its outputs exist already, so it need not run to show their shapes.
         count = len(operator._schema.returns)
@@ -119,6 +121,7 @@ def execute(
         again = (t for t in tensors_in(compute(*host_args, **host_kwargs)) if id(t) not in known)
         for target, value in zip(fresh, again, strict=True):
             target.copy_(value)
+        cost.count()
 
     tasks.append(_graphs.Task(name, replay, reads, writes))
     for tensor in fresh:

@@ -43,6 +43,8 @@ _NPU_NAMES = {
 _VIEWS = (
     "_reshape_alias as_strided set_.source_Storage_storage_offset set_.source_Tensor unfold view"
 )
+# torch would compose these of copies into views, but torch_npu has kernels of its own for them.
+_WHOLE = "constant_pad_nd repeat"
 
 _libraries: list[torch.library.Library] = []  # Registrations last only as long as these do.
 
@@ -113,6 +115,9 @@ def _register_torchs_operators() -> None:
     for name in _VIEWS.split():
         view = functools.partial(_find(torch.ops.aten, name)._op_dk, torch._C.DispatchKey.CPU)
         aten.impl(name, view, "PrivateUse1")
+    for name in _WHOLE.split():
+        whole = functools.partial(_dispatch.fallback, _find(torch.ops.aten, name))
+        aten.impl(name, whole, "PrivateUse1")
 
 
 def _register_npu_operators() -> dict[str, Any]:
