@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from vllm_cairn_ascend_emulator import _graphs
-from vllm_cairn_ascend_emulator._dispatch import mapped
 from vllm_cairn_ascend_emulator._memory import allocation_of, on_device, to_host, usage
+from vllm_cairn_ascend_emulator._nested import mapped
 
 _COLLECTIVES = (
     "_allgather_base_",
