@@ -59,6 +59,7 @@ def test_qwen3_5_with_prefix_caching_and_mtp(qwen3_5, objections, monkeypatch, c
     draft, reference = qwen3_5
     sizes = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 4}
     with engine(draft.target, **sizes, speculative_config=dict(draft.spec)) as llm:
+        before = Counter(counters()["calls"])
         outputs = generate(llm, [LONG_PROMPT, *SHORT_PROMPTS[2:]], GREEDY)
         # The second one's drafts cross the edge of a block.
         outputs += generate(llm, [LONG_PROMPT[:299], LONG_PROMPT[:253]], GREEDY)
@@ -75,8 +76,9 @@ def test_qwen3_5_with_prefix_caching_and_mtp(qwen3_5, objections, monkeypatch, c
     assert reference.worst_error(outputs) < 0.25
     assert outputs[4].num_cached_tokens == 256
     assert 0 < counted["drafts_accepted"] < counted["drafts_verified"]
-    for operation in "paged_attention", "recur_rows":
-        assert list(counted["kernels"][operation]) == ["ascend"]
+    assert list(counted["kernels"]["paged_attention"]) == ["ascend"]
+    assert "npu_chunk_gated_delta_rule" in Counter(counters()["calls"]) - before
+    assert list(counted["kernels"]["recur_rows"]) == ["ascend"]
     assert list(objections) == ["recur_tokens"]
     assert "--mamba-ssm-cache-dtype bfloat16" in objections["recur_tokens"]
 

@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing.connection
+import os
 import traceback
 from types import SimpleNamespace
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch_npu
 
+from vllm_cairn import StartupError
 from vllm_cairn.collectives import Group
 from vllm_cairn.kernels import install_kernels, kernel_calls
 from vllm_cairn.ops import Weight
@@ -19,7 +21,7 @@ from vllm_cairn_ascend_emulator._collectives import communicators
 from vllm_cairn_ep.ops import exchange_on_device
 from vllm_cairn_sp.ops import gather_linear, linear_scatter, linear_sum
 
-WIDTH, CHOICES, DECODE_TOKENS = 1024, 4, 2
+WIDTH, CHOICES = 1024, 4
 LINKS = {"HCCL_INTRA_PCIE_ENABLE": "1", "HCCL_INTRA_ROCE_ENABLE": "0"}
 
 
@@ -68,13 +70,22 @@ def on_cards(tmp_path, monkeypatch):
         process.join()
 
 
-def device_among(cards):
+def device_among(cards, requests=2, experts=4):
+    """Of data-parallel engines with one card each."""
+    sizes = {"local_world_size": cards, "world_size_across_dp": cards}
+    sizes |= {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
     config = SimpleNamespace(
-        parallel_config=SimpleNamespace(local_world_size=cards, tensor_parallel_size=1),
+        model_config=SimpleNamespace(
+            is_moe=True,
+            hf_text_config=SimpleNamespace(num_experts_per_tok=CHOICES),
+            get_num_experts=lambda: experts,
+            get_hidden_size=lambda: WIDTH,
+        ),
+        parallel_config=SimpleNamespace(enable_expert_parallel=True, **sizes),
         compilation_config=SimpleNamespace(max_cudagraph_capture_size=0),
     )
-    limits = {"max_tokens": 512, "max_requests": DECODE_TOKENS, "max_drafts": 0}
-    return SimpleNamespace(settings=SimpleNamespace(vllm_config=config, **limits))
+    limits = {"max_tokens": 512, "max_requests": requests, "max_drafts": 0}
+    return SimpleNamespace(local_rank=0, settings=SimpleNamespace(vllm_config=config, **limits))
 
 
 def assert_close(result, expected):
@@ -118,6 +129,44 @@ def test_mc2_takes_exactly_the_steps_that_fit_the_buffer(on_cards, kind, cards, 
 
     report = on_cards(kind, cards, work, HCCL_BUFFSIZE="5")
     assert (report.result, report.warnings) == ([True, True, False], [])
+
+
+def prepare(group, settings):
+    from vllm_cairn_ascend import _hccl
+
+    world = SimpleNamespace(world_size=group.size, cpu_group=dist.new_group(backend="gloo"))
+    _hccl.choose_buffer(settings)
+    with mock.patch("vllm.distributed.get_world_group", return_value=world):
+        _hccl.prepare_groups(settings)
+
+
+def test_an_unset_buffer_holds_the_largest_decode_step_for_mc2_alone(on_cards):
+    def work(group):
+        other = dist.new_group()
+        prepare(group, device_among(2, requests=128, experts=512).settings)
+        dist.all_reduce(torch.ones(1, device="npu"), group=other)
+        taken = [exchange(group, tokens, held=256) for tokens in (128, 129)]
+        return taken, [each.buffer >> 20 for each in communicators.values()]
+
+    assert on_cards("a3", 2, work).result == ([True, False], [200, 323])
+
+
+@pytest.mark.parametrize(
+    ("kind", "cards", "name", "value", "message"),
+    [
+        ("a3", 2, "HCCL_BUFFSIZE", "{}00", r"differ in HCCL_BUFFSIZE: \[100, 200\]"),
+        ("a3", 2, "HCCL_BUFFSIZE", "{}GB", "no positive whole number"),
+        ("a2", 16, "HCCL_INTRA_PCIE_ENABLE", "{}", "differ in HCCL_INTRA_PCIE_ENABLE"),
+    ],
+)
+def test_variables_that_would_hang_are_refused(on_cards, kind, cards, name, value, message):
+    def work(group):
+        os.environ[name] = value.format(group.rank + 1)
+        with pytest.raises(StartupError, match=message):
+            prepare(group, device_among(cards, experts=32).settings)
+        return "refused"
+
+    assert on_cards(kind, cards, work, **LINKS).result == "refused"
 
 
 def test_a_buffer_too_small_for_decoding_is_reported(on_cards):
@@ -194,3 +243,22 @@ def test_a_new_group_is_held_to_the_default_buffer(on_cards, first):
         return [each.buffer >> 20 for each in communicators.values()]
 
     assert on_cards("a2", 2, work, HCCL_BUFFSIZE="1024").result == [200]
+
+
+@pytest.mark.parametrize(
+    ("budget", "stored_as", "on_host", "remedy"),
+    [
+        (256, "plain", 2, "--max-num-batched-tokens above 256"),
+        (512, "nz", 2, "weight_nz_mode 1"),
+        (512, "plain", 1, "within one host"),
+    ],
+)
+def test_a_setting_that_rules_the_fused_sum_out(monkeypatch, budget, stored_as, on_host, remedy):
+    monkeypatch.setenv("CAIRN_EMULATOR_CARD", "a2")
+    monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
+    device, x = device_among(on_host), torch.ones(budget, 256).half()
+    device.settings.max_tokens = budget
+    (kernel,) = (k for k in collectives.kernels(device) if k.operation == "linear_sum")
+    arguments = x, Weight(x[:32], 32, 256, x.dtype, stored_as), Group(0, 2)
+    assert kernel.accepts(*arguments)
+    assert remedy in kernel.objection(*arguments)

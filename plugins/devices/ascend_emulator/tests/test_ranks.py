@@ -136,7 +136,6 @@ def test_deepseek_v3_in_steps_of_every_size(deepseek, monkeypatch, card, buffer)
         assert all(abs(e.logprob - expected[t]) < 0.06 for t, e in answer.logprobs[0].items())
     assert reference.worst_error(together) < 0.06
     for counted in counters:
-        print(counted)
         served = set(counted["kernels"]) - set(portable_operations(counted))
         assert {"route", "grouped_linear", "latent_attention", "span_attention"} <= served
         assert ("exchange_on_device" in served) == (card == "a3")
