@@ -51,16 +51,24 @@ def test_no_matrix_is_held_twice_and_both_levels_of_sleep_restore_them(model):
     def held_by_layers(module):
         plain = "fused_qkv_a_proj", "q_b_proj"
         layers = [layer for name, layer in module.named_modules() if name.endswith(plain)]
-        return [layer.quant_method.weight.data.numel() for layer in layers]
+        return [(layer.weight.numel(), layer.quant_method) for layer in layers]
 
     options = {"enable_mlapo": True, "weight_nz_mode": 2}
     with serving(path, options, enable_sleep_mode=True) as llm:
-        assert llm.apply_model(held_by_layers) == [[0, 0]]
+        assert llm.apply_model(held_by_layers) == [[(0, None)] * 2]
         for level in 1, 2:
             llm.sleep(level)
             llm.wake_up()
             assert reference.worst_error(generate(llm, PROMPTS, PARAMS)) < TOLERANCE
         assert list(statistics(llm)["kernels"]["preprocess"]) == ["ascend"]
+
+
+def test_matrices_that_are_quantized_while_loading_are_not_fused(model):
+    path, reference = model
+    with serving(path, {}, quantization="w8a8") as llm:
+        outputs = generate(llm, PROMPTS, PARAMS)
+        assert "preprocess" not in statistics(llm)["kernels"]
+    assert reference.errors(outputs).median() < TOLERANCE
 
 
 @pytest.mark.parametrize("layout", ["TP2+DCP2", "PCP2", "TP2+SP"])

@@ -81,6 +81,7 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
             self._unpairs = True  # As the fused form does, with which long rows share the cache.
             for layer in fused:  # Long rows use the fused matrices too, so none is held twice.
                 layer.weight.data = layer.weight.new_empty(0, layer.weight.shape[1])
+                layer.quant_method = None  # It is never called, and has nothing left to pack.
 
     def forward(
         self,
