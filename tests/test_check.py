@@ -34,4 +34,8 @@ def test_a_wrong_kernel_fails_its_own_lines_and_the_command(install_plugin):
     assert check.returncode == 1
     assert failed.split()[:4] == ["double", "ones", "wrong", "5.0e-01"]
     assert sum(" cpu " in line and line.endswith("ok") for line in lines) >= 18
-    assert sum(" 11 replays " in line for line in lines) == 3
+    served = {line.split()[2]: line.split()[3:5] for line in lines if line.startswith("tiny ")}
+    assert served.pop("eager") == ["0", "replays"]
+    graphs = "FULL_DECODE_ONLY", "FULL", "PIECEWISE"
+    assert [served.pop(mode) for mode in graphs] == [["11", "replays"]] * 3
+    assert set(served) == {"sampling", "grammar", "hybrid", "drafts"}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vllm_cairn.hookspecs import hookimpl
 
 if TYPE_CHECKING:
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Trial
     from vllm_cairn.device import Device
     from vllm_cairn.ledger import Ledger
     from vllm_cairn.loading import WeightLoader
@@ -67,6 +67,13 @@ def cairn_runner(parts: RunnerParts) -> Runner:
 
 @hookimpl
 def cairn_examples() -> list[Example]:
-    from vllm_cairn._engine.examples import EXAMPLES
+    from vllm_cairn._engine import examples, exchange_examples
 
-    return EXAMPLES
+    return examples.EXAMPLES + exchange_examples.examples()
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn._engine import examples, exchange_examples
+
+    return examples.TRIALS + exchange_examples.TRIALS

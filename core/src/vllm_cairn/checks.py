@@ -1,19 +1,29 @@
-"""Examples for `cairn check`, and what they are made from."""
+"""What `cairn check` and a device's start-up trial run, and what that is made from."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import attrs
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from vllm import SamplingParams
+from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_cairn.device import Device
+from vllm_cairn.collectives import Group
+from vllm_cairn.device import Device, PlainDevice
+from vllm_cairn.kernels import Kernel, other_kernels
 from vllm_cairn.ledger import Request
+from vllm_cairn.settings import Settings
 from vllm_cairn.step import Kind, Row
+
+# The largest error as a share of the largest value: a few roundings of the dtype.
+_LIMITS = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 
 @attrs.frozen
@@ -27,6 +37,116 @@ class Example:
     operation: str
     case: str
     prepare: Callable[[Device], Callable[[], torch.Tensor]]
+
+    dtype: torch.dtype | None = attrs.field(default=None, kw_only=True)
+    """What the device's settings give as theirs, if not the engine's."""
+
+    tolerance: float = attrs.field(default=0.0, kw_only=True)
+    """The error that is allowed if the dtype's own limit is lower."""
+
+    group: Group | None = attrs.field(default=None, kw_only=True)
+    """The ranks that all run it at once, if it exchanges."""
+
+    alone: Callable[[Device], Callable[[], torch.Tensor]] | None = attrs.field(
+        default=None, kw_only=True
+    )
+    """For an exchange: like `prepare`, but it works this rank's result out without the others."""
+
+    @contextmanager
+    def prepared(
+        self, device: Device, kernels: Iterable[Kernel]
+    ) -> Iterator[Callable[[], torch.Tensor]]:
+        """What runs it within the block, where these are the only kernels."""
+        roomy = copy.copy(device)
+        given = attrs.asdict(device.settings, recurse=False).values()
+        roomy.settings = _Roomy(*given, own_dtype=self.dtype or device.settings.dtype)
+        with (
+            other_kernels(kernels),
+            torch.no_grad(),
+            # It may be run while a model is loading, under that model's defaults.
+            torch.device("cpu"),
+            set_default_torch_dtype(torch.float32),
+            torch.random.fork_rng([]),
+        ):
+            torch.default_generator.manual_seed(0)
+            yield self.prepare(roomy)
+
+    def error(self, result: torch.Tensor, settings: Settings) -> float:
+        """How far `result` is from the host's portable one, as a share of its largest value."""
+        oracle = attrs.evolve(self, prepare=self.alone or self.prepare)
+        with oracle.prepared(PlainDevice(settings, 0), []) as run:
+            expected = run()
+        if result.shape != expected.shape:
+            return float("inf")
+        scale = expected.abs().max() if expected.is_floating_point() else 1
+        return float((result.cpu().double() - expected.double()).abs().max() / scale)
+
+    def limit(self, settings: Settings) -> float:
+        """The largest `error` that is right."""
+        return max(self.tolerance, _LIMITS.get(self.dtype or settings.dtype, 0.0))
+
+
+@attrs.frozen
+class _Roomy(Settings):
+    own_dtype: torch.dtype = attrs.field(kw_only=True)
+    max_length = max_tokens = 512
+    max_requests, max_drafts, max_rows = 8, 0, 9
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.own_dtype
+
+
+@attrs.frozen
+class Trial:
+    """How to try the kernels of an `operation` at a model's own sizes.
+
+    `examples` takes the arguments of a call, and returns examples of their widths and dtypes. It
+    keeps no tensor, and each `case` states all that was taken over: a case is tried only once.
+
+    If the operation packs weights, `readers` names those that use them. The examples run both, and
+    the kernels of all pass or fail together.
+    """
+
+    operation: str
+    examples: Callable[..., Iterable[Example]]
+    readers: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class Scenario:
+    """An engine that `cairn check` starts on a tiny model, and compares with transformers.
+
+    The model is a `random_model` of `model_type`, with `config` over the check's own sizes.
+    `arguments` takes its folder, and returns more arguments for `vllm.LLM`. `evidence` names an
+    operation or a counter in the worker's statistics, which shows that the feature was used. It is
+    left out unless the features that it `needs` of other plugins are there.
+    """
+
+    name: str
+    evidence: str
+    model_type: str = "qwen3"
+    config: Mapping[str, Any] = attrs.Factory(dict)
+    arguments: Callable[[str], Mapping[str, Any]] = lambda folder: {}
+    needs: tuple[str, ...] = ()
+
+
+def sized(
+    operation: str, prepare: Callable[..., Any], dtype: torch.dtype, /, **sizes: object
+) -> Example:
+    """An example that is prepared by `prepare(device, **sizes)`, and whose case lists them."""
+    case = ", ".join([str(dtype), *(f"{name} {size}" for name, size in sizes.items())])
+    return Example(
+        operation, case.replace("torch.", ""), lambda device: prepare(device, **sizes), dtype=dtype
+    )
+
+
+def cut_down(rows: int, columns: int) -> dict[str, int]:
+    """The sizes of a matrix that is quick to try. The longer side and the alignments are kept."""
+    short = min(rows, columns, 256 + min(rows, columns) % 64)
+    return (
+        {"rows": short, "columns": columns} if rows < columns else {"rows": rows, "columns": short}
+    )
 
 
 def noise(device: Device, *shape: int) -> torch.Tensor:
@@ -49,6 +169,15 @@ def row_over(blocks: Sequence[int], start: int, count: int) -> Row:
         blocks=[np.array(blocks, np.int32)],
     )
     return Row(Kind.PREFILL, request, start, count)
+
+
+def byte_tokenizer(**options: Any) -> Any:
+    """A token for each byte, and then number 256, which ends a text."""
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", **options)
 
 
 def random_model(model_type: str, **config: Any) -> Any:

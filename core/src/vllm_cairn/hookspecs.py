@@ -18,7 +18,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from vllm_cairn.attention import Attention, AttentionShape
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Scenario, Trial
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
     from vllm_cairn.ledger import Ledger
@@ -192,6 +192,14 @@ def cairn_services(settings: Settings, worker: Worker) -> Iterable[Service]:
     """What answers vLLM's calls to the worker, and follows its steps. One role per call."""
 
 
+@_hookspec
+def cairn_trials() -> Iterable[Trial]:
+    """How to try kernels of this plugin's operations, on a device that does so at start-up.
+
+    One role per operation. The kernels of an operation that has no trial are used untried.
+    """
+
+
 # Called by the `cairn` command.
 
 
@@ -202,4 +210,15 @@ def cairn_findings() -> Iterable[Finding]:
 
 @_hookspec
 def cairn_examples() -> Iterable[Example]:
-    """Uses of this plugin's operations, which `cairn check` runs with and without kernels."""
+    """Uses of this plugin's operations, which `cairn check` runs with and without kernels.
+
+    With `--cards`, each rank asks again, and runs the exchanges among `collectives.tensor_group()`.
+    """
+
+
+@_hookspec
+def cairn_scenarios(cards: int) -> Iterable[Scenario]:
+    """Engines with this plugin's features, which `cairn check` starts with `cards` ranks.
+
+    It asks for 1 card, and again for the number that `--cards` gives.
+    """

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
 
     from vllm_cairn.caches import CacheShape
+    from vllm_cairn.checks import Trial
     from vllm_cairn.device import Device
+    from vllm_cairn.kernels import Kernel
     from vllm_cairn.ledger import Ledger, Schedule
     from vllm_cairn.loading import Tensors
     from vllm_cairn.model import Model
@@ -42,6 +44,14 @@ class Worker(ABC):
         """
 
     @abstractmethod
+    def trials(self) -> Mapping[str, Trial]:
+        """What the plugins answer to `cairn_trials`, by operation."""
+
+    @abstractmethod
+    def rehearse_briefly(self) -> None:
+        """Before the caches exist: run a short and a long row of padding, and sample from them."""
+
+    @abstractmethod
     def drop_caches(self) -> None:
         """Let go of the caches and the graphs. No step with tokens may run until they are back."""
 
@@ -69,8 +79,20 @@ class Service:
         """Methods for the worker, by the names that vLLM or `collective_rpc` calls them by."""
         return {}
 
+    def screen(self, kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+        """The kernels to install in place of these, before a model is loaded."""
+        return kernels
+
     def attach(self, model: Model) -> None:
         """A model has been loaded, perhaps in place of another."""
+
+    def approves(self) -> bool:
+        """Asked once the first model is attached, and before its caches are planned.
+
+        If it is False, as it must then be on every rank, the worker closes its services and lets
+        go of the model, and makes both anew.
+        """
+        return True
 
     def start(self) -> None:
         """The caches exist for the first time."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import textwrap
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,11 @@ import pytest
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
 
-def pytest_configure() -> None:
+def pytest_configure(config: pytest.Config) -> None:
+    # So that every run tries the kernels, and none leaves its verdicts to the user's engines.
+    verdicts = tempfile.TemporaryDirectory()
+    config.add_cleanup(verdicts.cleanup)
+    os.environ["CAIRN_VERDICTS"] = verdicts.name
     os.environ.update(PRIVATE_ENVIRONMENT)
     os.environ.setdefault("CAIRN_DEVICE", "cpu")  # Or Cairn would stay out on a host with a GPU.
 

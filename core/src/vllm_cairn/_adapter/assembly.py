@@ -1,6 +1,6 @@
 """Asking the hooks for a worker's parts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,7 +10,7 @@ from vllm_cairn._adapter import config, speculation
 from vllm_cairn._compose import composition
 from vllm_cairn.device import Device
 from vllm_cairn.drafting import Drafter
-from vllm_cairn.kernels import Kernel, install_kernels
+from vllm_cairn.kernels import Kernel
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.loading import ModelEdit, WeightLoader
 from vllm_cairn.model import Model
@@ -22,11 +22,17 @@ from vllm_cairn.slots import install_slots
 from vllm_cairn.step import Stage
 
 
-def set_up_kernels(device: Device) -> None:
+def kernels(device: Device) -> Sequence[Kernel]:
     by_operation = composition.current().roles(
         "cairn_kernels", "kernels for '{}'", _by_operation, settings=device.settings, device=device
     )
-    install_kernels(kernel for kernels in by_operation.values() for kernel in kernels)
+    return [kernel for own in by_operation.values() for kernel in own]
+
+
+def trials() -> dict[str, Any]:
+    return composition.current().roles(
+        "cairn_trials", "trial of '{}'", lambda answer: {each.operation: each for each in answer}
+    )
 
 
 def _by_operation(kernels: Iterable[Kernel]) -> dict[str, list[Kernel]]:

@@ -14,6 +14,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
+from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -68,7 +69,7 @@ def _build(device: Device, settings: Settings) -> Any:
     rotary_embedding._ROPE_DICT.clear()
     try:
         with device.torch_device:
-            return initialize_model(config, model_config=settings.vllm_config.model_config)
+            module = initialize_model(config, model_config=settings.vllm_config.model_config)
     except (NotImplementedError, ValueError) as error:  # How vLLM's classes decline.
         _log.debug("Building the model failed.", exc_info=True)
         cause = " ".join(str(error).split()).rstrip(".")
@@ -76,6 +77,9 @@ def _build(device: Device, settings: Settings) -> Any:
             f"vLLM's class cannot build this model here: {cause}.",
             "Serve another model, or install a plugin that provides this one.",
         ) from error
+    # For vLLM's own way of reloading. It would keep any layer alive that a weight loader names.
+    LAYERWISE_INFO.clear()
+    return module
 
 
 def read_checkpoint(settings: Settings, module: torch.nn.Module) -> Tensors:

@@ -1,9 +1,11 @@
 """A worker's model, runner, caches and services, and replacing them while it lives."""
 
+from __future__ import annotations
+
 import gc
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import torch
@@ -16,13 +18,21 @@ from vllm_cairn.caches import CacheShape
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.drafting import Taps
+from vllm_cairn.kernels import install_kernels, other_kernels
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.loading import Tensors
 from vllm_cairn.passes import Pass
 from vllm_cairn.runner import RunnerParts
 from vllm_cairn.services import Worker
+from vllm_cairn.step import Batch
+
+if TYPE_CHECKING:
+    from vllm_cairn.checks import Trial
 
 _log = logging.getLogger("vllm.cairn")
+
+# Beyond the steps that count as decoding, for which some exchanges and kernels differ.
+_LONG_ROW = 264
 
 
 class Rig(Worker):
@@ -34,12 +44,30 @@ class Rig(Worker):
         self.services, self.calls = assembly.services(self)
         self._assemble(*self._load(None))
 
+    @classmethod
+    def approved(cls, device: Device) -> Self:
+        while True:
+            rig = cls(device)
+            if all(service.approves() for service in rig.services):
+                return rig
+            for service in rig.services:
+                service.close()
+            # A card may have no room for two models, and these are all that hold the first.
+            del rig, service
+            install_kernels([])
+            _clear_register(device)
+            _collect_garbage()
+            device.trim()
+
     @property
     def passes(self) -> tuple[Pass, ...]:
         return self.parts.target, *self.parts.draft_passes
 
     def pages(self) -> Mapping[str, tuple[CacheShape, Sequence[torch.Tensor]]]:
         return self.caches.pages
+
+    def trials(self) -> Mapping[str, Trial]:
+        return assembly.trials()
 
     def allocate_caches(self) -> None:
         self.caches.allocate(self.cache_plan)
@@ -73,6 +101,22 @@ class Rig(Worker):
         self.runner.rehearse_largest()
         del held
 
+    @torch.inference_mode()
+    def rehearse_briefly(self) -> None:
+        self.caches.allocate_for_padding()
+        self._hand_indexes_out()
+        settings = self.device.settings
+        longest = min(_LONG_ROW, settings.max_tokens, settings.max_length)
+        with other_kernels(self._kernels):  # The statistics are those of the kernels that stay.
+            for service in self.services:
+                service.rehearse_largest()
+            for each in self.passes:
+                each.idle()
+                hidden = each.run(Batch().padded([each.model.row_length or longest]))
+                if each is self.parts.target and each.model.has_head:
+                    self.runner.rehearse_sample(hidden[:1])
+        self.drop_caches()
+
     def rebuild(self, weights: Tensors | None) -> None:
         if self.runner.in_step:
             raise ValueError("A step is under way. Pause generation first.")
@@ -89,24 +133,23 @@ class Rig(Worker):
             self.warm_up()
 
     def _load_on_every_rank(self, weights: Tensors | None) -> tuple[Any, CachedLayers]:
-        # vLLM keeps a register of the model's layers here, and takes each name once.
-        register = vars(self.device.settings.vllm_config.compilation_config)
-        blank: dict[str, Any] = {"static_forward_context": {}, "static_all_moe_layers": []}
-        before, fault = {name: register[name] for name in blank}, None
-        register.update(blank)
+        restore, fault = _clear_register(self.device), None
         try:
             loaded = self._load(weights)
         except Exception as error:
             _log.debug("Loading failed.", exc_info=True)
             fault = str(error) or repr(error)
         if fault := next(filter(None, from_every_rank(fault)), None):
-            register.update(before)
+            restore()
             raise ValueError(f"The weights were not replaced: {fault}")
         return loaded
 
     def _load(self, weights: Tensors | None) -> tuple[Any, CachedLayers]:
         device, settings = self.device, self.device.settings
-        assembly.set_up_kernels(device)  # Anew, because they may share tensors with a model.
+        self._kernels = assembly.kernels(device)  # Anew: they may share tensors with a model.
+        for service in self.services:
+            self._kernels = service.screen(self._kernels)
+        install_kernels(self._kernels)
         assembly.set_up_slots(device, settings)
         loader = assembly.weight_loader(device, settings)
         edits = assembly.model_edits(device, settings)
@@ -134,6 +177,15 @@ class Rig(Worker):
         self.parts.target.model.indexes = self.caches.indexes
         for each in self.parts.draft_passes:
             each.model.indexes = self.caches.draft_indexes
+
+
+def _clear_register(device: Device) -> Callable[[], None]:
+    """vLLM keeps one of the model's layers, and takes each name once. The result undoes this."""
+    register = vars(device.settings.vllm_config.compilation_config)
+    blank: dict[str, Any] = {"static_forward_context": {}, "static_all_moe_layers": []}
+    before = {name: register[name] for name in blank}
+    register.update(blank)
+    return lambda: register.update(before)
 
 
 def _collect_garbage() -> None:

@@ -99,7 +99,7 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        rig = self._rig = Rig(self._device)
+        rig = self._rig = Rig.approved(self._device)
         vars(self).update({name: self._answering(call) for name, call in rig.calls.items()})
         _log.info("%s", assembly.summary(rig.runner, rig.parts))
 

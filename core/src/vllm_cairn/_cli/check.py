@@ -1,84 +1,108 @@
-"""`cairn check`: the device's kernels against their definitions, then a tiny model on it."""
+"""`cairn check`: the device's kernels against their definitions, then tiny models on it."""
 
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import importlib_metadata
-import torch
 import transformers
-from vllm import LLM, EngineArgs, SamplingParams
+from vllm import EngineArgs
 
 from vllm_cairn._adapter import assembly, config
 from vllm_cairn._cli.tables import print_table
+from vllm_cairn._cli.tiny_engines import Measurement, TinyEngine
 from vllm_cairn._compose import composition
-from vllm_cairn.checks import Example, random_model
-from vllm_cairn.device import Device, PlainDevice
-from vllm_cairn.kernels import install_kernels, kernel_calls
+from vllm_cairn.checks import Example, Scenario
+from vllm_cairn.device import Device
+from vllm_cairn.errors import StartupError
+from vllm_cairn.kernels import kernel_calls
 
-# For a kernel, the largest error as a share of the largest value: a few roundings of the dtype.
-_KERNEL_LIMITS = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
-# For the model, the largest error in a log-probability.
-_MODEL_LIMITS = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.25}
+Line = list[str]
 
-_TINY = {
-    "vocab_size": 512,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 128,
-}
-_OUTPUT_TOKENS = 12
-
-Measurement = tuple[str, float, float]
-"""What ran it, the error, and the seconds."""
+_GRAPH_MODES = "FULL_DECODE_ONLY", "FULL", "PIECEWISE"
 
 
-def check(dtype: str, additional_config: object) -> bool:
+def check(dtype: str, additional_config: object, cards: int) -> bool:
     """Print the table, and return whether every line passed."""
     config.check_installation()
+    if not isinstance(additional_config, dict):
+        raise StartupError("--additional-config is not a JSON object.", 'Write {"key": value}.')
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
-        model = random_model("qwen3", **_TINY)
-        model.save_pretrained(folder)
-        arguments: dict[str, Any] = {
-            "model": folder,
-            "dtype": dtype,
-            "additional_config": additional_config,
-            "skip_tokenizer_init": True,
-            "use_tqdm_on_load": False,
-            "max_model_len": 512,
-            "max_num_batched_tokens": 512,
-            "max_num_seqs": 8,
-            "num_gpu_blocks_override": 64,  # Memory is still profiled, as in a real start.
-        }
-        settings = config.settings_of(EngineArgs(**arguments).create_engine_config())
+        tiny = partial(TinyEngine, Path(folder), dtype, additional_config)
+        settings = config.settings_of(EngineArgs(**tiny().arguments).create_engine_config())
+        # First, while this process holds no card and no process group.
+        shared = [*_on_ranks(partial(tiny, cards=cards), cards)] if cards > 1 else []
+
         device = config.device_class()(settings, 0)
         versions = (f"{p} {importlib_metadata.version(p)}" for p in ("vllm-cairn", "vllm", "torch"))
         print(f"{config.device_offer().name} ({device.describe()}), {dtype};", ", ".join(versions))
-
-        lines = [
-            _line(each.operation, each.case, _KERNEL_LIMITS[dtype], partial(_compare, each, device))
-            for _, examples in composition.current().call("cairn_examples")
-            for each in examples
-        ]
-        modes = ["NONE"]
-        if device.graph_sizes and "graphs" in composition.current().features():
-            modes += ["FULL_DECODE_ONLY", "FULL", "PIECEWISE"]
-        for mode in modes:
-            case = "eager" if mode == "NONE" else mode
-            serve = partial(_serve, model, mode, arguments)
-            lines.append(_line("tiny Qwen3", case, _MODEL_LIMITS[dtype], serve))
+        lines = [*_examples(device, exchanges=False), *_on_one(tiny), *shared]
     print_table([("WHAT", "CASE", "RUN BY", "ERROR", "LIMIT", "MS", "RESULT"), *lines])
     return all(line[-1] == "ok" for line in lines)
 
 
-def _line(what: str, case: str, limit: float, measure: Callable[[], Measurement]) -> list[str]:
+def _on_one(tiny: Callable[..., TinyEngine]) -> Iterator[Line]:
+    yield from _served(tiny(mode="NONE"), {"eager": TinyEngine.greedy})
+    if config.device_class().graph_sizes and "graphs" in composition.current().features():
+        for mode in _GRAPH_MODES:
+            yield from _served(tiny(mode=mode), {mode: TinyEngine.greedy})
+    yield from _served(tiny(), {"sampling": TinyEngine.sampled, "grammar": TinyEngine.constrained})
+    yield from _scenarios(tiny, 1)
+
+
+def _on_ranks(tiny: Callable[..., TinyEngine], cards: int) -> Iterator[Line]:
+    engine = tiny()
+    by_rank: list[list[Line]] = []
+
+    def exchange_and_serve(engine: TinyEngine) -> Measurement:
+        by_rank.extend(engine.llm.collective_rpc(_exchanges))
+        return engine.greedy()
+
+    served = [*_served(engine, {f"{cards} ranks": exchange_and_serve})]
+    for lines in zip(*by_rank, strict=True):
+        yield max(lines, key=lambda line: (line[-1] != "ok", float(line[3] or "inf")))
+    yield from served
+    yield from _scenarios(tiny, cards)
+
+
+def _exchanges(worker: Any) -> list[Line]:
+    return [*_examples(worker._device, exchanges=True)]
+
+
+def _scenarios(tiny: Callable[..., TinyEngine], cards: int) -> Iterator[Line]:
+    composed = composition.current()
+    scenario: Scenario
+    for _, scenarios in sorted(composed.call("cairn_scenarios", cards=cards)):
+        for scenario in scenarios:
+            if composed.features().issuperset(scenario.needs):
+                case = scenario.name + (f", {cards} ranks" if cards > 1 else "")
+                yield from _served(tiny(scenario=scenario), {case: TinyEngine.greedy})
+
+
+def _served(
+    engine: TinyEngine, questions: dict[str, Callable[[TinyEngine], Measurement]]
+) -> Iterator[Line]:
+    with closing(engine):
+        for case, ask in questions.items():
+            yield _line(engine.name, case, engine.limit, partial(ask, engine))
+
+
+def _examples(device: Device, exchanges: bool) -> Iterator[Line]:
+    for _, examples in composition.current().call("cairn_examples"):
+        for each in examples:
+            if bool(each.group) == exchanges:
+                measure = partial(_compare, each, device)
+                yield _line(each.operation, each.case, each.limit(device.settings), measure)
+
+
+def _line(what: str, case: str, limit: float, measure: Callable[[], Measurement]) -> Line:
     try:
         run_by, error, seconds = measure()
     except Exception as failure:  # The other lines are still worth having.
@@ -88,54 +112,16 @@ def _line(what: str, case: str, limit: float, measure: Callable[[], Measurement]
     return [what, case, run_by, f"{error:.1e}", f"{limit:.1e}", f"{seconds * 1e3:.3f}", result]
 
 
-@torch.inference_mode()
 def _compare(example: Example, device: Device) -> Measurement:
-    install_kernels([])
-    torch.manual_seed(0)
-    expected = example.prepare(PlainDevice(device.settings, 0))()
-
-    assembly.set_up_kernels(device)
-    torch.manual_seed(0)
-    run = example.prepare(device)
-    difference = (run().cpu().double() - expected.double()).abs().max()
-    scale = expected.abs().max() if expected.is_floating_point() else 1
-
     timings = []
-    for _ in range(5):
-        started = time.perf_counter()
-        run()
-        device.synchronize()
-        timings.append(time.perf_counter() - started)
-    run_by = ", ".join(kernel_calls().get(example.operation, ["its parts"]))
-    return run_by, float(difference / scale), statistics.median(timings)
-
-
-def _serve(model: Any, mode: str, arguments: dict[str, Any]) -> Measurement:
-    """The error against transformers in fp32, and the time per step."""
-    graphs = {"cudagraph_mode": mode} | (
-        {} if mode == "NONE" else {"cudagraph_capture_sizes": [2, 8]}
-    )
-    llm = LLM(**arguments, compilation_config=graphs)
-    # The longest crosses into a second block of 128 while it decodes.
-    prompts = [list(range(length, 2 * length)) for length in (3, 40, 122)]
-    # They end one by one, so that graphs of both sizes are replayed, with and without padding.
-    params = [
-        SamplingParams(max_tokens=_OUTPUT_TOKENS - early, ignore_eos=True, logprobs=3, seed=0)
-        for early in (6, 3, 0)
-    ]
-    requests: Any = [{"prompt_token_ids": prompt} for prompt in prompts]
-    started = time.perf_counter()
-    outputs = llm.generate(requests, params, use_tqdm=False)
-    seconds = (time.perf_counter() - started) / _OUTPUT_TOKENS
-    counters: dict[str, Any] = llm.collective_rpc("cairn_statistics")[0]
-    llm.llm_engine.engine_core.shutdown()
-
-    errors = []
-    for prompt, output in zip(prompts, outputs, strict=True):
-        completion: Any = output.outputs[0]
-        with torch.inference_mode():
-            logits = model(torch.tensor([[*prompt, *completion.token_ids]])).logits[0]
-        rows = logits[len(prompt) - 1 : -1].log_softmax(dim=-1)
-        for row, reported in zip(rows, completion.logprobs, strict=True):
-            errors += [abs(row[token] - entry.logprob) for token, entry in reported.items()]
-    return f"{counters.get('graph_replays', 0)} replays", float(torch.stack(errors).max()), seconds
+    with example.prepared(device, assembly.kernels(device)) as run:
+        before, result = kernel_calls(), run().cpu().clone()
+        for _ in range(5):
+            started = time.perf_counter()
+            run()
+            device.synchronize()
+            timings.append(time.perf_counter() - started)
+        calls = {name: own for name, own in kernel_calls().items() if own != before.get(name)}
+    parts = ", ".join(sorted({kernel for own in calls.values() for kernel in own})) or "portable"
+    run_by = ", ".join(calls.get(example.operation, ())) or f"parts: {parts}"
+    return run_by, example.error(result, device.settings), statistics.median(timings)

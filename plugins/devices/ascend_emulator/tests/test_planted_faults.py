@@ -22,7 +22,8 @@ def compare(wide_heads):
     def run():
         config = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
         params = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=3, seed=0)
-        with engine(wide_heads, dtype="float16", compilation_config=config) as llm:
+        untried = {"additional_config": {"kernel_trial": False}}  # It would drop some of these.
+        with engine(wide_heads, dtype="float16", compilation_config=config, **untried) as llm:
             outputs = generate(llm, [random_prompt(n, 256, n) for n in (9, 4, 20)], params)
         error = Reference(wide_heads).worst_error(outputs)
         assert error < TOLERANCE, "wrong log-probabilities"

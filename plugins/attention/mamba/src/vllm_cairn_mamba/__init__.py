@@ -8,7 +8,7 @@ from vllm_cairn import hookimpl
 from vllm_cairn_mamba._flags import refuse_unused_flags
 
 if TYPE_CHECKING:
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Scenario, Trial
     from vllm_cairn.settings import Settings
 
 
@@ -37,3 +37,17 @@ def cairn_examples() -> list[Example]:
     from vllm_cairn_mamba._examples import EXAMPLES
 
     return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_mamba._examples import TRIALS
+
+    return TRIALS
+
+
+@hookimpl
+def cairn_scenarios(cards: int) -> list[Scenario]:
+    from vllm_cairn_mamba._examples import SCENARIO
+
+    return [SCENARIO] if cards == 1 else []

@@ -1,12 +1,13 @@
-"""What `cairn check` runs."""
+"""What `cairn check` and a start-up trial run."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
 
-from vllm_cairn.checks import Example, noise, row_over
+from vllm_cairn.checks import Example, Scenario, Trial, noise, row_over, sized
 from vllm_cairn.device import Device
 from vllm_cairn.states import StateIndex
 from vllm_cairn.step import Batch
@@ -14,6 +15,7 @@ from vllm_cairn_mamba import ops
 
 _HEADS, _WIDTH = 4, 128
 _STEPS = {"decode": (1, 1, 1), "mixed": (1, 2, 100)}
+_STEP_OF = {"recur_tokens": "decode", "recur_rows": "mixed"}
 
 
 def _index(device: Device, counts: Sequence[int]) -> StateIndex:
@@ -40,17 +42,39 @@ def _convolve(counts: Sequence[int], device: Device) -> Callable[[], torch.Tenso
 
 
 def _recur(
-    counts: Sequence[int], decays: int, corrects: bool, device: Device
+    device: Device,
+    step: str,
+    decays: int = 1,
+    corrects: bool = True,
+    skips: bool = False,
+    key_heads: int = _HEADS // 2,
+    state: Sequence[int] = (_HEADS, _WIDTH, _WIDTH),
+    stored_as: torch.dtype | None = None,
 ) -> Callable[[], torch.Tensor]:
-    tokens, dtype = sum(counts) + 1, device.settings.dtype
-    units = functional.normalize(torch.randn(2, tokens, _HEADS // 2, _WIDTH), dim=-1)
+    counts, dtype, (heads, value_width, key_width) = _STEPS[step], device.settings.dtype, state
+    tokens = sum(counts) + 1
+    units = functional.normalize(torch.randn(2, tokens, key_heads, key_width), dim=-1)
     query, key = units.to(dtype).to(device.torch_device)
-    value, before = noise(device, tokens, _HEADS, _WIDTH), noise(device, 5, _HEADS, _WIDTH, _WIDTH)
-    log_decay = -0.1 * noise(device, tokens, _HEADS, decays).float().abs()
-    strength = noise(device, tokens, _HEADS).float().sigmoid()
-    skip = None if corrects else noise(device, _HEADS).float()
+    value, before = noise(device, tokens, heads, value_width), noise(device, 5, *state)
+    log_decay = -0.1 * noise(device, tokens, heads, decays).float().abs()
+    log_decay[1::3, 0] = -20  # Real models forget this fast, and a sum of such may overflow.
+    strength = noise(device, tokens, heads).float().sigmoid()
+    skip = noise(device, heads).float() if skips else None
     inputs, index = (query, key, value, log_decay, strength), _index(device, counts)
-    return partial(_with_states, lambda s: ops.recur(*inputs, corrects, skip, s, index), before)
+    return partial(
+        _with_states,
+        lambda s: ops.recur(*inputs, corrects, skip, s, index),
+        before.to(stored_as or dtype),
+    )
+
+
+def _recur_like(
+    operation: str, corrects: bool, skip: torch.Tensor | None, states: torch.Tensor, *others: Any
+) -> list[Example]:
+    _, key, value, log_decay, _ = others[-5:]
+    rule = {"decays": log_decay.shape[2], "corrects": corrects, "skips": skip is not None}
+    sizes = {"key_heads": key.shape[1], "state": tuple(states.shape[1:]), "stored_as": states.dtype}
+    return [sized(operation, _recur, value.dtype, step=_STEP_OF[operation], **rule, **sizes)]
 
 
 def _gates(floor: float | None, device: Device) -> Callable[[], torch.Tensor]:
@@ -65,17 +89,35 @@ def _norm(gating: ops.Gating, device: Device) -> Callable[[], torch.Tensor]:
     return partial(ops.gated_norm, x, gate, noise(device, 1, _WIDTH).float(), 1e-6, gating)
 
 
-_RULES = {"Gated DeltaNet": (1, True), "KDA": (_WIDTH, True), "Mamba2": (1, False)}
+_RULES: dict[str, dict[str, Any]] = {
+    "Gated DeltaNet": {},
+    "Gated DeltaNet in fp32": {"stored_as": torch.float32},
+    "KDA": {"decays": _WIDTH},
+    "Mamba2": {"corrects": False, "skips": True},
+}
 
 EXAMPLES = [
     *(Example("convolve", step, partial(_convolve, counts)) for step, counts in _STEPS.items()),
     Example("gates", "by softplus", partial(_gates, None)),
     Example("gates", "with a floor", partial(_gates, -5.0)),
     *(
-        Example("recur", f"{step}, {name}", partial(_recur, counts, *rule))
-        for step, counts in _STEPS.items()
+        Example("recur", f"{step}, {name}", partial(_recur, step=step, **rule))
+        for step in _STEPS
         for name, rule in _RULES.items()
     ),
     Example("gated_norm", "gate last", partial(_norm, "silu")),
     Example("gated_norm", "gate first", partial(_norm, "silu_first")),
 ]
+
+TRIALS = [Trial(operation, partial(_recur_like, operation)) for operation in _STEP_OF]
+
+SCENARIO = Scenario(
+    "hybrid",
+    evidence="convolve",
+    model_type="qwen3_5_text",
+    config={
+        **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 256},
+        **{"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_ssm_dtype": "float32"},
+    },
+    arguments=lambda folder: {"enable_prefix_caching": True},
+)

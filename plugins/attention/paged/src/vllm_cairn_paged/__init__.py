@@ -9,7 +9,7 @@ from vllm_cairn import hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.attention import Attention, AttentionShape
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Trial
 
 
 @hookimpl
@@ -24,3 +24,10 @@ def cairn_examples() -> list[Example]:
     from vllm_cairn_paged._examples import EXAMPLES
 
     return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_paged._examples import TRIALS
+
+    return TRIALS

@@ -1,96 +1,131 @@
-"""What `cairn check` runs."""
+"""What `cairn check` and a start-up trial run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import CacheShape, PagedCache
-from vllm_cairn.checks import Example, noise
+from vllm_cairn.checks import Example, Trial, noise, sized
 from vllm_cairn.device import Device
 from vllm_cairn_paged import ops
 from vllm_cairn_paged.examples import BLOCK, DECODE, Spans, empty_cache, step_over
 
-_KV_HEADS = 2
+Run = Callable[[], Tensor]
+
 _MIXED = (200, 1), (0, 70), (120, 30)
+_STEPS = {"mixed": _MIXED, "decode": DECODE}
+_SHORT_WINDOW = 3  # So that one key too many or too few shows.
 
 
-def _empty_cache(device: Device, width: int) -> PagedCache:
-    return empty_cache(device, CacheShape(_KV_HEADS, width, width, device.settings.dtype))
+def _empty_cache(device: Device, kv_heads: int, widths: tuple[int, int]) -> PagedCache:
+    return empty_cache(device, CacheShape(kv_heads, *widths, device.settings.dtype))
 
 
-def _step(device: Device, cache: PagedCache, spans: Spans) -> tuple[torch.Tensor, torch.Tensor]:
+def _step(device: Device, cache: PagedCache, spans: Spans) -> Sequence[Tensor]:
     """Index the rows and one of padding, and make up their keys and values."""
-    view = step_over(cache, spans)
-    both = noise(device, view.size, 2, _KV_HEADS, cache.keys.shape[3])
-    return both[:, 0], both[:, 1]
+    view, widths = step_over(cache, spans), [cache.keys.shape[3], cache.values.shape[3]]
+    return torch.split(noise(device, view.size, cache.keys.shape[2], sum(widths)), widths, dim=2)
 
 
-def _write(device: Device) -> Callable[[], torch.Tensor]:
-    cache = _empty_cache(device, 128)
+def _write(device: Device, kv_heads: int = 2, widths: tuple[int, int] = (128, 128)) -> Run:
+    cache = _empty_cache(device, kv_heads, widths)
     key, value = _step(device, cache, _MIXED)
 
-    def run() -> torch.Tensor:
+    def run() -> Tensor:
         ops.cache_write(key, value, cache)
-        return torch.stack([cache.keys.flatten(0, 1), cache.values.flatten(0, 1)])[:, BLOCK:]
+        return torch.cat([cache.keys, cache.values], dim=3).flatten(0, 1)[BLOCK:]
 
     return run
+
+
+def _write_like(key: Tensor, value: Tensor, cache: PagedCache) -> list[Example]:
+    widths = key.shape[2], value.shape[2]
+    return [sized("cache_write", _write, key.dtype, kv_heads=key.shape[1], widths=widths)]
 
 
 def _attend(
-    spans: Spans,
-    width: int,
-    window: int | None,
     device: Device,
-    weighed: bool = False,
+    step: str,
+    widths: tuple[int, int],
+    heads: tuple[int, int] = (6, 2),
+    window: int | None = None,
+    soft_cap: float | None = None,
     causal: bool = True,
-) -> Callable[[], torch.Tensor]:
-    shape = AttentionShape(
-        6, _KV_HEADS, width, width, 0.2, device.settings.dtype, window, None, causal
-    )
-    cache = _empty_cache(device, width)
-    ops.cache_write(*_step(device, cache, [(0, max(1, start)) for start, _ in spans]), cache)
-    key, value = _step(device, cache, spans)
-    ops.cache_write(key, value, cache)
-    query = noise(device, len(key), shape.heads, width)
+    weighed: bool = False,
+) -> Run:
+    shape = AttentionShape(*heads, *widths, 0.2, device.settings.dtype, window, soft_cap, causal)
+    cache, spans = _empty_cache(device, shape.kv_heads, widths), _STEPS[step]
+    for written in [(0, max(1, start)) for start, _ in spans], spans:
+        key, value = _step(device, cache, written)
+        ops.cache_write(key, value, cache)
+    query = noise(device, len(key), shape.heads, shape.key_width)
 
-    def run() -> torch.Tensor:
-        out = torch.empty_like(query)
+    def run() -> Tensor:
+        out = query.new_empty(*query.shape[:2], shape.value_width)
         mass = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
         ops.paged_attention(cache, shape, query, out, mass)
-        return out if mass is None else torch.cat([out.float(), mass[..., None]], dim=-1)[:-1]
+        # Scaled to the results' size, which it would otherwise hide.
+        return (out if mass is None else torch.cat([out.float(), mass[..., None] / 4], dim=-1))[:-1]
 
     return run
 
 
-def _span(width: int, kv_heads: int, causal: bool, device: Device) -> Callable[[], torch.Tensor]:
-    query, key = noise(device, 19, 6, width), noise(device, 70, kv_heads, width)
-    value = noise(device, 70, kv_heads, min(width, 128))
+def _attend_like(
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
+) -> list[Example]:
+    sizes = {
+        "heads": (query.shape[1], shape.kv_heads),
+        "widths": (shape.key_width, shape.value_width),
+        "window": shape.window and min(shape.window, _SHORT_WINDOW),
+        **{"soft_cap": shape.soft_cap, "causal": shape.causal, "weighed": mass is not None},
+    }
+    return [sized("paged_attention", _attend, query.dtype, step=step, **sizes) for step in _STEPS]
 
-    def run() -> torch.Tensor:
+
+def _span(device: Device, heads: tuple[int, int], widths: tuple[int, int], causal: bool) -> Run:
+    query, key = noise(device, 19, heads[0], widths[0]), noise(device, 70, heads[1], widths[0])
+    value = noise(device, 70, heads[1], widths[1])
+
+    def run() -> Tensor:
         out, mass = ops.span_attention(query, key, value, 0.1, causal)
-        return torch.cat([out.float(), mass[..., None]], dim=-1)
+        return torch.cat([out.float(), mass[..., None] / 4], dim=-1)
 
     return run
+
+
+def _span_like(query: Tensor, key: Tensor, value: Tensor, *_: object) -> list[Example]:
+    sizes = {"heads": (query.shape[1], key.shape[1]), "widths": (key.shape[2], value.shape[2])}
+    like = partial(sized, "span_attention", _span, query.dtype, **sizes)
+    return [like(causal=True), like(causal=False)]
+
+
+def _attention(case: str, step: str, width: int = 128, **others: Any) -> Example:
+    prepare = partial(_attend, step=step, widths=(width, width), **others)
+    return Example("paged_attention", case, prepare)
+
+
+def _spanning(case: str, kv_heads: int, widths: tuple[int, int], causal: bool) -> Example:
+    prepare = partial(_span, heads=(6, kv_heads), widths=widths, causal=causal)
+    return Example("span_attention", case, prepare)
 
 
 EXAMPLES = [
     Example("cache_write", "with padding", _write),
-    *(
-        Example("paged_attention", f"{name}, {case}", partial(_attend, spans, width, window))
-        for name, spans in (("mixed", _MIXED), ("decode", DECODE))
-        # In a window this short, one key too many or too few shows.
-        for case, width, window in (
-            ("width 128", 128, None),
-            ("width 64", 64, None),
-            ("width 192", 192, None),
-            ("window of 3", 128, 3),
-        )
-    ),
-    Example("paged_attention", "with its mass", partial(_attend, DECODE, 128, None, weighed=True)),
-    Example("paged_attention", "not causal", partial(_attend, _MIXED, 64, None, causal=False)),
-    Example("span_attention", "causal, latent widths", partial(_span, 192, 6, True)),
-    Example("span_attention", "earlier tokens, latent widths", partial(_span, 192, 6, False)),
-    Example("span_attention", "causal, grouped", partial(_span, 64, 2, True)),
+    *(_attention(f"{s}, width {w}", s, w) for s in _STEPS for w in (64, 128, 192, 256)),
+    *(_attention(f"{s}, window of {_SHORT_WINDOW}", s, window=_SHORT_WINDOW) for s in _STEPS),
+    _attention("with its mass", "decode", weighed=True),
+    _attention("not causal", "mixed", 64, causal=False),
+    _spanning("causal, latent widths", 6, (192, 128), True),
+    _spanning("earlier tokens, latent widths", 6, (192, 128), False),
+    _spanning("causal, grouped", 2, (64, 64), True),
+]
+
+TRIALS = [
+    Trial("cache_write", _write_like),
+    Trial("paged_attention", _attend_like),
+    Trial("span_attention", _span_like),
 ]

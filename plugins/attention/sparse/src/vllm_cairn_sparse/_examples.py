@@ -1,21 +1,23 @@
-"""What `cairn check` runs, at DeepSeek's widths."""
+"""What a start-up trial runs, and `cairn check` at DeepSeek's widths."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn.checks import Example, noise
+from vllm_cairn.caches import PagedCache
+from vllm_cairn.checks import Example, Trial, noise, sized
 from vllm_cairn.device import Device
 from vllm_cairn_paged.examples import DECODE, Spans
 from vllm_cairn_sparse import ops
-from vllm_cairn_sparse.entries import store_entries
+from vllm_cairn_sparse.entries import gather, index_of, rate_of, store_entries
 from vllm_cairn_sparse.examples import MIXED, filled_cache
 
 Run = Callable[[], Tensor]
 _COUNT = 24
+_STEPS = {"decode": DECODE, "mixed": MIXED}
 
 
 def _store(rate: int, device: Device) -> Run:
@@ -29,10 +31,17 @@ def _store(rate: int, device: Device) -> Run:
     return run
 
 
-def _select(spans: Spans, rate: int, device: Device, shortlisted: bool = False) -> Run:
-    cache, tokens = filled_cache(device, spans, 128, rate=rate)
-    query, weights = noise(device, 2, tokens, 64, 128), noise(device, tokens, 64)
-    out = query.new_empty(tokens, _COUNT, dtype=torch.int32)
+def _select(
+    device: Device,
+    step: str = "mixed",
+    rate: int = 1,
+    queries: Sequence[int] = (64, 128),
+    count: int = _COUNT,
+    shortlisted: bool = False,
+) -> Run:
+    cache, tokens = filled_cache(device, _STEPS[step], queries[1], rate=rate)
+    query, weights = noise(device, 2, tokens, *queries), noise(device, tokens, queries[0])
+    out, index = query.new_empty(tokens, count, dtype=torch.int32), index_of(cache)
 
     def run() -> Tensor:
         shortlist = None
@@ -41,48 +50,91 @@ def _select(spans: Spans, rate: int, device: Device, shortlisted: bool = False) 
             ops.select_entries(query[1], weights, cache, shortlist, out)
             shortlist = attrs.evolve(shortlist, made_here=False)
         ops.select_entries(query[0], weights, cache, shortlist, out)
-        return out[:-1].float().sort().values.sin()  # So that one wrong number shows.
+        # Their scores, since rounding may choose another of two entries that nearly tie.
+        entries = gather(cache.keys, index, index.rows[:tokens], out)
+        scores = ((query[0].float() @ entries.mT).relu() * weights[..., None]).sum(1)
+        return scores.sort().values[:-1]
 
     return run
 
 
-def _chosen(spans: Spans, rate: int, device: Device) -> Tensor:
-    visible = [(n + 1) // rate for start, count in spans for n in range(start, start + count)]
-    chosen = torch.full((len(visible) + 1, _COUNT), -1, dtype=torch.int32)
-    for row, count in zip(chosen, visible, strict=False):
-        row[:count] = torch.randperm(count)[:_COUNT]
-    return chosen.to(device.torch_device)
+def _select_like(
+    query: Tensor, weights: Tensor, cache: PagedCache, shortlist: ops.Shortlist | None, out: Tensor
+) -> list[Example]:
+    sizes = {"rate": rate_of(cache), "queries": tuple(query.shape[1:])}
+    like = partial(sized, "select_entries", _select, query.dtype, **sizes)
+    # The model's own count may well take all of so few entries.
+    counts = {"decode": out.shape[1], "mixed": _COUNT}
+    return [like(step=step, count=n, shortlisted=bool(shortlist)) for step, n in counts.items()]
 
 
-def _latent(spans: Spans, heads: int, device: Device) -> Run:
-    cache, tokens = filled_cache(device, spans, 512, 64)
-    query, rotary = noise(device, tokens, heads, 512), noise(device, tokens, heads, 64)
-    return partial(_attend, [ops.Source(cache, _chosen(spans, 1, device))], None, query, rotary)
-
-
-def _compressed(rate: int, selects: bool, device: Device) -> Run:
-    (recent, tokens), (cache, _) = (filled_cache(device, MIXED, 512, rate=r) for r in (1, rate))
-    chosen = _chosen(MIXED, rate, device) if selects else None
-    sources = [ops.Source(recent, window=19), ops.Source(cache, chosen)]
-    sinks = 3 * noise(device, 20).float()
-    return partial(_attend, sources, sinks, noise(device, tokens, 20, 512), None)
+def _source(
+    device: Device, spans: Spans, widths: Sequence[int], rate: int, count: int, window: int | None
+) -> ops.Source:
+    cache, _ = filled_cache(device, spans, widths[0], widths[1], rate)
+    if not count:
+        return ops.Source(cache, window=window)
+    visible = [(n + 1) // rate for start, size in spans for n in range(start, start + size)]
+    chosen = torch.full((len(visible) + 1, count), -1, dtype=torch.int32)
+    for row, size in zip(chosen, visible, strict=False):
+        row[: min(size, count)] = torch.randperm(size)[:count]
+    return ops.Source(cache, chosen.to(device.torch_device))
 
 
 def _attend(
-    sources: list[ops.Source], sinks: Tensor | None, query: Tensor, rotary: Tensor | None
-) -> Tensor:
-    ops.sparse_attention(sources, 0.08, sinks, query, rotary, out := torch.empty_like(query))
-    return out[:-1]
+    device: Device,
+    heads: int,
+    sources: Sequence[tuple[int, int, int | None]] = ((1, _COUNT, None),),
+    step: str = "mixed",
+    widths: Sequence[int] = (512, 64),
+    sinks: bool = False,
+) -> Run:
+    """Each of the `sources` is a rate, the number of entries chosen, and a window."""
+    made = [_source(device, _STEPS[step], widths, *each) for each in sources]
+    tokens = made[0].cache.index.host_query_starts[-1]
+    query, rotary = (noise(device, tokens, heads, width) for width in widths)
+    scores = 3 * noise(device, heads).float() if sinks else None
+
+    def run() -> Tensor:
+        out = torch.empty_like(query)
+        ops.sparse_attention(made, 0.08, scores, query, rotary if widths[1] else None, out)
+        return out[:-1]
+
+    return run
+
+
+def _attend_like(
+    sources: Sequence[ops.Source],
+    scale: float,
+    sinks: Tensor | None,
+    query: Tensor,
+    rotary: Tensor | None,
+    out: Tensor,
+) -> list[Example]:
+    counts = (0 if each.chosen is None else each.chosen.shape[1] for each in sources)
+    sizes = {
+        "sources": [(rate_of(s.cache), n, s.window) for s, n in zip(sources, counts, strict=True)],
+        "widths": (query.shape[2], 0 if rotary is None else rotary.shape[2]),
+        **{"heads": query.shape[1], "sinks": sinks is not None},
+    }
+    return [sized("sparse_attention", _attend, query.dtype, **sizes)]
+
+
+def _compressed(case: str, rate: int, count: int) -> Example:
+    sources = (1, 0, 19), (rate, count, None)
+    prepare = partial(_attend, heads=20, sources=sources, widths=(512, 0), sinks=True)
+    return Example("sparse_attention", case, prepare)
 
 
 EXAMPLES = [
     *(Example("store_entries", f"one in {rate}", partial(_store, rate)) for rate in (1, 4)),
-    Example("select_entries", "decode", partial(_select, DECODE, 1)),
-    Example("select_entries", "mixed", partial(_select, MIXED, 1)),
-    Example("select_entries", "compressed", partial(_select, MIXED, 4)),
-    Example("select_entries", "shortlisted", partial(_select, MIXED, 2, shortlisted=True)),
-    Example("sparse_attention", "latents, decode", partial(_latent, DECODE, 16)),
-    Example("sparse_attention", "latents, mixed, 12 heads", partial(_latent, MIXED, 12)),
-    Example("sparse_attention", "a window and a choice", partial(_compressed, 4, True)),
-    Example("sparse_attention", "a window and all entries", partial(_compressed, 32, False)),
+    *(Example("select_entries", step, partial(_select, step=step)) for step in _STEPS),
+    Example("select_entries", "compressed", partial(_select, rate=4)),
+    Example("select_entries", "shortlisted", partial(_select, rate=2, shortlisted=True)),
+    Example("sparse_attention", "latents, decode", partial(_attend, heads=16, step="decode")),
+    Example("sparse_attention", "latents, mixed, 12 heads", partial(_attend, heads=12)),
+    _compressed("a window and a choice", 4, _COUNT),
+    _compressed("a window and all entries", 32, 0),
 ]
+
+TRIALS = [Trial("select_entries", _select_like), Trial("sparse_attention", _attend_like)]

@@ -10,6 +10,7 @@ from vllm_cairn_ascend import _installation, _options
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
+    from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
 
@@ -53,8 +54,17 @@ def cairn_stages(settings: Settings, device: Device) -> list[Stage]:
         return []
     from vllm_cairn_ascend._unused import FusionReport
 
-    report = FusionReport(settings.options(_options.AscendOptions))
+    report = FusionReport(settings)
     return [report] if report.warnings else []
+
+
+@hookimpl
+def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
+    if worker.device.torch_type != "npu":
+        return []
+    from vllm_cairn_ascend._trial import KernelTrial
+
+    return [KernelTrial(worker)] if settings.options(_options.AscendOptions).kernel_trial else []
 
 
 @hookimpl

@@ -24,8 +24,10 @@ class WeightPrefetch:
 class AscendOptions:
     enable_cpu_binding: bool = False
     enable_mlapo: bool = attrs.field(
-        default=False, metadata={"variable": "VLLM_ASCEND_ENABLE_MLAPO"}
+        default=True, metadata={"variable": "VLLM_ASCEND_ENABLE_MLAPO"}
     )
+    kernel_trial: bool = True
+    """Whether a start tries each kernel that the model uses, and drops those that fail."""
     multistream_overlap_shared_expert: bool = False
     wait_before_graph_update: bool = False
     """Whether the host waits for a graph's last replay before it rewrites the graph's tasks."""

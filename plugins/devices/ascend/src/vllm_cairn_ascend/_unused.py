@@ -1,9 +1,11 @@
 """Telling the user of a fusion that was asked for, and that nothing in the model takes."""
 
 import logging
+import os
 from collections.abc import Callable
 
 from vllm_cairn.kernels import kernel_calls
+from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch, Stage
 from vllm_cairn_ascend._options import AscendOptions
 
@@ -11,14 +13,16 @@ _log = logging.getLogger("vllm.cairn.ascend")
 
 
 class FusionReport(Stage):
-    def __init__(self, options: AscendOptions) -> None:
+    def __init__(self, settings: Settings) -> None:
+        options = settings.options(AscendOptions)
+        given = {*settings.vllm_config.additional_config, *os.environ}  # type: ignore[misc]
         self.warnings: dict[str, str] = {}
         """By the operation whose kernel the option adds."""
         if options.multistream_overlap_shared_expert:
             self.warnings["start_shared"] = (
                 "multistream_overlap_shared_expert has no effect: the model has no shared experts."
             )
-        if options.enable_mlapo:
+        if options.enable_mlapo and given & {"enable_mlapo", "VLLM_ASCEND_ENABLE_MLAPO"}:
             self.warnings["fuse_projections"] = (
                 "enable_mlapo has no effect: the operator takes only DeepSeek V3's latent "
                 "attention, in bfloat16, with a --block-size that is a multiple of 128."

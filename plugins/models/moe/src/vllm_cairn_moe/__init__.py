@@ -8,7 +8,7 @@ from vllm_cairn import StartupError, hookimpl
 from vllm_cairn_moe._configs import complete_routing
 
 if TYPE_CHECKING:
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Trial
     from vllm_cairn.settings import Settings
 
 
@@ -45,3 +45,10 @@ def cairn_examples() -> list[Example]:
     from vllm_cairn_moe._examples import EXAMPLES
 
     return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_moe._examples import TRIALS
+
+    return TRIALS

@@ -1,51 +1,88 @@
-"""What `cairn check` runs."""
+"""What `cairn check` and a start-up trial run."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import attrs
 import torch
+from torch import Tensor
 
-from vllm_cairn.checks import Example, noise
+from vllm_cairn.checks import Example, Trial, cut_down, noise, sized
 from vllm_cairn.device import Device
 from vllm_cairn_moe import ops
+
+Run = Callable[[], Tensor]
 
 _TOKENS, _EXPERTS, _TOP_K, _WIDTH = 37, 64, 4, 256
 
 
-def _route(device: Device, biased: bool = False, **routing: Any) -> Callable[[], torch.Tensor]:
-    logits = torch.randn(_TOKENS, _EXPERTS).to(device.torch_device)
-    bias = (0.1 * torch.randn(_EXPERTS)).to(device.torch_device) if biased else None
-    rule = ops.Routing(_TOP_K, bias=bias, **routing)
+def _route(
+    device: Device, experts: int = _EXPERTS, top_k: int = _TOP_K, biased: bool = False, **rule: Any
+) -> Run:
+    logits = torch.randn(_TOKENS, experts).to(device.torch_device)
+    bias = (0.1 * torch.randn(experts)).to(device.torch_device) if biased else None
+    routing = ops.Routing(top_k, bias=bias, **rule)
 
-    def run() -> torch.Tensor:
-        weights, chosen = ops.route(logits, rule)
+    def run() -> Tensor:
+        weights, chosen = ops.route(logits, routing)
         return torch.zeros_like(logits).scatter(1, chosen.long(), weights)
 
     return run
 
 
-def _dispatched(device: Device) -> Callable[[], tuple[torch.Tensor, ...]]:
-    # The last experts get no token.
-    chosen = torch.rand(_TOKENS, _EXPERTS - 9).topk(_TOP_K).indices.int().to(device.torch_device)
-    return partial(ops.dispatch, noise(device, _TOKENS, _WIDTH), chosen, _EXPERTS)
+def _route_like(logits: Tensor, routing: ops.Routing) -> list[Example]:
+    rule = attrs.asdict(routing, recurse=False, filter=attrs.filters.exclude("bias", "given"))
+    rule |= {"experts": logits.shape[1], "biased": routing.bias is not None}
+    # In fp32, whatever the model's: in 16 bits logits tie, and either expert would be right.
+    return [attrs.evolve(sized("route", _route, torch.float32, **rule), tolerance=1e-3)]
 
 
-def _dispatch(device: Device) -> Callable[[], torch.Tensor]:
-    run = _dispatched(device)
+def _dispatched(
+    device: Device, experts: int = _EXPERTS, top_k: int = _TOP_K, width: int = _WIDTH
+) -> Callable[[], tuple[Tensor, ...]]:
+    # The last experts get no token. One that stands for other ranks' is chosen repeatedly.
+    chosen = torch.randint(experts - experts // 4, (_TOKENS, top_k), dtype=torch.int32)
+    x = noise(device, _TOKENS, width)
+    return partial(ops.dispatch, x, chosen.to(device.torch_device), experts)
+
+
+def _dispatch(device: Device, **sizes: int) -> Run:
+    run = _dispatched(device, **sizes)
     return lambda: torch.cat([part.float().flatten() for part in run()]).sin()
 
 
-def _multiply(device: Device) -> Callable[[], torch.Tensor]:
-    rows, _, counts = _dispatched(device)()
-    weight = ops.pack_experts(noise(device, _EXPERTS, 96, _WIDTH))
-    return partial(ops.grouped_linear, rows, weight, counts)
+def _dispatch_like(x: Tensor, chosen: Tensor, experts: int) -> list[Example]:
+    sizes = {"experts": experts, "top_k": chosen.shape[1], "width": x.shape[1]}
+    return [sized("dispatch", _dispatch, x.dtype, **sizes)]
 
 
-def _combine(device: Device) -> Callable[[], torch.Tensor]:
-    rows, places, _ = _dispatched(device)()
-    weights = torch.rand(_TOKENS, _TOP_K).to(device.torch_device)
-    return partial(ops.combine, rows, places, weights, noise(device, _TOKENS, _WIDTH))
+def _multiply(
+    device: Device, experts: int = _EXPERTS, rows: int = 96, columns: int = _WIDTH
+) -> Run:
+    x, _, counts = _dispatched(device, experts, width=columns)()
+    weight = ops.pack_experts(noise(device, experts, rows, columns))
+    return partial(ops.grouped_linear, x, weight, counts)
+
+
+def _experts_like(stack: Tensor) -> list[Example]:
+    sizes = {"experts": min(len(stack), 4), **cut_down(*stack.shape[1:])}
+    return [sized("pack_experts", _multiply, stack.dtype, **sizes)]
+
+
+def _combine(device: Device, top_k: int = _TOP_K, width: int = _WIDTH) -> Run:
+    rows, places, _ = _dispatched(device, top_k=top_k, width=width)()
+    weights = torch.rand(_TOKENS, top_k).to(device.torch_device)
+    return partial(ops.combine, rows, places, weights, noise(device, _TOKENS, width))
+
+
+def _combine_like(rows: Tensor, places: Tensor, weights: Tensor, _: object) -> list[Example]:
+    return [sized("combine", _combine, rows.dtype, top_k=weights.shape[1], width=rows.shape[1])]
+
+
+def _share(device: Device) -> Run:
+    x = noise(device, _TOKENS, _WIDTH)
+    return lambda: ops.start_shared(x.sin)() + x
 
 
 _ROUTINGS: dict[str, dict[str, Any]] = {
@@ -69,4 +106,12 @@ EXAMPLES = [
     Example("dispatch", "with idle experts", _dispatch),
     Example("grouped_linear", "with idle experts", _multiply),
     Example("combine", "with a shared expert", _combine),
+]
+
+TRIALS = [
+    Trial("route", _route_like),
+    Trial("dispatch", _dispatch_like),
+    Trial("pack_experts", _experts_like, readers=("grouped_linear",)),
+    Trial("combine", _combine_like),
+    Trial("start_shared", lambda work: [Example("start_shared", "a sine", _share)]),
 ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Trial
     from vllm_cairn.device import Device
     from vllm_cairn.settings import Settings
 
@@ -66,3 +66,10 @@ def cairn_examples() -> list[Example]:
     from vllm_cairn_dcp._examples import EXAMPLES
 
     return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_dcp._examples import TRIALS
+
+    return TRIALS

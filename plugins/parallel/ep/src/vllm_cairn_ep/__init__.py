@@ -9,6 +9,7 @@ from vllm_cairn import hookimpl
 from vllm_cairn_ep._options import ExpertOptions, review, spreads_experts
 
 if TYPE_CHECKING:
+    from vllm_cairn.checks import Example, Scenario, Trial
     from vllm_cairn.device import Device
     from vllm_cairn.model import Model
     from vllm_cairn.settings import Settings
@@ -50,3 +51,24 @@ def cairn_stages(settings: Settings, model: Model) -> list[Stage]:
     stage = ExpertStage(model.module)
     # A dense draft may inherit a count of experts in its config.json, and runs no idle passes.
     return [stage] if stage.has_experts or not settings.is_draft else []
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_ep._examples import TRIALS
+
+    return TRIALS
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_ep._examples import examples
+
+    return examples()
+
+
+@hookimpl
+def cairn_scenarios(cards: int) -> list[Scenario]:
+    from vllm_cairn_ep._examples import scenario
+
+    return [scenario(cards)] if cards > 1 else []

@@ -9,6 +9,7 @@ from vllm_cairn import hookimpl
 from vllm_cairn_sp._options import SequenceOptions, in_force, review
 
 if TYPE_CHECKING:
+    from vllm_cairn.checks import Example, Scenario, Trial
     from vllm_cairn.loading import ModelEdit
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
@@ -56,3 +57,24 @@ def cairn_stages(settings: Settings) -> list[Stage]:
     from vllm_cairn_sp._stage import SequenceStage
 
     return [SequenceStage(settings)]
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_sp._examples import TRIALS
+
+    return TRIALS
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_sp._examples import examples
+
+    return examples()
+
+
+@hookimpl
+def cairn_scenarios(cards: int) -> list[Scenario]:
+    from vllm_cairn_sp._examples import SCENARIO
+
+    return [SCENARIO] if cards > 1 else []

@@ -18,19 +18,23 @@ class SequenceStage(Stage):
         self._ranks = ranks = settings.vllm_config.parallel_config.tensor_parallel_size
         # A shard of one token would broadcast, and hide a mix-up of a shard with the whole.
         self._tokens = min(2 * ranks + 1, settings.max_tokens, settings.max_length)
+        self._is_warm = False
 
     def forward(self, view: Batch, proceed: Callable[[], Tensor]) -> Tensor:
         self._counts.update(sharded_tokens=view.size, tokens_here=-(-view.size // self._ranks))
-        return proceed()
+        try:
+            return proceed()
+        except RuntimeError as error:
+            if self._is_warm:
+                raise
+            raise StartupError(
+                f"The model fails on a shard of the tokens: {' '.join(str(error).split())}.",
+                "The nearest that works is the same without enable_flashcomm1.",
+            ) from error
 
     def statistics(self) -> dict[str, int]:
         return dict(self._counts)
 
     def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
-        try:
-            rehearse(Batch().padded([self._tokens]))
-        except RuntimeError as error:
-            raise StartupError(
-                f"The model fails on a shard of the tokens: {' '.join(str(error).split())}.",
-                "The nearest that works is the same without enable_flashcomm1.",
-            ) from error
+        rehearse(Batch().padded([self._tokens]))
+        self._is_warm = True

@@ -1,4 +1,4 @@
-"""What `cairn check` runs."""
+"""What `cairn check` and a start-up trial run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,45 +7,66 @@ from typing import Any
 import attrs
 import torch
 
-from vllm_cairn.checks import Example, noise
+from vllm_cairn.checks import Example, Trial, cut_down, noise, sized
 from vllm_cairn.device import Device
 from vllm_cairn_w8a8 import ops
 
 Run = Callable[[], torch.Tensor]
 
-_TOKENS, _ROWS, _COLUMNS = 37, 96, 256
+_TOKENS = 37
 
 
-def _weight(device: Device, mixing: int, *stack: int) -> ops.Int8Weight:
-    matrices = torch.randn(*stack, _ROWS, _COLUMNS) / _COLUMNS**0.5
+def _weight(
+    device: Device, *stack: int, mixing: int = 1, rows: int = 96, columns: int = 256
+) -> ops.Int8Weight:
+    matrices = torch.randn(*stack, rows, columns) / columns**0.5
     codes, scales = (each.to(device.torch_device) for each in ops.quantized(matrices, mixing))
-    return ops.Int8Weight(codes, scales, _ROWS, _COLUMNS, device.settings.dtype, mixing)
+    return ops.Int8Weight(codes, scales, rows, columns, device.settings.dtype, mixing)
 
 
-def _inputs(device: Device) -> torch.Tensor:
+def _inputs(device: Device, weight: ops.Int8Weight) -> torch.Tensor:
     """Coarse enough to be mixed exactly: a rounding there could move a whole step of int8."""
-    return (noise(device, _TOKENS, _COLUMNS) * 4).round() / 4
+    return (noise(device, _TOKENS, weight.columns) * 4).round() / 4
 
 
-def _linear(device: Device, mixing: int = 1, static: bool = False, biased: bool = False) -> Run:
-    weight = _weight(device, mixing)
+def _linear(
+    device: Device, static: bool = False, biased: bool = False, embeds: bool = False, **sizes: int
+) -> Run:
+    weight = _weight(device, **sizes)
     if static:
-        offsets = torch.randint(-9999, 9999, (_ROWS,), dtype=torch.int32).to(device.torch_device)
+        offsets = torch.randint(-9999, 9999, (weight.rows,), dtype=torch.int32)
         inputs: Any = {"input_scale": 0.023, "input_offset": -11}
-        weight = attrs.evolve(weight, scales=weight.scales * 0.023, offsets=offsets, **inputs)
-    x, bias = _inputs(device), noise(device, _ROWS) if biased else None
-    return partial(ops.int8_linear, x, ops.pack_int8(weight, False), bias, x.dtype)
+        inputs["offsets"] = offsets.to(device.torch_device)
+        weight = attrs.evolve(weight, scales=weight.scales * 0.023, **inputs)
+    x, bias = _inputs(device, weight), noise(device, weight.rows) if biased else None
+    return partial(ops.int8_linear, x, ops.pack_int8(weight, embeds), bias, x.dtype)
 
 
-def _grouped(device: Device, mixing: int) -> Run:
-    counts = torch.tensor([1, 0, _TOKENS - 10, 2, 7]).to(device.torch_device)
-    weight = ops.pack_int8(_weight(device, mixing, len(counts)), False)
-    return partial(ops.int8_grouped_linear, _inputs(device), weight, counts)
+def _grouped(device: Device, **sizes: int) -> Run:
+    counts = torch.tensor([1, 0, _TOKENS - 8, 7]).to(device.torch_device)
+    weight = _weight(device, len(counts), **sizes)
+    x = _inputs(device, weight)
+    return partial(ops.int8_grouped_linear, x, ops.pack_int8(weight, False), counts)
 
 
-def _embed(device: Device) -> Run:
-    tokens = torch.randint(_ROWS, (_TOKENS,)).to(device.torch_device)
-    return partial(ops.int8_embed, tokens, ops.pack_int8(_weight(device, 64), True))
+def _embed(device: Device, **sizes: int) -> Run:
+    weight = _weight(device, **sizes)
+    tokens = torch.randint(weight.rows, (_TOKENS,)).to(device.torch_device)
+    return partial(ops.int8_embed, tokens, ops.pack_int8(weight, True))
+
+
+def _like(weight: ops.Int8Weight, embeds: bool) -> list[Example]:
+    def use(name: str, prepare: Callable[..., Run], **others: bool) -> Example:
+        sizes = {"mixing": weight.mixing, **cut_down(weight.rows, weight.columns), **others}
+        # An input that lies halfway between two codes may be rounded either way.
+        return attrs.evolve(sized(name, prepare, weight.dtype, **sizes), tolerance=2e-2)
+
+    if weight.codes.dim() == 3:
+        return [use("int8_grouped_linear", _grouped)]
+    product = partial(use, "int8_linear", _linear, static=weight.input_scale is not None)
+    if embeds:
+        return [product(embeds=True), use("int8_embed", _embed)]
+    return [product(biased=False), product(biased=True)]
 
 
 EXAMPLES = [
@@ -53,7 +74,9 @@ EXAMPLES = [
     Example("int8_linear", "static", partial(_linear, static=True)),
     Example("int8_linear", "static, with a bias", partial(_linear, static=True, biased=True)),
     Example("int8_linear", "mixed", partial(_linear, mixing=64)),
-    Example("int8_grouped_linear", "with an idle expert", partial(_grouped, mixing=1)),
+    Example("int8_grouped_linear", "with an idle expert", _grouped),
     Example("int8_grouped_linear", "mixed", partial(_grouped, mixing=64)),
-    Example("int8_embed", "mixed", _embed),
+    Example("int8_embed", "mixed", partial(_embed, mixing=64)),
 ]
+
+TRIALS = [Trial("pack_int8", _like, readers=("int8_linear", "int8_grouped_linear", "int8_embed"))]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
+    from vllm_cairn.checks import Scenario
     from vllm_cairn.settings import Settings
 
 
@@ -38,3 +39,15 @@ def cairn_configure(settings: Settings) -> None:
                 f"MTP needs exactly one such layer, but the model's config.json has {layers or 0}.",
                 "Choose another speculative method, such as suffix.",
             )
+
+
+@hookimpl
+def cairn_scenarios(cards: int) -> list[Scenario]:
+    from vllm_cairn.checks import Scenario
+
+    def drafting_for_itself(folder: str) -> dict[str, Any]:
+        drafts = {"method": "draft_model", "model": folder, "num_speculative_tokens": 3}
+        return {"speculative_config": drafts}
+
+    scenario = Scenario("drafts", "drafts_accepted", arguments=drafting_for_itself)
+    return [scenario] if cards == 1 else []

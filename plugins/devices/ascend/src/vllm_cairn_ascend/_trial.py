@@ -1,0 +1,191 @@
+"""Trying each kernel that the model uses against its portable definition, before it is trusted.
+
+The kernels are watched while the model loads and runs two steps of padding. One that works alone
+is tried at its first call of each size. One that exchanges is put off until all ranks can try it
+together.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from functools import cached_property, partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import attrs
+import torch
+import torch.distributed as dist
+from vllm.distributed import get_world_group
+
+from vllm_cairn import StartupError
+from vllm_cairn.checks import Example, Trial
+from vllm_cairn.collectives import from_every_rank
+from vllm_cairn.device import Device
+from vllm_cairn.kernels import Kernel
+from vllm_cairn.services import Service, Worker
+from vllm_cairn_ascend._verdicts import Verdicts
+
+_log = logging.getLogger("vllm.cairn.ascend")
+
+# For the other ranks, after an exchange has failed on this one.
+_PATIENCE = timedelta(seconds=120)
+_AGAIN = "Start again: the fault has been noted, and that kernel will not be used."
+
+# A worker makes its services anew when it loads again.
+_verdicts: WeakKeyDictionary[Device, Verdicts] = WeakKeyDictionary()
+
+
+class KernelTrial(Service):
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._device = worker, worker.device
+        if worker.device not in _verdicts:
+            _verdicts[worker.device] = Verdicts(worker.device)
+        self._verdicts = _verdicts[worker.device]
+        self._dropped = self._verdicts.dropped
+        settled = _from_all(self._verdicts.settled)
+        self._watching = None in settled
+        if not self._watching:
+            self._dropped.update(item for each in settled for item in each.items())
+        self._kernels: Sequence[Kernel] = ()
+        self._seen: set[str] = set()
+        self._packed: set[str] = set()
+        self._exchanges: dict[tuple[str, str], dict[tuple[int, ...], Example]] = {}
+        self._tried = 0
+
+    def screen(self, kernels: Sequence[Kernel]) -> Sequence[Kernel]:
+        if not self._watching:
+            return [each for each in kernels if each.operation not in self._dropped]
+        self._kernels = kernels
+        return [attrs.evolve(each, accepts=partial(self._admits, each)) for each in kernels]
+
+    def approves(self) -> bool:
+        if self._watching:
+            self._agree()
+            # Nothing else can read weights that a dropped kernel has packed.
+            if any(_from_all(bool(self._packed & self._dropped.keys()))):
+                return False
+            self._worker.rehearse_briefly()
+            self._agree()
+            self._try_exchanges()
+            self._watching, self._kernels = False, ()
+            self._verdicts.save(settled=True)
+        if get_world_group().is_first_rank:
+            self._report()
+        return True
+
+    def statistics(self) -> Mapping[str, int]:
+        return {"kernel_trials": self._tried, "kernels_dropped": len(self._dropped)}
+
+    @cached_property
+    def _trials(self) -> Mapping[str, Trial]:
+        return self._worker.trials()
+
+    def _admits(self, kernel: Kernel, *args: Any, **kwargs: Any) -> bool:
+        accepted, name = kernel.accepts(*args, **kwargs), kernel.operation
+        trial = self._trials.get(name) if self._watching else None
+        # Another step may be accepted where this one is not, but no weight is packed later.
+        if trial and (accepted or not trial.readers):
+            for example in trial.examples(*args, **kwargs):
+                if example.group:
+                    ranks = tuple(dist.get_process_group_ranks(example.group.handle))
+                    self._exchanges.setdefault((name, _case(example)), {})[ranks] = example
+                    accepted = False
+                elif _case(example) not in self._seen and name not in self._dropped:
+                    self._seen.add(case := _case(example))
+                    if case not in self._verdicts.cases:
+                        self._try(trial, example)
+                    self._drop(trial, self._verdicts.cases.get(case))
+            if trial.readers and name not in self._dropped:
+                self._packed.add(name)
+        return accepted and name not in self._dropped
+
+    def _try_exchanges(self) -> None:
+        """In one order on all ranks, and within a case by their groups, so none waits in vain."""
+        cases = self._verdicts.cases
+        known = _from_all({key: cases.get(key[1]) for key in self._exchanges})
+        for key in sorted({key for each in known for key in each}):
+            (name, case), faults = key, [each[key] for each in known if key in each]
+            trial = self._trials[name]
+            self._drop(trial, next(filter(None, faults), None))
+            if name in self._dropped or None not in faults:
+                continue
+            for _, example in sorted(self._exchanges.get(key, {}).items()):
+                self._try(trial, example)
+            if fault := cases.get(case):
+                self._drop(trial, fault)
+            self._meet(fault)
+            self._agree()
+
+    def _meet(self, fault: str | None) -> None:
+        """A rank whose kernel raised may have left the others waiting in it for good."""
+        meeting = dist.barrier(get_world_group().cpu_group, async_op=True)
+        try:
+            meeting.wait(_PATIENCE) if fault else meeting.wait()
+        except RuntimeError as error:
+            if not fault:
+                raise
+            raise StartupError(f"{fault}, and the other ranks are stuck in it.", _AGAIN) from error
+
+    def _try(self, trial: Trial, example: Example) -> None:
+        """Note a verdict, unless no kernel takes the example."""
+        reached: list[Kernel] = []
+
+        def run(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+            reached.append(kernel)
+            return kernel.run(*args, **kwargs)
+
+        own = [k for k in self._kernels if k.operation in (trial.operation, *trial.readers)]
+        noting = [attrs.evolve(kernel, run=partial(run, kernel)) for kernel in own]
+        case, settings, fault = _case(example), self._device.settings, ""
+        try:
+            with example.prepared(self._device, noting) as work:
+                result = work().cpu()
+        except Exception as error:
+            if not reached or "out of memory" in str(error):  # Not the kernel's fault.
+                raise
+            fault = f"{case} raised {type(error).__name__}: {' '.join(str(error).split())}"
+        if not reached:
+            return
+        if not fault:
+            wrong, limit = example.error(result, settings), example.limit(settings)
+            if not wrong <= limit:
+                fault = (
+                    f"{case} is off by {wrong:.1e} of its largest value, not {limit:.0e} or less"
+                )
+        self._tried += 1
+        self._verdicts.cases[case] = self._verdicts.cases.get(case) or fault.rstrip(".")
+        if fault:
+            self._verdicts.save()
+            self._require_a_working_card(fault)
+
+    def _require_a_working_card(self, fault: str) -> None:
+        """After a fault in a core every operator fails, and the other kernels would be blamed."""
+        try:
+            (torch.ones(1, device=self._device.torch_device) + 1).cpu()
+        except RuntimeError as error:
+            raise StartupError(f"{fault}, and the card has not recovered.", _AGAIN) from error
+
+    def _drop(self, trial: Trial, fault: str | None) -> None:
+        if fault:
+            self._dropped.update(dict.fromkeys((trial.operation, *trial.readers), fault))
+
+    def _agree(self) -> None:
+        self._dropped.update(item for each in _from_all(self._dropped) for item in each.items())
+
+    def _report(self) -> None:
+        for fault in dict.fromkeys(self._dropped.values()):
+            _log.warning(
+                "A kernel failed its trial, so on every rank slower portable PyTorch runs %s: %s. "
+                "Please report this line to Cairn, with the output of `cairn check` (%s). "
+                "To try the kernel again, delete %s.",
+                ", ".join(name for name, own in self._dropped.items() if own == fault),
+                *(fault, self._verdicts.stack, self._verdicts.file),
+            )
+
+
+def _case(example: Example) -> str:
+    return f"{example.operation} ({example.case})"
+
+
+def _from_all(value: Any) -> list[Any]:
+    return from_every_rank(value, get_world_group())

@@ -1,0 +1,291 @@
+"""The start-up trial, with faults planted in the emulated operators as a card might have them."""
+
+import json
+import logging
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+import torch_npu
+from vllm import SamplingParams
+
+from vllm_cairn._adapter import rig
+from vllm_cairn_ascend import _trial
+from vllm_cairn_testkit.architectures import tiny_architecture
+from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.engines import engine, engines, generate, refusal, statistics
+from vllm_cairn_testkit.reference import Reference
+from vllm_cairn_testkit.scenarios import random_prompt
+
+PARAMS = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=3, seed=0, top_p=0.9)
+PROMPTS = [random_prompt(length, 256, length) for length in (3, 40)]
+GRAPHS = {"cudagraph_capture_sizes": [2]}
+SERVING = {"dtype": "float16", "compilation_config": GRAPHS}
+TOLERANCE = 0.03
+slow = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def verdicts(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # So that workers have the faults.
+    monkeypatch.setenv("CAIRN_VERDICTS", str(folder := tmp_path / "verdicts"))
+    return folder
+
+
+@pytest.fixture
+def warnings(tmp_path, monkeypatch):
+    """Those of this process and of its forks."""
+
+    def note(record):
+        with file.open("a") as log:
+            print(record.getMessage(), file=log)
+
+    (file := tmp_path / "log").touch()
+    monkeypatch.setattr(logging.getLogger("vllm.cairn.ascend"), "handle", note)
+    return lambda: file.read_text().splitlines()
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """plant(operator, fault, rank=None, when=None) returns the list of the calls that it spoils."""
+
+    def plant(name, fault, rank=None, when=lambda *args, **kwargs: True):
+        right, spoilt = getattr(torch_npu, name), []
+
+        def faulty(*args, **kwargs):
+            if rank not in (None, dist.get_rank()) or not when(*args, **kwargs):
+                return right(*args, **kwargs)
+            spoilt.append(name)
+            return fault(lambda: right(*args, **kwargs))
+
+        faulty.out = getattr(right, "out", None)
+        monkeypatch.setattr(torch_npu, name, faulty)
+        return spoilt
+
+    return plant
+
+
+@pytest.fixture(scope="module")
+def fusable(tmp_path_factory):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+    return tiny_checkpoint(tmp_path_factory.mktemp("fusable"), "qwen3", **sizes)
+
+
+def too_large(run):
+    result = run()
+    return [1.1 * each for each in result] if isinstance(result, list) else 1.1 * result
+
+
+def not_a_number(run):
+    return run() * float("nan")
+
+
+def raises(run):
+    raise RuntimeError("call aclnn failed,\n error code is 161002")
+
+
+def raises_afterwards(run):
+    run()
+    raises(run)
+
+
+def serve(path, **arguments):
+    """The statistics of each rank of an engine whose answers are right."""
+    with engine(path, **(SERVING | arguments)) as llm:
+        outputs = generate(llm, PROMPTS, PARAMS)
+        counted = llm.collective_rpc("cairn_statistics")
+    assert Reference(path).worst_error(outputs) < TOLERANCE
+    return counted
+
+
+def with_kernels(counted):
+    return {name for name, calls in counted["kernels"].items() if "ascend" in calls}
+
+
+def test_faulty_kernels_are_dropped_and_a_later_start_tries_nothing(
+    wide_heads, plant, warnings, verdicts, monkeypatch
+):
+    spoilt = plant("npu_swiglu", too_large), plant("npu_mrope", raises)
+    (first,) = serve(wide_heads)
+    assert first["kernel_trials"] > 10
+    assert with_kernels(first) & {"gate", "rotate", "paged_attention"} == {"paged_attention"}
+    rotation, gate = warnings()
+    assert "rotate (float16, heads 4, width 64," in rotation
+    assert "raised RuntimeError: call aclnn failed, error code is 161002." in rotation
+    assert "gate (float16, width 208, activation silu) is off by 1.0e-01" in gate
+    (file,) = verdicts.glob("*.json")
+    assert all(words in gate for words in ("report", "torch_npu", "vllm-cairn", str(file)))
+
+    monkeypatch.delattr(rig.Rig, "rehearse_briefly")
+    (second,) = serve(wide_heads)
+    assert (second["kernel_trials"], with_kernels(second)) == (0, with_kernels(first))
+    assert [len(each) for each in spoilt] == [1, 1]
+    assert warnings()[2:] == [rotation, gate]
+
+
+@slow
+def test_without_the_trial_that_fault_gives_wrong_answers(wide_heads, plant):
+    plant("npu_swiglu", too_large)
+    with pytest.raises(AssertionError, match="worst_error"):
+        serve(wide_heads, additional_config={"kernel_trial": False})
+
+
+@slow
+def test_verdicts_hold_for_other_flags_but_not_for_other_versions(
+    wide_heads, plant, verdicts, monkeypatch
+):
+    with monkeypatch.context() as older:
+        older.setattr(torch_npu, "__version__", "2.13.0")
+        right = torch_npu.npu_swiglu
+        plant("npu_swiglu", not_a_number)
+        serve(wide_heads)
+        monkeypatch.setattr(torch_npu, "npu_swiglu", right)
+        (counted,) = serve(wide_heads, max_num_seqs=3)
+        assert (counted["kernel_trials"], counted["kernels_dropped"]) == (0, 1)
+    (counted,) = serve(wide_heads)
+    assert counted["kernel_trials"] > 10
+    assert "gate" in with_kernels(counted)
+    assert len(list(verdicts.glob("*.json"))) == 2
+
+
+@slow
+def test_a_head_size_that_fails_costs_other_models_nothing(wide_heads, plant, tmp_path):
+    plant("npu_fused_infer_attention_score", raises, when=lambda q, *_, **__: q.shape[2] == 256)
+    widest = tiny_checkpoint(tmp_path / "widest", "qwen3", head_dim=256)
+    assert "paged_attention" not in with_kernels(*serve(widest))
+    assert "paged_attention" in with_kernels(*serve(wide_heads))
+
+
+@slow
+@pytest.mark.parametrize("text", ["", '{"cases": {"a', "[]", '{"cases": 1, "starts": {"a": 2}}'])
+def test_a_damaged_file_costs_only_a_trial(wide_heads, verdicts, text):
+    (first,) = serve(wide_heads, enforce_eager=True, compilation_config={})
+    (file,) = verdicts.glob("*.json")
+    file.write_text(text)
+    (second,) = serve(wide_heads, enforce_eager=True, compilation_config={})
+    assert second["kernel_trials"] == first["kernel_trials"]
+    assert len(json.loads(file.read_text())["cases"]) == first["kernel_trials"]
+
+
+@slow
+def test_verdicts_that_cannot_be_saved_still_count(wide_heads, plant, verdicts, warnings):
+    verdicts.touch()
+    plant("npu_swiglu", too_large)
+    assert "gate" not in with_kernels(*serve(wide_heads))
+    assert any("Set CAIRN_VERDICTS" in line for line in warnings())
+
+
+@pytest.mark.parametrize(
+    "layout", ["tensor_parallel_size", pytest.param("pipeline_parallel_size", marks=slow)]
+)
+def test_faults_that_one_rank_sees_are_dropped_on_all(wide_heads, plant, warnings, layout):
+    plant("npu_swiglu", too_large, rank=1)
+    plant("npu_mrope", raises, rank=0)
+    for counted in serve(wide_heads, **{layout: 2}):
+        assert with_kernels(counted) & {"gate", "rotate", "rms_norm"} == {"rms_norm"}
+        assert counted["kernels_dropped"] == 2
+    assert len(warnings()) == 2
+
+
+@slow
+@pytest.mark.parametrize("fault", [too_large, raises_afterwards])
+def test_an_exchange_that_fails_on_one_rank(fusable, plant, fault):
+    plant("npu_mm_reduce_scatter_base", fault, rank=1)
+    options = {"tensor_parallel_size": 2, "additional_config": {"enable_flashcomm1": True}}
+    for counted in serve(fusable, **options):
+        assert with_kernels(counted) & {"linear_scatter", "reduce_scatter"} == {"reduce_scatter"}
+
+
+@slow
+def test_a_rank_that_leaves_the_others_in_an_exchange_ends_only_that_start(
+    fusable, plant, monkeypatch, capfd
+):
+    monkeypatch.setattr(_trial, "_PATIENCE", timedelta(seconds=2))
+    plant("npu_mm_reduce_scatter_base", raises, rank=1)
+    options = {"tensor_parallel_size": 2, "additional_config": {"enable_flashcomm1": True}}
+    with pytest.raises(Exception, match="initialization failed"):
+        serve(fusable, **options)
+    assert [each["kernels_dropped"] for each in serve(fusable, **options)] == [1, 1]
+
+
+@slow
+def test_mc2_that_is_wrong_in_one_engine_is_dropped_in_both(install_plugin, monkeypatch, tmp_path):
+    monkeypatch.setenv("CAIRN_EMULATOR_CARD", "a3")
+    install_plugin(  # These workers are not forks.
+        "fault",
+        """
+        @hookimpl
+        def cairn_slots():
+            import torch, torch_npu
+
+            right = torch_npu.npu_moe_distribute_combine_v2
+            factor = 1 + torch.distributed.get_rank()
+            torch_npu.npu_moe_distribute_combine_v2 = lambda *a, **k: factor * right(*a, **k)
+        """,
+    )
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "head_dim": 64, "hidden_size": 1024}
+    path, reference = tiny_architecture(tmp_path / "model", "qwen3_moe", **sizes)
+    with engines(path, **SERVING, data_parallel_size=2, enable_expert_parallel=True) as both:
+        outputs, counters = both.generate(PROMPTS, [PARAMS] * 2), both.statistics()
+    assert reference.worst_error(outputs) < 2 * TOLERANCE
+    for counted in counters:
+        assert counted["kernels_dropped"] == 1
+        assert "exchange_on_device" not in with_kernels(counted)
+
+
+@slow
+def test_weights_that_a_dropped_kernel_packed_are_loaded_again_on_every_rank(plant, tmp_path):
+    plant("npu_grouped_matmul", too_large, rank=1)
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "head_dim": 64}
+    path, _ = tiny_architecture(tmp_path / "model", "qwen3_moe", **sizes)
+    for counted in serve(path, tensor_parallel_size=2):
+        assert not with_kernels(counted) & {"pack_experts", "grouped_linear"}
+        assert list(counted["kernels"]["grouped_linear"]) == ["portable"]
+
+
+@slow
+def test_the_first_model_is_gone_before_the_second_loads(plant, monkeypatch, tmp_path):
+    # The experts' first matrix passes and is packed, and their second fails.
+    plant("npu_grouped_matmul", too_large, when=lambda x, *_, **__: x[0].shape[1] == 48)
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 48}
+    path, _ = tiny_architecture(tmp_path / "model", "qwen3_moe", **sizes)
+    load, loaded, alive = rig.load_module, [], []
+
+    def watched(*args, **kwargs):
+        alive.append([each() for each in loaded if each() is not None])
+        module, layers = load(*args, **kwargs)
+        # vLLM keeps the rotary tables until it builds the next model.
+        loaded.extend(weakref.ref(m) for name, m in module.named_modules() if "rotary" not in name)
+        return module, layers
+
+    monkeypatch.setattr(rig, "load_module", watched)
+    serve(path, additional_config={"weight_prefetch_config": {"enabled": True}})
+    assert alive == [[], []]
+
+
+@slow
+def test_a_card_that_does_not_recover_blames_one_kernel(wide_heads, plant, monkeypatch):
+    def breaks_the_card(run):
+        broken.setattr(_trial.torch, "ones", lambda *_, **__: raises(run))
+        raises(run)
+
+    plant("npu_swiglu", breaks_the_card)
+    with monkeypatch.context() as broken:
+        assert "the card has not recovered. Start again" in refusal(wide_heads, **SERVING)
+    assert serve(wide_heads)[0]["kernels_dropped"] == 1
+
+
+def test_every_kernel_has_a_trial(wide_heads):
+    options = {"multistream_overlap_shared_expert": True}
+
+    def untried(worker):
+        trials = worker._rig.trials().values()
+        covered = {name for trial in trials for name in (trial.operation, *trial.readers)}
+        kernels = rig.assembly.kernels(worker._device)
+        return len(kernels), {kernel.operation for kernel in kernels} - covered
+
+    with engine(wide_heads, dtype="float16", enforce_eager=True, additional_config=options) as llm:
+        ((count, missing),) = llm.collective_rpc(untried)
+        assert statistics(llm)["kernels_dropped"] == 0
+    assert (count > 30, missing) == (True, set())
