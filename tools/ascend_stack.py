@@ -12,7 +12,7 @@ import sysconfig
 from importlib.metadata import distributions
 from pathlib import Path
 
-# Their default builds link against a CUDA torch. vLLM serves text without them.
+# Their default builds link against a CUDA torch. vLLM serves most text models without them.
 COMPANIONS = "torchaudio", "torchcodec", "torchvision"
 # xgrammar asks for triton, which torch_npu would take for Huawei's fork of it.
 EXCLUDED = *COMPANIONS, "triton"
@@ -84,7 +84,7 @@ def main() -> int:
     if missing:
         print(
             f"run: going on without {', '.join(missing)}, of which no CPU build could be "
-            "installed. Text needs none of them, but images, audio and video may. "
+            "installed. Qwen3.5 needs torchvision, and images, audio and video may need each. "
             f"{_remedy(*missing)} Then delete .venv/fingerprint to try again."
         )
     return subprocess.call(_uv_pip("install", *sys.argv[1:], *additions(excludes)))

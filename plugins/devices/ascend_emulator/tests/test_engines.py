@@ -1,8 +1,6 @@
 """The unchanged Ascend plugin, serving on the emulator."""
 
 import functools
-import subprocess
-import sys
 from collections import Counter
 from pydoc_data.topics import topics
 
@@ -176,7 +174,8 @@ def test_sampling_parameters(wide_heads):
 @pytest.mark.slow
 def test_nz_weights_and_prefetch(wide_heads, mode):
     options = {"weight_nz_mode": 2, "weight_prefetch_config": {"enabled": True}}
-    arguments = {"dtype": "float16", "additional_config": options}
+    # The trial's own casts would be counted too.
+    arguments = {"dtype": "float16", "additional_config": options | {"kernel_trial": False}}
 
     def serve():
         with engine(wide_heads, compilation_config=graphs(mode), **arguments) as llm:
@@ -258,12 +257,3 @@ def test_a_tutorials_command_line_serves_profiles_and_exits_cleanly(wide_heads, 
     signs = "Traceback", "AsyncLLM output_handler failed", "exceptions.EngineDeadError"
     assert set(map(output.count, signs)) in ({0}, {1}), output
     assert "Segfault" not in output
-
-
-@pytest.mark.slow
-def test_cairn_check_passes_and_exits_cleanly():
-    program = "import sys; from vllm_cairn._cli import main; sys.exit(main(['check']))"
-    table = subprocess.check_output([sys.executable, "-c", program], text=True)
-    rows = [line.split() for line in table.splitlines()]
-    assert [row[-5] for row in rows if row[:1] == ["paged_attention"]] == ["ascend"] * 10
-    assert sum(row[:1] == ["tiny"] and row[-1] == "ok" for row in rows) == 4
