@@ -10,8 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -169,15 +168,6 @@ def row_over(blocks: Sequence[int], start: int, count: int) -> Row:
         blocks=[np.array(blocks, np.int32)],
     )
     return Row(Kind.PREFILL, request, start, count)
-
-
-def byte_tokenizer(**options: Any) -> Any:
-    """A token for each byte, and then number 256, which ends a text."""
-    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", **options)
 
 
 def random_model(model_type: str, **config: Any) -> Any:

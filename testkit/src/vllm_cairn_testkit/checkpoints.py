@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES
 
-from vllm_cairn.checks import byte_tokenizer as byte_tokenizer
 from vllm_cairn.checks import random_model
 
 END_OF_TEXT = 256
@@ -41,3 +41,12 @@ def _restore_config_class(model_type: str) -> None:
     own = getattr(transformers, CONFIG_MAPPING_NAMES.get(model_type, ""), None)
     if own and own.model_type == model_type:
         AutoConfig.register(model_type, own, exist_ok=True)
+
+
+def byte_tokenizer(**options: Any) -> Any:
+    """A token for each byte, and `END_OF_TEXT`."""
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", **options)

@@ -14,13 +14,16 @@ import pytest
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    # So that every run tries the kernels, and none leaves its verdicts to the user's engines.
-    verdicts = tempfile.TemporaryDirectory()
-    config.add_cleanup(verdicts.cleanup)
-    os.environ["CAIRN_VERDICTS"] = verdicts.name
+def pytest_configure() -> None:
     os.environ.update(PRIVATE_ENVIRONMENT)
     os.environ.setdefault("CAIRN_DEVICE", "cpu")  # Or Cairn would stay out on a host with a GPU.
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """Every run tries the kernels anew, and leaves no verdict to the user's own engines."""
+    verdicts = tempfile.TemporaryDirectory()
+    session.config.add_cleanup(verdicts.cleanup)
+    os.environ["CAIRN_VERDICTS"] = verdicts.name
 
 
 def _tiny(folders: pytest.TempPathFactory, model_type: str, **config: Any) -> str:

@@ -24,7 +24,7 @@ from vllm_cairn.loading import Tensors
 from vllm_cairn.passes import Pass
 from vllm_cairn.runner import RunnerParts
 from vllm_cairn.services import Worker
-from vllm_cairn.step import Batch
+from vllm_cairn.step import Batch, Kind, Row
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Trial
@@ -112,8 +112,10 @@ class Rig(Worker):
                 service.rehearse_largest()
             for each in self.passes:
                 each.idle()
-                hidden = each.run(Batch().padded([each.model.row_length or longest]))
-                if each is self.parts.target and each.model.has_head:
+                is_target = each is self.parts.target
+                kind = Kind.PREFILL if is_target else Kind.PADDING  # Ranks share out only prompts.
+                hidden = each.run(Batch((Row(kind, None, 0, each.model.row_length or longest),)))
+                if is_target and each.model.has_head:
                     self.runner.rehearse_sample(hidden[:1])
         self.drop_caches()
 

@@ -1,6 +1,7 @@
 """Engines on tiny models for `cairn check`, and how far their answers are from transformers'."""
 
 import math
+import string
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -9,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 from vllm import LLM, SamplingParams
 from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 from vllm.sampling_params import StructuredOutputsParams
 
 from vllm_cairn import ops
 from vllm_cairn._engine.sampler import noise_keys
-from vllm_cairn.checks import Scenario, byte_tokenizer, random_model
+from vllm_cairn.checks import Scenario, random_model
 
 Measurement = tuple[str, float, float]
 """What ran it, the error, and the seconds."""
@@ -24,7 +27,6 @@ Measurement = tuple[str, float, float]
 _LIMITS = {"float32": 2e-3, "float16": 0.03, "bfloat16": 0.25}
 _OUTPUT_TOKENS = 12
 _TEMPERATURE = 0.8
-_LETTERS = "abcdefgh"
 
 
 class TinyEngine:
@@ -51,8 +53,9 @@ class TinyEngine:
         folder = tempfile.mkdtemp(dir=parent)
         self._model = random_model(scenario.model_type, **(sizes | dict(scenario.config)))
         self._model.save_pretrained(folder)
-        self._tokenizer = byte_tokenizer()
-        self._tokenizer.save_pretrained(folder)
+        letters = Tokenizer(models.BPE({c: n for n, c in enumerate(string.ascii_letters)}, []))
+        tokenizer: Any = PreTrainedTokenizerFast
+        tokenizer(tokenizer_object=letters, eos_token="<end>").save_pretrained(folder)
 
         graphs: dict[str, Any] = {"cudagraph_mode": mode} if mode else {}
         if mode not in (None, "NONE"):
@@ -83,9 +86,8 @@ class TinyEngine:
         return self._measure(temperature=_TEMPERATURE)
 
     def constrained(self) -> Measurement:
-        grammar = StructuredOutputsParams(regex=f"[{_LETTERS}]{{99}}")
-        allowed = self._tokenizer.convert_tokens_to_ids(list(_LETTERS))
-        return self._measure(allowed, temperature=0, structured_outputs=grammar)
+        grammar = StructuredOutputsParams(regex="[d-k]{99}")
+        return self._measure(range(3, 11), temperature=0, structured_outputs=grammar)
 
     def _measure(self, allowed: Sequence[int] | None = None, **sampling: Any) -> Measurement:
         """The error against transformers in fp32, and the time per step."""

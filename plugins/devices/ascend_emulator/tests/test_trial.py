@@ -289,3 +289,52 @@ def test_every_kernel_has_a_trial(wide_heads):
         ((count, missing),) = llm.collective_rpc(untried)
         assert statistics(llm)["kernels_dropped"] == 0
     assert (count > 30, missing) == (True, set())
+
+
+LATENT = {
+    **{"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+    **{"num_hidden_layers": 2, "head_dim": 64},
+}
+WIDE = {"hidden_size": 6144, "q_lora_rank": 1536, "num_hidden_layers": 1}
+DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+ONE_KV_HEAD = {"head_dim": 128, "num_key_value_heads": 1, "hidden_size": 256}
+TP2 = {"tensor_parallel_size": 2}
+DCP2 = TP2 | {"decode_context_parallel_size": 2}
+FUSED_SUMS = TP2 | {"additional_config": {"enable_matmul_allreduce": True}}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "sizes", "arguments", "rarest"),
+    [
+        ("deepseek_v3", LATENT | WIDE, {}, "preprocess"),
+        ("deepseek_v3", LATENT, DCP2, "merge_attention"),
+        ("deepseek_v3", LATENT, {"prefill_context_parallel_size": 2}, "all_gather"),
+        ("deepseek_v3", LATENT, {"quantization": "w8a8"}, "int8_grouped_linear"),
+        (
+            "deepseek_v32",
+            LATENT | {"index_n_heads": 64, "index_head_dim": 128},
+            {},
+            "select_entries",
+        ),
+        ("qwen3_5_moe_text", DELTA_NET, {}, "recur_rows"),
+        ("qwen3_moe", ONE_KV_HEAD, DCP2, "span_attention"),
+        ("qwen3_moe", ONE_KV_HEAD, FUSED_SUMS, "linear_sum"),
+    ],
+)
+def test_every_kernel_that_requests_reach_was_tried(
+    tmp_path, verdicts, warnings, family, sizes, arguments, rarest
+):
+    path, _ = tiny_architecture(tmp_path / "model", family, **sizes)
+    limits = {"max_model_len": 400, "max_num_batched_tokens": 280, "tokenizer_mode": "hf"}
+    with engine(path, dtype="bfloat16", enforce_eager=True, **limits, **arguments) as llm:
+        generate(llm, [random_prompt(330, 256, 0), *PROMPTS], PARAMS)
+        used = with_kernels(statistics(llm))
+    (file,) = verdicts.glob("*.json")
+    cases = json.loads(file.read_text())["cases"]
+    tried = {case.split()[0] for case in cases}
+    for trial in rig.assembly.trials().values():
+        if tried & (together := {trial.operation, *trial.readers}):
+            tried |= together
+    assert rarest in used <= tried
+    assert (set(cases.values()), warnings()) == ({""}, [])

@@ -1,6 +1,6 @@
 """Trying each kernel that the model uses against its portable definition, before it is trusted.
 
-The kernels are watched while the model loads and runs two steps of padding. One that works alone
+The kernels are watched while the model loads and runs two steps for nobody. One that works alone
 is tried at its first call of each size. One that exchanges is put off until all ranks can try it
 together.
 """
@@ -127,7 +127,23 @@ class KernelTrial(Service):
             raise StartupError(f"{fault}, and the other ranks are stuck in it.", _AGAIN) from error
 
     def _try(self, trial: Trial, example: Example) -> None:
-        """Note a verdict, unless no kernel takes the example."""
+        case = _case(example)
+        try:
+            fault = self._fault_in(trial, example)
+        except Exception as error:
+            if "out of memory" in str(error):
+                raise
+            _log.warning("%s could not be tried, so please report this: %r.", case, error)
+            return
+        if fault is not None:
+            self._tried += 1
+            self._verdicts.cases[case] = self._verdicts.cases.get(case) or (fault and case + fault)
+        if fault:
+            self._verdicts.save()
+            self._require_a_working_card(case + fault)
+
+    def _fault_in(self, trial: Trial, example: Example) -> str | None:
+        """Empty if there is none, and None if no kernel takes it. Others' errors are raised."""
         reached: list[Kernel] = []
 
         def run(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
@@ -136,27 +152,20 @@ class KernelTrial(Service):
 
         own = [k for k in self._kernels if k.operation in (trial.operation, *trial.readers)]
         noting = [attrs.evolve(kernel, run=partial(run, kernel)) for kernel in own]
-        case, settings, fault = _case(example), self._device.settings, ""
         try:
             with example.prepared(self._device, noting) as work:
                 result = work().cpu()
         except Exception as error:
-            if not reached or "out of memory" in str(error):  # Not the kernel's fault.
+            if not reached or "out of memory" in str(error):
                 raise
-            fault = f"{case} raised {type(error).__name__}: {' '.join(str(error).split())}"
+            return f" raised {type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
         if not reached:
-            return
-        if not fault:
-            wrong, limit = example.error(result, settings), example.limit(settings)
-            if not wrong <= limit:
-                fault = (
-                    f"{case} is off by {wrong:.1e} of its largest value, not {limit:.0e} or less"
-                )
-        self._tried += 1
-        self._verdicts.cases[case] = self._verdicts.cases.get(case) or fault.rstrip(".")
-        if fault:
-            self._verdicts.save()
-            self._require_a_working_card(fault)
+            return None
+        settings = self._device.settings
+        wrong, limit = example.error(result, settings), example.limit(settings)
+        if wrong <= limit:
+            return ""
+        return f" is off by {wrong:.1e} of its largest value, where {limit:.0e} is allowed"
 
     def _require_a_working_card(self, fault: str) -> None:
         """After a fault in a core every operator fails, and the other kernels would be blamed."""

@@ -1,0 +1,69 @@
+"""`cairn check` on emulated cards."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def check(*arguments):
+    """Its status, and what ran each line and its result, by the line's first two columns."""
+    program = "import sys; from vllm_cairn._cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "check", *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    rows = [re.split(r"  +", line) for line in done.stdout.splitlines()]
+    return done.returncode, {(r[0], r[1]): (r[2], r[-1]) for r in rows if len(r) > 2}
+
+
+def run_by(lines, what):
+    return [by for (name, _), (by, _) in lines.items() if name == what]
+
+
+@pytest.mark.parametrize(
+    ("card", "fused"),
+    [("a2", {"linear_scatter", "linear_sum"}), ("a3", {"linear_scatter", "exchange_on_device"})],
+)
+def test_two_cards_pass_and_exit_cleanly(monkeypatch, card, fused):
+    monkeypatch.setenv("CAIRN_EMULATOR_CARD", card)
+    status, lines = check("--cards", "2")
+    assert status == 0, lines
+    assert run_by(lines, "paged_attention") == ["ascend"] * 12
+    exchanges = {
+        what for (what, case), (by, _) in lines.items() if "2 ranks" in case and by == "ascend"
+    }
+    assert exchanges == fused | {"all_reduce", "all_gather", "reduce_scatter", "all_to_all"}
+    assert {case for what, case in lines if what.startswith("tiny ")} == {
+        *("eager", "FULL_DECODE_ONLY", "FULL", "PIECEWISE", "sampling", "grammar", "drafts"),
+        *("hybrid", "2 ranks", "FlashComm, 2 ranks", "experts, 2 ranks"),
+    }
+
+
+def test_faults_fail_their_own_lines(install_plugin):
+    install_plugin(
+        "faults",
+        """
+        @hookimpl
+        def cairn_slots():
+            import torch, torch_npu
+            from vllm_cairn import generation
+            from vllm_cairn._engine import sampler
+
+            generation.apply_grammars = lambda *arguments: None
+            keys_of = sampler._keys_of
+            sampler._keys_of = lambda draw: keys_of(draw)[::-1]
+            if torch.distributed.get_rank():
+                right = torch_npu.npu_mm_all_reduce_base
+                torch_npu.npu_mm_all_reduce_base = lambda *arguments: -right(*arguments)
+        """,
+    )
+    status, lines = check("--cards", "2")
+    failed = {line for line, (_, result) in lines.items() if result.startswith("FAILED")}
+    assert status == 1
+    assert failed == {
+        ("tiny qwen3", "grammar"),
+        ("tiny qwen3", "sampling"),
+        ("linear_sum", "2 ranks, 512 by 1024"),
+    }
