@@ -77,9 +77,9 @@ def test_the_key_outranks_its_variable(monkeypatch):
     def fused(given):
         return settings_for(given).options(AscendOptions).enable_mlapo
 
-    assert not fused({})
-    monkeypatch.setenv("VLLM_ASCEND_ENABLE_MLAPO", "1")
-    assert (fused({}), fused({"enable_mlapo": False})) == (True, False)
+    assert fused({})
+    monkeypatch.setenv("VLLM_ASCEND_ENABLE_MLAPO", "0")
+    assert (fused({}), fused({"enable_mlapo": True})) == (False, True)
 
 
 @pytest.mark.parametrize(
