@@ -125,6 +125,8 @@ def test_a_host_without_a_card_gets_the_default_torch_and_no_cann(host):
 def test_a_card_converts_the_environment_once(host):
     host.run()
     host.write("dev/davinci12")
+    host.run(CAIRN_DEVICE="cpu")
+    assert host.installed() == CUDA_STACK
     host.run(CAIRN_TORCH_WHEELS="wheels")
     assert host.installed() == ASCEND_STACK
     assert host.run(CAIRN_DEVICE="cpu").stderr == ""

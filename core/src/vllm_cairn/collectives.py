@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import cache, partial
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from vllm.distributed import (
     get_pcp_group,
     get_pp_group,
     get_tp_group,
+    get_world_group,
     model_parallel_is_initialized,
 )
 
@@ -25,6 +27,7 @@ __all__ = [
     "Group",
     "TokenShards",
     "all_gather",
+    "all_ranks_arrive",
     "all_reduce",
     "all_to_all",
     "from_every_rank",
@@ -120,6 +123,21 @@ def from_every_rank(value: Any, group: GroupCoordinator | None = None) -> list[A
             dist.all_gather_object(gathered, values, group=each.cpu_group)
             values = [item for items in gathered for item in items]
     return values
+
+
+def all_ranks_arrive(patience: timedelta | None) -> bool:
+    """Wait on the host for every rank of every engine, unless that takes longer than `patience`.
+
+    A rank whose exchange raised may have left the others in it. After False, it can only exit.
+    """
+    meeting = dist.barrier(get_world_group().cpu_group, async_op=True)
+    try:
+        meeting.wait(patience) if patience else meeting.wait()
+    except RuntimeError:
+        if not patience:
+            raise
+        return False
+    return True
 
 
 class TokenShards(Group):

@@ -49,7 +49,7 @@ class Worker(ABC):
 
     @abstractmethod
     def rehearse_briefly(self) -> None:
-        """Before the caches exist: run a short and a long row for no request, and sample."""
+        """Before the caches exist: run a short and a long row of padding, and sample from them."""
 
     @abstractmethod
     def drop_caches(self) -> None:

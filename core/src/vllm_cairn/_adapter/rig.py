@@ -24,7 +24,7 @@ from vllm_cairn.loading import Tensors
 from vllm_cairn.passes import Pass
 from vllm_cairn.runner import RunnerParts
 from vllm_cairn.services import Worker
-from vllm_cairn.step import Batch, Kind, Row
+from vllm_cairn.step import Batch, Extent
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Trial
@@ -113,8 +113,8 @@ class Rig(Worker):
             for each in self.passes:
                 each.idle()
                 is_target = each is self.parts.target
-                kind = Kind.PREFILL if is_target else Kind.PADDING  # Ranks share out only prompts.
-                hidden = each.run(Batch((Row(kind, None, 0, each.model.row_length or longest),)))
+                like_a_prompt = Batch(peers=Extent(prompts=is_target))
+                hidden = each.run(like_a_prompt.padded([each.model.row_length or longest]))
                 if is_target and each.model.has_head:
                     self.runner.rehearse_sample(hidden[:1])
         self.drop_caches()

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from vllm_cairn._cli.tables import print_table
 from vllm_cairn._cli.tiny_engines import Measurement, TinyEngine
 from vllm_cairn._compose import composition
 from vllm_cairn.checks import Example, Scenario
+from vllm_cairn.collectives import all_ranks_arrive
 from vllm_cairn.device import Device
 from vllm_cairn.errors import StartupError
 from vllm_cairn.kernels import kernel_calls
 
 Line = list[str]
 
+_PATIENCE = timedelta(seconds=20)
 _GRAPH_MODES = "FULL_DECODE_ONLY", "FULL", "PIECEWISE"
 
 
@@ -73,7 +76,14 @@ def _on_ranks(tiny: Callable[..., TinyEngine], cards: int) -> Iterator[Line]:
 
 
 def _exchanges(worker: Any) -> list[Line]:
-    return [*_examples(worker._device, exchanges=True)]
+    lines = []
+    for line in _examples(worker._device, exchanges=True):
+        lines.append(line)
+        if not all_ranks_arrive(None if line[-1] == "ok" else _PATIENCE):
+            what, case, *_, result = line
+            print(f"{what} ({case}) on rank {worker.rank}, with others stuck: {result}", flush=True)
+            raise SystemExit(1)  # vLLM notices an exit, and ends the others.
+    return lines
 
 
 def _scenarios(tiny: Callable[..., TinyEngine], cards: int) -> Iterator[Line]:

@@ -143,6 +143,8 @@ class TinyEngine:
 
     def _run_by(self, before: Mapping[str, Any]) -> str:
         after = self._count()
+        if dropped := [name.partition("_")[2] for name in after if name.startswith("dropped_")]:
+            raise ValueError(f"the start-up trial dropped the kernels of {', '.join(dropped)}")
         if self._evidence and not (after.get(self._evidence) or self._evidence in after["kernels"]):
             raise ValueError(f"the engine has no {self._evidence}")
         return f"{after.get('graph_replays', 0) - before.get('graph_replays', 0)} replays"

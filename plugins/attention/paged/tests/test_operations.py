@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache
@@ -142,3 +143,22 @@ def test_threads_that_share_a_long_context_give_the_same_bits_as_one(window):
     torch.testing.assert_close(whole, expected(shape, *texts[0]))
     steps = [(count,) for count in (1020, 9, 1, 1017, 1, 1, 1, 50)]
     assert torch.equal(run(shape, texts, steps)[0], whole)
+
+
+def test_a_portable_span_repeats_no_keys_and_bounds_its_scores(monkeypatch):
+    monkeypatch.setattr(ops, "_ELEMENTS_AT_ONCE", 20_000)
+    query, (key, value), sizes = torch.randn(30, 16, 8), torch.randn(2, 300, 2, 8), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            sizes.append(result.numel())
+            return result
+
+    with Watch():
+        out, _ = ops.span_attention.portable(query, key, value, 0.3, True)
+    assert max(sizes) <= 20_000
+    by_head = (x.transpose(0, 1) for x in (query, key, value))
+    mask = torch.ones(30, 300, dtype=torch.bool).tril(270)
+    right = scaled_dot_product_attention(*by_head, mask, scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(out, right.transpose(0, 1))

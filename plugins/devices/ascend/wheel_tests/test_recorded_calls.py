@@ -33,12 +33,7 @@ def recording(tmp_path_factory):
     variables = {"CAIRN_DEVICE": "ascend-emulator", "CAIRN_EMULATOR_RECORD": str(file)}
     for dtype in "bfloat16", "float16", "float32":
         command = ["cairn", "check", "--dtype", dtype, "--additional-config", EVERYTHING_ON]
-        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-        print(done.stdout, done.stderr)
-        # vLLM's Qwen3.5 imports torchvision, which only the project's own environment has.
-        failed = [row for row in done.stdout.splitlines() if "FAILED" in row]
-        assert done.returncode == bool(failed)
-        assert all("['Qwen3_5ForCausalLM'] failed" in row for row in failed)
+        subprocess.run(command, env=os.environ | variables, check=True)
     # The operators that exchange need several cards, and the widest heads a model that has them.
     tests = Path(__file__).parents[2] / "ascend_emulator" / "tests"
     files = [tests / f"test_{name}.py" for name in ("defaults", "exchanges")]

@@ -67,3 +67,30 @@ def test_faults_fail_their_own_lines(install_plugin):
         ("tiny qwen3", "sampling"),
         ("linear_sum", "2 ranks, 512 by 1024"),
     }
+
+
+def test_a_rank_that_leaves_the_others_stuck_and_a_kernel_that_only_the_trial_finds(install_plugin):
+    install_plugin(
+        "faults",
+        """
+        @hookimpl
+        def cairn_slots():
+            import torch, torch_npu
+
+            if not hasattr(right := torch_npu.npu_swiglu, "planted"):
+                torch_npu.npu_swiglu = lambda x: right(x) + (x.shape[1] == 1024)
+                torch_npu.npu_swiglu.planted = True
+
+        @hookimpl
+        def cairn_examples():
+            import torch, torch_npu
+
+            if torch.distributed.is_initialized() and torch.distributed.get_rank():
+                torch_npu.npu_mm_reduce_scatter_base = None
+        """,
+    )
+    status, lines = check("--cards", "2")
+    assert status == 1
+    assert lines["tiny qwen3", "2 ranks"][1].startswith("FAILED")
+    assert lines["tiny qwen3", "FULL"][1].endswith("dropped the kernels of gate")
+    assert lines["gate", "silu"] == ("ascend", "ok")

@@ -6,11 +6,13 @@ import weakref
 from datetime import timedelta
 
 import pytest
+import torch
 import torch.distributed as dist
 import torch_npu
 from vllm import SamplingParams
 
 from vllm_cairn._adapter import rig
+from vllm_cairn._engine import examples
 from vllm_cairn_ascend import _trial
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
@@ -338,3 +340,67 @@ def test_every_kernel_that_requests_reach_was_tried(
             tried |= together
     assert rarest in used <= tried
     assert (set(cases.values()), warnings()) == ({""}, [])
+
+
+def dropped(tmp_path, family, sizes):
+    path, _ = tiny_architecture(tmp_path / "model", family, **sizes)
+    with engine(path, dtype="bfloat16", enforce_eager=True, tokenizer_mode="hf") as llm:
+        return {name for name in statistics(llm) if name.startswith("dropped_")}
+
+
+@slow
+def test_sparse_attention_that_ignores_the_choice_of_a_published_size(tmp_path, monkeypatch):
+    right = torch_npu.npu_sparse_flash_attention
+
+    def to_the_earliest(query, key, value, indices, *others, **options):
+        numbers = torch.arange(indices.shape[2], dtype=indices.dtype, device=indices.device)
+        return right(query, key, value, numbers.where(indices >= 0, indices), *others, **options)
+
+    monkeypatch.setattr(torch_npu, "npu_sparse_flash_attention", to_the_earliest)
+    sizes = LATENT | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+    assert dropped(tmp_path, "deepseek_v32", sizes) == {"dropped_sparse_attention"}
+
+
+@slow
+def test_mlapo_goes_if_long_rows_cannot_use_its_matrices(tmp_path, monkeypatch):
+    right = torch.nn.functional.linear
+
+    def wrong_for_nz(x, weight, bias=None):
+        tiled = weight.device.type == "npu" and torch_npu.get_npu_format(weight) == 29
+        return right(x, weight, bias) * (-1 if tiled else 1)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", wrong_for_nz)
+    assert "dropped_preprocess" in dropped(tmp_path, "deepseek_v3", LATENT | WIDE)
+
+
+@slow
+def test_a_product_that_fails_for_many_experts(tmp_path, plant):
+    plant("npu_grouped_matmul", raises, when=lambda x, stacks, **_: len(stacks[0]) > 4)
+    assert "dropped_grouped_linear" in dropped(tmp_path, "deepseek_v3", LATENT)
+
+
+@slow
+def test_an_exception_that_only_the_models_own_call_meets_ends_one_start(wide_heads, plant):
+    plant("npu_swiglu", raises, when=lambda x: len(x) > 100)
+    assert "gate (at the model's own sizes) raised" in refusal(wide_heads, **SERVING)
+    assert serve(wide_heads)[0]["dropped_gate"]
+
+
+@slow
+def test_a_kernel_that_cannot_be_tried_is_not_used_and_is_tried_next_time(wide_heads, monkeypatch):
+    with monkeypatch.context() as once:
+        once.setattr(examples, "_gate", lambda *_, **__: raises(None))
+        assert serve(wide_heads)[0]["dropped_gate"]
+    (counted,) = serve(wide_heads)
+    assert (counted["kernel_trials"], counted["kernels_dropped"]) == (1, 0)
+
+
+@slow
+def test_a_sound_replica_does_not_clear_anothers_fault(wide_heads, plant):
+    with engine(wide_heads, **SERVING) as llm:
+        (sound,) = llm.collective_rpc(lambda worker: _trial._verdicts[worker._device])
+    sound.file.unlink()
+    plant("npu_swiglu", too_large)
+    serve(wide_heads)
+    sound.save(settled=True)  # As if it had begun first, and ended last.
+    assert serve(wide_heads)[0]["dropped_gate"]

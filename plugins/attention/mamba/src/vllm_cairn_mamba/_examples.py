@@ -114,10 +114,12 @@ TRIALS = [Trial(operation, partial(_recur_like, operation)) for operation in _ST
 SCENARIO = Scenario(
     "hybrid",
     evidence="convolve",
-    model_type="qwen3_5_text",
+    model_type="qwen3_next",  # Qwen3.5 has the same layers, but vLLM's needs torchvision.
+    needs=("moe",),
     config={
         **{"layer_types": ["linear_attention", "full_attention"], "head_dim": 256},
         **{"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_ssm_dtype": "float32"},
+        **{"num_experts": 2, "num_experts_per_tok": 2},
     },
     arguments=lambda folder: {"enable_prefix_caching": True},
 )

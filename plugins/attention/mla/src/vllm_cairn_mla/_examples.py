@@ -95,7 +95,10 @@ def _preprocess(
 
     def run() -> Tensor:
         queries = ops.preprocess(hidden, positions, projections, cache)
-        parts = *queries, cache.keys.flatten(0, 1)[BLOCK:], cache.values.flatten(0, 1)[BLOCK:]
+        parts = [*queries, cache.keys.flatten(0, 1)[BLOCK:], cache.values.flatten(0, 1)[BLOCK:]]
+        # Long rows multiply by the same matrices, one by one.
+        for matrix in projections.query_down, projections.query_up, projections.latent_down:
+            parts.append(projections.product(hidden[:, : matrix.shape[1]], matrix))
         return torch.cat([part.flatten() for part in parts])
 
     return run

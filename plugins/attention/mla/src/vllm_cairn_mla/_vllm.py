@@ -7,7 +7,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from vllm_cairn import StartupError
-from vllm_cairn.ops import Weight, linear, rotate
+from vllm_cairn.ops import rotate
 from vllm_cairn.slots import filled
 from vllm_cairn_mla import ops
 from vllm_cairn_mla.attention import LatentAttention, LatentShape, SelectiveAttention
@@ -105,9 +105,9 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         if rank is None:
             query, compressed = layers.q_proj(x)[0], layers.kv_a_proj_with_mqa(x)[0]
         elif fused := self._fused:
-            narrow = layers.q_a_layernorm(_product(x, fused.query_down, fused.format))
-            query = _product(narrow, fused.query_up, fused.format)
-            compressed = _product(x, fused.latent_down, fused.format)
+            narrow = layers.q_a_layernorm(fused.product(x, fused.query_down))
+            query = fused.product(narrow, fused.query_up)
+            compressed = fused.product(x, fused.latent_down)
         else:
             both = layers.fused_qkv_a_proj(x)[0]
             narrow = layers.q_a_layernorm(both[:, :rank])
@@ -129,8 +129,3 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
             return x
         turned = rotate(x, positions, self._layers.rotary_emb.cos_sin_cache, self._adjacent)
         return ops.unpaired(turned) if self._unpairs else turned
-
-
-def _product(x: Tensor, matrix: Tensor, stored_as: str) -> Tensor:
-    rows, columns = matrix.shape
-    return linear(x, Weight(matrix, rows, columns, matrix.dtype, stored_as), None, x.dtype)

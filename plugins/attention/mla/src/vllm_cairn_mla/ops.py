@@ -15,7 +15,7 @@ from torch.nn import functional
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
-from vllm_cairn.ops import Weight, rms_norm, rotate
+from vllm_cairn.ops import Weight, linear, rms_norm, rotate
 from vllm_cairn_paged.ops import cache_write, span_attention
 
 
@@ -78,6 +78,11 @@ class Projections:
     angles: Tensor
     epsilon: float
     format: str = "plain"
+
+    def product(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """`x` times one of the three matrices, in whichever `format`."""
+        rows, columns = matrix.shape
+        return linear(x, Weight(matrix, rows, columns, matrix.dtype, self.format), None, x.dtype)
 
 
 @Composite

@@ -95,15 +95,19 @@ def span_attention(
 
     If it is `causal`, the queries are those of the last keys.
     """
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     keys, values = key.float().permute(1, 2, 0), value.float().transpose(0, 1)
-    places = torch.arange(len(key), device=key.device)
+    places, (_, heads, _) = torch.arange(len(key), device=key.device), query.shape
+    step = min(max(1, _ELEMENTS_AT_ONCE // (heads * len(key))), _QUERIES_AT_ONCE)
     results, sums = [], []
-    for first in range(0, len(query), _QUERIES_AT_ONCE):
-        scores = query[first : first + _QUERIES_AT_ONCE].float().transpose(0, 1) @ keys * scale
+    for first in range(0, len(query), step):
+        # The heads that share keys are rows of one product, so no key is repeated.
+        own = query[first : first + step].float().transpose(0, 1)
+        scores = own.reshape(len(keys), -1, own.shape[2]) @ keys * scale
+        scores = scores.view(heads, -1, len(key))
         if causal:
-            own = places[len(key) - len(query) + first :][:_QUERIES_AT_ONCE]
-            scores = scores.masked_fill(places > own[:, None], -torch.inf)
-        results.append((scores.softmax(-1) @ values).transpose(0, 1))
+            latest = places[len(key) - len(query) + first :][:step]
+            scores = scores.masked_fill(places > latest[:, None], -torch.inf)
+        shares = scores.softmax(-1).view(len(keys), -1, len(key))
+        results.append((shares @ values).view(heads, -1, values.shape[2]).transpose(0, 1))
         sums.append(scores.logsumexp(-1).T)
     return torch.cat(results).to(query.dtype), torch.cat(sums)

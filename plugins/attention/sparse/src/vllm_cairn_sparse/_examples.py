@@ -1,5 +1,6 @@
 """What a start-up trial runs, and `cairn check` at DeepSeek's widths."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -111,13 +112,15 @@ def _attend_like(
     rotary: Tensor | None,
     out: Tensor,
 ) -> list[Example]:
-    counts = (0 if each.chosen is None else each.chosen.shape[1] for each in sources)
-    sizes = {
-        "sources": [(rate_of(s.cache), n, s.window) for s, n in zip(sources, counts, strict=True)],
-        "widths": (query.shape[2], 0 if rotary is None else rotary.shape[2]),
-        **{"heads": query.shape[1], "sinks": sinks is not None},
-    }
-    return [sized("sparse_attention", _attend, query.dtype, **sizes)]
+    def choosing(most: int) -> Example:
+        counts = (0 if s.chosen is None else min(most, s.chosen.shape[1]) for s in sources)
+        own = [(rate_of(s.cache), n, s.window) for s, n in zip(sources, counts, strict=True)]
+        widths = query.shape[2], 0 if rotary is None else rotary.shape[2]
+        sizes = {"sources": own, "widths": widths, "heads": query.shape[1]}
+        return sized("sparse_attention", _attend, query.dtype, **sizes, sinks=sinks is not None)
+
+    # The model's own count may well take all of so few entries, and the choice would not matter.
+    return [choosing(sys.maxsize), choosing(_COUNT)]
 
 
 def _compressed(case: str, rate: int, count: int) -> Example:

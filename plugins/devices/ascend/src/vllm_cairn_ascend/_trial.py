@@ -1,6 +1,6 @@
 """Trying each kernel that the model uses against its portable definition, before it is trusted.
 
-The kernels are watched while the model loads and runs two steps for nobody. One that works alone
+The kernels are watched while the model loads and runs two steps of padding. One that works alone
 is tried at its first call of each size. One that exchanges is put off until all ranks can try it
 together.
 """
@@ -19,7 +19,7 @@ from vllm.distributed import get_world_group
 
 from vllm_cairn import StartupError
 from vllm_cairn.checks import Example, Trial
-from vllm_cairn.collectives import from_every_rank
+from vllm_cairn.collectives import all_ranks_arrive, from_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.services import Service, Worker
@@ -56,7 +56,12 @@ class KernelTrial(Service):
         if not self._watching:
             return [each for each in kernels if each.operation not in self._dropped]
         self._kernels = kernels
-        return [attrs.evolve(each, accepts=partial(self._admits, each)) for each in kernels]
+        for trial in self._trials.values():
+            self._drop(trial, self._verdicts.cases.get(self._in_this_model(trial)))
+        return [
+            attrs.evolve(each, run=partial(self._run, each), accepts=partial(self._admits, each))
+            for each in kernels
+        ]
 
     def approves(self) -> bool:
         if self._watching:
@@ -68,13 +73,14 @@ class KernelTrial(Service):
             self._agree()
             self._try_exchanges()
             self._watching, self._kernels = False, ()
-            self._verdicts.save(settled=True)
+            self._verdicts.save(settled=all(_from_all(self._verdicts.conclusive)))
         if get_world_group().is_first_rank:
             self._report()
         return True
 
     def statistics(self) -> Mapping[str, int]:
-        return {"kernel_trials": self._tried, "kernels_dropped": len(self._dropped)}
+        counts = {"kernel_trials": self._tried, "kernels_dropped": len(self._dropped)}
+        return counts | {f"dropped_{name}": 1 for name in self._dropped}
 
     @cached_property
     def _trials(self) -> Mapping[str, Trial]:
@@ -92,55 +98,63 @@ class KernelTrial(Service):
                     accepted = False
                 elif _case(example) not in self._seen and name not in self._dropped:
                     self._seen.add(case := _case(example))
-                    if case not in self._verdicts.cases:
-                        self._try(trial, example)
-                    self._drop(trial, self._verdicts.cases.get(case))
+                    known = self._verdicts.cases.get(case)
+                    self._drop(trial, self._try(trial, example) if known is None else known)
             if trial.readers and name not in self._dropped:
                 self._packed.add(name)
         return accepted and name not in self._dropped
+
+    def _run(self, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+        """A kernel may pass its cut-down examples, and raise for the model's own call."""
+        try:
+            return kernel.run(*args, **kwargs)
+        except Exception as error:
+            own = (
+                t for t in self._trials.values() if kernel.operation in (t.operation, *t.readers)
+            )
+            if not self._watching or _is_no_fault(error) or not (trial := next(own, None)):
+                raise
+            fault = f"{kernel.operation} (at the model's own sizes){_raised(error)}"
+            self._verdicts.cases[self._in_this_model(trial)] = fault
+            self._verdicts.save()
+            raise StartupError(f"{fault}.", _AGAIN) from error
+
+    def _in_this_model(self, trial: Trial) -> str:
+        return f"{trial.operation} (start {self._verdicts.start})"
 
     def _try_exchanges(self) -> None:
         """In one order on all ranks, and within a case by their groups, so none waits in vain."""
         cases = self._verdicts.cases
         known = _from_all({key: cases.get(key[1]) for key in self._exchanges})
         for key in sorted({key for each in known for key in each}):
-            (name, case), faults = key, [each[key] for each in known if key in each]
+            (name, _), faults = key, [each[key] for each in known if key in each]
             trial = self._trials[name]
             self._drop(trial, next(filter(None, faults), None))
             if name in self._dropped or None not in faults:
                 continue
-            for _, example in sorted(self._exchanges.get(key, {}).items()):
-                self._try(trial, example)
-            if fault := cases.get(case):
-                self._drop(trial, fault)
-            self._meet(fault)
+            own = [self._try(trial, e) for _, e in sorted(self._exchanges.get(key, {}).items())]
+            self._drop(trial, fault := next(filter(None, own), None))
+            if not all_ranks_arrive(_PATIENCE if fault else None):
+                raise StartupError(f"{fault}, and the other ranks are stuck in it.", _AGAIN)
             self._agree()
 
-    def _meet(self, fault: str | None) -> None:
-        """A rank whose kernel raised may have left the others waiting in it for good."""
-        meeting = dist.barrier(get_world_group().cpu_group, async_op=True)
-        try:
-            meeting.wait(_PATIENCE) if fault else meeting.wait()
-        except RuntimeError as error:
-            if not fault:
-                raise
-            raise StartupError(f"{fault}, and the other ranks are stuck in it.", _AGAIN) from error
-
-    def _try(self, trial: Trial, example: Example) -> None:
-        case = _case(example)
+    def _try(self, trial: Trial, example: Example) -> str | None:
+        """The fault, if there is one."""
+        case, cases = _case(example), self._verdicts.cases
         try:
             fault = self._fault_in(trial, example)
         except Exception as error:
-            if "out of memory" in str(error):
+            if _is_no_fault(error):
                 raise
-            _log.warning("%s could not be tried, so please report this: %r.", case, error)
-            return
+            self._verdicts.conclusive = False  # So it is not used now, and is tried next time.
+            return f"{case} could not be tried, as its example{_raised(error)}"
         if fault is not None:
             self._tried += 1
-            self._verdicts.cases[case] = self._verdicts.cases.get(case) or (fault and case + fault)
+            cases[case] = cases.get(case) or (fault and case + fault)
         if fault:
             self._verdicts.save()
-            self._require_a_working_card(case + fault)
+            self._require_a_working_card(cases[case])
+        return cases.get(case)
 
     def _fault_in(self, trial: Trial, example: Example) -> str | None:
         """Empty if there is none, and None if no kernel takes it. Others' errors are raised."""
@@ -156,9 +170,9 @@ class KernelTrial(Service):
             with example.prepared(self._device, noting) as work:
                 result = work().cpu()
         except Exception as error:
-            if not reached or "out of memory" in str(error):
+            if not reached or _is_no_fault(error):
                 raise
-            return f" raised {type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
+            return _raised(error)
         if not reached:
             return None
         settings = self._device.settings
@@ -186,10 +200,18 @@ class KernelTrial(Service):
             _log.warning(
                 "A kernel failed its trial, so on every rank slower portable PyTorch runs %s: %s. "
                 "Please report this line to Cairn, with the output of `cairn check` (%s). "
-                "To try the kernel again, delete %s.",
+                "To try the kernel again, delete %s, on every host.",
                 ", ".join(name for name, own in self._dropped.items() if own == fault),
                 *(fault, self._verdicts.stack, self._verdicts.file),
             )
+
+
+def _is_no_fault(error: Exception) -> bool:
+    return isinstance(error, StartupError) or "out of memory" in str(error)
+
+
+def _raised(error: Exception) -> str:
+    return f" raised {type(error).__name__}: {' '.join(str(error).split()).rstrip('.')}"
 
 
 def _case(example: Example) -> str:

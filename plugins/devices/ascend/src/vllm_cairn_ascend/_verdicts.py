@@ -4,6 +4,8 @@ import hashlib
 import json
 import logging
 import os
+import sys
+import zlib
 from importlib import metadata
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import torch
 from filelock import FileLock
 from vllm import envs
 
+import vllm_cairn
 from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
 from vllm_cairn_ascend import _installation
@@ -30,13 +33,16 @@ class Verdicts:
     dropped: dict[str, str]
     """The operations that lose their kernels in this start, each with the fault."""
 
+    conclusive = True
+    """Whether every case of this start could be tried."""
+
     def __init__(self, device: Device) -> None:
         self.stack = _stack(device)
         folder = os.environ.get("CAIRN_VERDICTS") or Path(envs.VLLM_CACHE_ROOT, "cairn-verdicts")
         self.file = Path(folder).expanduser() / f"{_digest(self.stack, *_code(device))}.json"
-        self._start = _start(device.settings)
+        self.start = _start(device.settings)
         self.cases, starts = self._read()
-        self.settled = starts.get(self._start)
+        self.settled = starts.get(self.start)
         """What was `dropped` when this engine last started, if it has."""
         self.dropped = {}
 
@@ -48,7 +54,10 @@ class Verdicts:
                 cases, starts = self._read()
                 # Another rank's pass does not clear this one's fault, nor the other way.
                 cases |= {case: fault or cases.get(case, "") for case, fault in self.cases.items()}
-                starts |= {self._start: self.dropped} if settled else {}
+                if settled:  # An engine like it may have met a fault on other cards of this host.
+                    others = starts.get(self.start, {}).items()
+                    starts[self.start] = {n: f for n, f in others if f in cases.values()}
+                    starts[self.start] |= self.dropped
                 whole = {"stack": self.stack, "cases": cases, "starts": starts}
                 (draft := self.file.with_suffix(".new")).write_text(json.dumps(whole, indent=1))
                 draft.replace(self.file)
@@ -70,17 +79,19 @@ class Verdicts:
 def _stack(device: Device) -> str:
     """The card and the versions, as a report of a fault needs them."""
     below = [each for each in _installation.findings() if each.subject in ("CANN", "Ascend driver")]
-    own = "vllm-cairn", "vllm-cairn-ascend", "torch"
+    own = "vllm-cairn", "vllm-cairn-ascend", "vllm", "torch"
     versions = (f"{package} {metadata.version(package)}" for package in own)
     return "; ".join([device.describe(), *(f"{f.subject} {f.found}" for f in below), *versions])
 
 
 def _code(device: Device) -> list[object]:
     """What else decides the code of a case. A clone's versions stay when its source moves."""
-    plugins = (each.dist for each in metadata.entry_points(group="vllm_cairn") if each.dist)
+    plugins = sorted(metadata.entry_points(group="vllm_cairn"), key=lambda each: each.name)
+    packages = (sys.modules.get(each.module.partition(".")[0]) for each in plugins)
+    folders = [path for each in (vllm_cairn, *packages) for path in getattr(each, "__path__", ())]
     return [
-        sorted((each.name, each.version) for each in plugins),
-        [file.read_bytes() for file in sorted(Path(__file__).parent.rglob("*.py"))],
+        [(each.name, each.dist.version) for each in plugins if each.dist],
+        [zlib.crc32(f.read_bytes()) for each in folders for f in sorted(Path(each).rglob("*.py"))],
         os.path.realpath(os.environ.get("ASCEND_HOME_PATH") or os.sep),
         device.settings.options(AscendOptions).weight_nz_mode,
         [os.environ.get(name) for name in _HCCL_VARIABLES],

@@ -66,8 +66,10 @@ def _multiply(
 
 
 def _experts_like(stack: Tensor) -> list[Example]:
-    sizes = {"experts": min(len(stack), 4), **cut_down(*stack.shape[1:])}
-    return [sized("pack_experts", _multiply, stack.dtype, **sizes)]
+    """A few of their size, and then as many that are small."""
+    like = partial(sized, "pack_experts", _multiply, stack.dtype)
+    few = like(experts=min(len(stack), 4), **cut_down(*stack.shape[1:]))
+    return [few, like(experts=len(stack), rows=96, columns=_WIDTH)]
 
 
 def _combine(device: Device, top_k: int = _TOP_K, width: int = _WIDTH) -> Run:

@@ -10,13 +10,16 @@ from vllm_cairn.collectives import Group, padded
 from vllm_cairn.step import SHORT_ROW, Batch, Extent, Kind, Row, Split
 
 
-def is_cut(row: Row, ranks: int) -> bool:
-    return row.kind is Kind.PREFILL and row.count > SHORT_ROW and row.count >= 2 * ranks
+def is_cut(row: Row, ranks: int, rehearsed: bool = False) -> bool:
+    """If a prompt is `rehearsed`, padding stands for it."""
+    return (
+        (rehearsed or row.kind is Kind.PREFILL) and row.count > SHORT_ROW and row.count >= 2 * ranks
+    )
 
 
-def pieces_of(row: Row, rank: int, ranks: int) -> list[Row]:
+def pieces_of(row: Row, rank: int, ranks: int, rehearsed: bool = False) -> list[Row]:
     """A late token attends to more, so a rank gets one piece from each end of the row."""
-    if not is_cut(row, ranks):
+    if not is_cut(row, ranks, rehearsed):
         return [row]
     edges = [row.start + row.count * edge // (2 * ranks) for edge in range(2 * ranks + 1)]
     return [
@@ -38,8 +41,8 @@ class HeadAndTail(Split):
         self._sources, self._own = upload(sources), upload(tokens[group.rank])
 
     def view(self) -> Batch:
-        rank, ranks = self._group.rank, self._group.size
-        rows = tuple(piece for row in self.whole.rows for piece in pieces_of(row, rank, ranks))
+        rank = self._group.rank
+        rows = tuple(piece for row in self.whole.rows for piece in self._pieces(row, rank))
         return Batch(rows, Extent(self._most), self)
 
     def joined(self, *tensors: Tensor) -> Sequence[Tensor]:
@@ -49,12 +52,15 @@ class HeadAndTail(Split):
     def own(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._own)
 
+    def _pieces(self, row: Row, rank: int) -> list[Row]:
+        return pieces_of(row, rank, self._group.size, self.whole.peers.prompts)
+
     def _tokens_of(self, rank: int) -> np.ndarray:
         """Their places in the whole batch."""
         return np.concatenate(
             [
                 first - row.start + np.arange(piece.start, piece.stop)
                 for first, row in zip(self.whole.query_starts, self.whole.rows, strict=False)
-                for piece in pieces_of(row, rank, self._group.size)
+                for piece in self._pieces(row, rank)
             ]
         )

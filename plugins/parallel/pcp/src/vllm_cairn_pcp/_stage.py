@@ -25,7 +25,8 @@ class ContextStage(Stage):
 
     def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         group = self._group
-        if any(is_cut(row, group.size) for row in batch.rows):
+        # This far out, only a rehearsal has peers.
+        if any(is_cut(row, group.size, batch.peers.prompts) for row in batch.rows):
             split = HeadAndTail(batch, group, self._device.upload)
             hidden = proceed(view := split.view())
             self._counts.update(split_tokens=batch.size, split_tokens_here=view.size)

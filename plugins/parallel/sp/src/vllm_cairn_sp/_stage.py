@@ -25,7 +25,7 @@ class SequenceStage(Stage):
         try:
             return proceed()
         except RuntimeError as error:
-            if self._is_warm:
+            if self._is_warm or isinstance(error, StartupError) or "out of memory" in str(error):
                 raise
             raise StartupError(
                 f"The model fails on a shard of the tokens: {' '.join(str(error).split())}.",

@@ -42,8 +42,9 @@ def _linear(
     return partial(ops.int8_linear, x, ops.pack_int8(weight, embeds), bias, x.dtype)
 
 
-def _grouped(device: Device, **sizes: int) -> Run:
-    counts = torch.tensor([1, 0, _TOKENS - 8, 7]).to(device.torch_device)
+def _grouped(device: Device, experts: int = 4, **sizes: int) -> Run:
+    chosen = torch.randint(1, max(2, experts), (_TOKENS,)) % experts  # The first is idle.
+    counts = chosen.bincount(minlength=experts).to(device.torch_device)
     weight = _weight(device, len(counts), **sizes)
     x = _inputs(device, weight)
     return partial(ops.int8_grouped_linear, x, ops.pack_int8(weight, False), counts)
@@ -56,13 +57,14 @@ def _embed(device: Device, **sizes: int) -> Run:
 
 
 def _like(weight: ops.Int8Weight, embeds: bool) -> list[Example]:
-    def use(name: str, prepare: Callable[..., Run], **others: bool) -> Example:
+    def use(name: str, prepare: Callable[..., Run], **others: int) -> Example:
         sizes = {"mixing": weight.mixing, **cut_down(weight.rows, weight.columns), **others}
         # An input that lies halfway between two codes may be rounded either way.
         return attrs.evolve(sized(name, prepare, weight.dtype, **sizes), tolerance=2e-2)
 
     if weight.codes.dim() == 3:
-        return [use("int8_grouped_linear", _grouped)]
+        grouped = partial(use, "int8_grouped_linear", _grouped)
+        return [grouped(), grouped(experts=len(weight.codes), rows=96, columns=256)]
     product = partial(use, "int8_linear", _linear, static=weight.input_scale is not None)
     if embeds:
         return [product(embeds=True), use("int8_embed", _embed)]
