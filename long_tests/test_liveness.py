@@ -175,7 +175,7 @@ def test_a_shutdown_that_overtakes_the_output_handler(model, tmp_path, monkeypat
 
 
 def test_vllm_alone_still_leaves_requests_waiting_then(model, monkeypatch):
-    """Once this fails, open_requests.py can go."""
+    """Once this fails, server_end.py need not fail the open requests."""
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 

@@ -1,16 +1,22 @@
 """A request without a token to draw fails alone, and salts keep requests apart."""
 
 import math
+import os
+import pickle
+from unittest import mock
 
 import pytest
 import torch
 import vllm
 from safetensors.torch import load_file, save_file
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 from vllm.exceptions import VLLMValidationError
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
+from vllm_cairn._adapter.platform import CairnPlatform
+from vllm_cairn._adapter.scheduler import _mixed, around
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
-from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.scenarios import random_prompt
 
 POISON = 255
@@ -88,3 +94,82 @@ def test_salts_share_neither_blocks_nor_suffixes(tiny_qwen3):
     with engine(tiny_qwen3, speculative_config=SUFFIX) as llm:
         shared = [ask(salt) for salt in ("a", "b", None, "a", None)]
     assert shared == [(False, False)] * 3 + [(True, True)] * 2
+
+
+class OwnScheduler(AsyncScheduler):
+    def add_request(self, request):
+        request.max_tokens = min(request.max_tokens, 5)  # To show that it is in use.
+        super().add_request(request)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "length"), [(OwnScheduler, 5), ("vllm.v1.core.sched.scheduler.Scheduler", 24)]
+)
+def test_a_request_fails_alone_under_any_scheduler(poisoned, scheduler, length):
+    with engine(poisoned, enforce_eager=True, scheduler_cls=scheduler) as llm:
+        (alone,) = generate(llm, SOUND[:1], avoiding())
+        beside, failed = generate(llm, [SOUND[0], [POISON]], avoiding())
+    assert failed.outputs[0].finish_reason == "error"
+    assert beside.outputs[0].token_ids == alone.outputs[0].token_ids
+    assert len(alone.outputs[0].token_ids) == length
+
+
+def test_a_mixed_scheduler_reaches_a_process_that_is_not_a_fork():
+    mixed = around("vllm.v1.core.sched.async_scheduler.AsyncScheduler", "PatientScheduler")
+    _mixed.cache_clear()
+    again = pickle.loads(b"cvllm_cairn._adapter.scheduler\n" + mixed.__name__.encode() + b"\n.")
+    assert again.__bases__ == mixed.__bases__
+    assert pickle.loads(pickle.dumps(again)) is again
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "cause"),
+    [("builtins.dict", "is not a subclass"), ("no.Such", "failed to import")],
+)
+def test_a_scheduler_that_could_not_end_a_request_is_refused(poisoned, scheduler, cause):
+    assert f"--scheduler-cls {scheduler} {cause}" in refusal(poisoned, scheduler_cls=scheduler)
+
+
+def test_a_filter_that_raises_fails_only_its_request(tiny_qwen3, install_plugin):
+    install_plugin(
+        "boost",
+        """
+        @hookimpl
+        def cairn_logits_filters():
+            from vllm_cairn.sampling import LogitsFilter
+
+            class Boost(LogitsFilter):
+                order = 250
+
+                def wanted_by(self, params):
+                    return params.extra_args["boost"] >= 0
+
+                def apply(self, logits, draws, tokens):
+                    for draw in draws:
+                        logits[draw.index, draw.request.params.extra_args["boost"]] += 1
+
+            return [Boost()]
+        """,
+    )
+    asked = [
+        params(extra_args={"boost": token}, logprob_token_ids=[7]) for token in (7, 999, "a", 7)
+    ]
+    with engine(tiny_qwen3, enforce_eager=True, logprobs_mode="processed_logits") as llm:
+        (alone,) = generate(llm, SOUND[:1], asked[0])
+        for faulty, error in zip(asked[1:3], ("IndexError", "TypeError"), strict=True):
+            answers = generate(llm, SOUND[:1] * 3, [asked[0], faulty, asked[3]])
+            before, failed, after = (each.outputs[0] for each in answers)
+            assert (failed.finish_reason, error in failed.stop_reason) == ("error", True)
+            for each in before, after:  # Boosted once, though the filter saw the first twice.
+                expected = alone.outputs[0].logprobs[0][7].logprob
+                assert each.logprobs[0][7].logprob == pytest.approx(expected, abs=1e-3)
+                assert each.token_ids == alone.outputs[0].token_ids
+
+
+@pytest.mark.parametrize(("given", "sent"), [({}, False), ({"VLLM_NO_USAGE_STATS": "0"}, True)])
+def test_usage_statistics_are_only_for_those_who_ask(given, sent):
+    with mock.patch.dict(os.environ):
+        del os.environ["VLLM_NO_USAGE_STATS"]
+        os.environ.update(given)
+        CairnPlatform()
+        assert envs.environment_variables["VLLM_NO_USAGE_STATS"]() is not sent

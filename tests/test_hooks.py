@@ -190,6 +190,7 @@ def test_the_plugin_that_the_manual_shows(tiny_llama, install_plugin):
 
         def best(**extra):
             params = SamplingParams(max_tokens=1, temperature=0, extra_args=extra)
-            return generate(llm, [[5, 6, 7]], params)[0].outputs[0].token_ids[0]
+            return generate(llm, [[5, 6, 7]], params)[0].outputs[0].token_ids
 
-        assert best(forbid=best()) != best() == best(forbid="nonsense")
+        assert best(forbid="nonsense") == []
+        assert best(forbid=best()[0]) not in (best(), [])

@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from vllm import SamplingParams
 
 from vllm_cairn import StartupError
+from vllm_cairn_testkit import engines
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.engines import engine
+from vllm_cairn_testkit.reference import TOLERANCE, Reference
 
 TENSORS = {
     "deepseek_v3": [
@@ -85,3 +88,36 @@ def test_an_extra_tensor(checkpoints, tmp_path, architecture, name):
         checkpoints[architecture], tmp_path, lambda t: t.update({name: torch.ones(64)})
     )
     assert name in message
+
+
+GATE, UP = (f"model.layers.1.mlp.{name}_proj.weight" for name in ("gate", "up"))
+
+
+def in_two_files(source, folder, first, second):
+    """A copy whose files have what `first` and `second` make of all the tensors."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(Path(source) / "model.safetensors")
+    save_file(first(tensors), folder / "model.safetensors")
+    save_file(second(tensors), folder / "model_old.safetensors")
+    return str(folder)
+
+
+def test_a_tensor_whose_copies_differ(tiny_qwen3, tmp_path):
+    path = in_two_files(tiny_qwen3, tmp_path, dict, lambda t: {GATE: t[GATE].flip(0)})
+    message = engines.refusal(path)
+    assert all(name in message for name in ("model.safetensors", "model_old.safetensors", GATE))
+
+
+def test_a_second_copy_does_not_stand_in_for_a_missing_half(tiny_qwen3, tmp_path):
+    def without_up(tensors):
+        return {name: tensor for name, tensor in tensors.items() if name != UP}
+
+    path = in_two_files(tiny_qwen3, tmp_path, without_up, lambda t: {GATE: t[GATE]})
+    assert UP in engines.refusal(path)
+
+
+def test_equal_copies_are_served(tiny_qwen3, tmp_path):
+    path = in_two_files(tiny_qwen3, tmp_path, dict, lambda t: {GATE: t[GATE]})
+    with engine(path, enforce_eager=True) as llm:
+        outputs = engines.generate(llm, [range(5, 30)], SamplingParams(max_tokens=2, logprobs=3))
+    assert Reference(tiny_qwen3).worst_error(outputs) < TOLERANCE

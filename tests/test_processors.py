@@ -59,3 +59,30 @@ def test_each_request_keeps_its_own_state_through_preemption(tiny_llama, drafts)
         counted = [prompt[0] + stride * step % 10 for step in range(1, 23)]
         assert (list(output.outputs[0].token_ids) == counted) == bool(stride)
     assert Reference(tiny_llama).worst_error(outputs) < TOLERANCE
+
+
+class Banning(LogitsProcessor):
+    def __init__(self, vllm_config, req_states):
+        self.banned = {}
+
+    def add_request(self, req_idx, sampling_params):
+        self.banned[req_idx] = sampling_params.extra_args["ban"]
+        return True
+
+    def apply(self, logits, ctx):
+        for row, slot in zip(logits, ctx.expanded_idx_mapping.tolist(), strict=True):
+            row[self.banned[slot]] = -torch.inf
+        return logits
+
+
+def test_a_processor_that_raises_fails_only_its_request(tiny_llama):
+    def banning(*tokens):
+        asked = [SamplingParams(max_tokens=4, temperature=0, extra_args={"ban": t}) for t in tokens]
+        return [each.outputs[0] for each in generate(llm, [range(20)] * len(tokens), asked)]
+
+    with engine(tiny_llama, enforce_eager=True, logits_processors=[Banning]) as llm:
+        best = banning(0)[0].token_ids[0]
+        (alone,), (failed, beside) = banning(best), banning(999, best)
+    assert (failed.finish_reason, "IndexError" in failed.stop_reason) == ("error", True)
+    assert beside.token_ids == alone.token_ids
+    assert best not in beside.token_ids

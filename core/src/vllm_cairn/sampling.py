@@ -58,6 +58,9 @@ class LogitsFilter(ABC):
         """Change, in place, the rows of the fp32 `logits` that `draws` name.
 
         `tokens[draw.request.row, :draw.position]` is the text so far, on the device.
+
+        After an exception its changes are undone, and it is called for each request by itself. A
+        request for which it raises then ends with an error.
         """
 
 

@@ -1,5 +1,6 @@
 """Compiles the kernels, once for each instruction set, when the package is built."""
 
+import fcntl
 import hashlib
 import os
 import shlex
@@ -21,7 +22,9 @@ class CompileKernels(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         variants = {"portable": ""} | (_X86_VARIANTS if platform.endswith("x86_64") else {})
-        with ThreadPoolExecutor() as threads:
+        (folder := Path(self.root, "src", "vllm_cairn_cpu", "_lib")).mkdir(exist_ok=True)
+        with (folder / "lock").open("w") as lock, ThreadPoolExecutor() as threads:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Another build of this tree may be under way.
             list(threads.map(self._compile, variants, variants.values()))
         # Loaded through ctypes, and linked against neither Python nor torch.
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")
@@ -33,10 +36,14 @@ class CompileKernels(BuildHookInterface[Any]):
         command = shlex.split(f"{compiler} {_FLAGS} -pthread {flags} {extra}")
 
         inputs = repr(command).encode() + b"".join(source.read_bytes() for source in sources)
-        stamp, digest = library.with_suffix(".sha256"), hashlib.sha256(inputs).hexdigest()
-        if library.exists() and stamp.exists() and stamp.read_text() == digest:
+        stamp = library.with_suffix(".sha256")
+
+        def digests() -> str:
+            """The device checks the first before it loads the library."""
+            return " ".join(hashlib.sha256(x).hexdigest() for x in (library.read_bytes(), inputs))
+
+        if library.exists() and stamp.exists() and stamp.read_text() == digests():
             return
-        library.parent.mkdir(exist_ok=True)
         # Under another name first: a running engine may have the old library mapped.
         fresh = library.with_suffix(".tmp")
         try:
@@ -48,4 +55,4 @@ class CompileKernels(BuildHookInterface[Any]):
                 "Install g++ or clang++, or name one in CXX."
             ) from None
         fresh.replace(library)
-        stamp.write_text(digest)
+        stamp.write_text(digests())

@@ -8,6 +8,8 @@ import importlib_metadata
 
 from vllm_cairn._adapter import config, speculation
 from vllm_cairn._compose import composition
+from vllm_cairn._engine.filters import OwnFilter
+from vllm_cairn._engine.guarded_filter import GuardedFilter
 from vllm_cairn.device import Device
 from vllm_cairn.drafting import Drafter
 from vllm_cairn.kernels import Kernel
@@ -67,7 +69,11 @@ def stages(device: Device, settings: Settings, model: Model) -> tuple[Stage, ...
 
 def sampler(device: Device, ledger: Ledger) -> Sampler:
     composed, site = composition.current(), {"settings": device.settings, "device": device}
-    filters = composed.ordered("cairn_logits_filters", ledger=ledger, **site)
+    filters = tuple(
+        # No request that is let through makes core's own raise, and a guard copies the logits.
+        each if isinstance(each, OwnFilter) else GuardedFilter(each, device, ledger)
+        for each in composed.ordered("cairn_logits_filters", ledger=ledger, **site)
+    )
     made: Sampler = composed.one("cairn_sampler", "sampler", filters=filters, **site)
     return made
 

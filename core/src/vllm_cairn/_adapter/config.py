@@ -98,15 +98,14 @@ def _choose_scheduler(config: VllmConfig) -> None:
     scheduler = config.scheduler_config
     name = "AsyncCairnScheduler" if scheduler.async_scheduling else "CairnScheduler"
     piped_drafts = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
-    if patient := piped_drafts and not scheduler.async_scheduling:
+    if piped_drafts and not scheduler.async_scheduling:
         name = "PatientScheduler"
-    if scheduler.scheduler_cls is None or str(scheduler.scheduler_cls).startswith(_SCHEDULERS):
+    if scheduler.scheduler_cls is None:
         scheduler.scheduler_cls = _SCHEDULERS + name
-    elif patient:
-        raise StartupError(
-            "Drafts in a pipeline need Cairn's scheduler, unless scheduling is asynchronous.",
-            "Start without --scheduler-cls, or with --async-scheduling.",
-        )
+        return
+    from vllm_cairn._adapter.scheduler import around
+
+    scheduler.scheduler_cls = around(scheduler.scheduler_cls, name)
 
 
 # vLLM warns of any scheduler but its own, and users can do nothing about this one.

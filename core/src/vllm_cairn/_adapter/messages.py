@@ -34,8 +34,7 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
             media=list(new.mm_features or ()),
             embeddings=new.prompt_embeds,
             keeps_token=new.prompt_is_token_ids,
-            # Only Cairn's scheduler tells it. Under any other, each request keeps to itself.
-            cache_salt=getattr(new, "cache_salt", new.req_id),
+            cache_salt=getattr(new, "cache_salt", new.req_id),  # Cairn's scheduler adds it.
         )
         arrivals.append(
             Arrival(
@@ -100,18 +99,14 @@ class PendingOutput(AsyncModelRunnerOutput):
         wait: Callable[[], StepOutput],
         failures: dict[str, str],
         transfers: KVConnectorOutput | None,
-        ends_requests: bool,
     ) -> None:
         self._wait = wait
-        self._ends_requests = ends_requests
         self._failures = failures
         self._transfers = transfers
 
     def get_output(self) -> ModelRunnerOutput:
         step, tensor = self._wait(), torch.from_numpy
         failures = {name: fault.value for name, fault in step.faults.items()} | self._failures
-        if failures and not self._ends_requests:
-            raise RuntimeError(f"The --scheduler-cls cannot end failed requests: {failures}")
         output = Output(
             failures=failures,
             num_nans_in_logits={n: 1 for n, why in step.faults.items() if why is Fault.NOT_FINITE},

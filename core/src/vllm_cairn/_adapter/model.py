@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn._adapter.attention import attach_attention
 from vllm_cairn._adapter.boundaries import Inlet, columns_of
+from vllm_cairn._adapter.position_tables import cover_context
 from vllm_cairn._adapter.strict_loading import load_strictly
 from vllm_cairn._adapter.taps import attach_taps
 from vllm_cairn._compose import composition
@@ -98,7 +99,9 @@ def load_module(
     edits: Sequence[ModelEdit],
     leaves_out: Callable[[str], bool] = lambda name: False,
     weights: Tensors | None = None,
+    newer: Mapping[str, torch.Tensor] | None = None,
 ) -> tuple[Any, CachedLayers]:
+    """`weights` take the checkpoint's place, and `newer` ones that of their namesakes in it."""
     # vLLM's own load_model() cannot be used: it calls torch.accelerator.empty_cache(),
     # which raises in a CPU build of torch.
     config, model_config = settings.vllm_config, settings.vllm_config.model_config
@@ -106,11 +109,14 @@ def load_module(
 
     def read() -> Tensors:
         tensors = read_checkpoint(settings, module) if weights is None else weights
+        if newer:
+            tensors = ((name, newer.get(name, tensor)) for name, tensor in tensors)
         return (each for each in tensors if not leaves_out(each[0]))
 
     with set_current_vllm_config(config):
         with set_default_torch_dtype(settings.dtype):
             module = _build(device, settings)
+            cover_context(module, settings)
             cached: CachedLayers = {
                 name: layer
                 for name, layer in module.named_modules()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_cairn._adapter import config, open_requests, refusals, reporting
+from vllm_cairn._adapter import config, refusals, reporting, server_end
 from vllm_cairn._compose import composition
 from vllm_cairn.errors import StartupError
 
@@ -32,6 +32,7 @@ class CairnPlatform(Platform):
         # Both hide every GPU, but an empty list makes vLLM take Triton for usable.
         if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
             os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         try:
             device = config.device_class()
         except StartupError:
@@ -55,13 +56,14 @@ class CairnPlatform(Platform):
             config.check_installation()
         else:
             reporting.print_startup_errors_plainly()
-            open_requests.add_to_server(parser)
+            server_end.add_to_server(parser)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         # vLLM also builds an empty configuration, to read defaults from.
         if vllm_config.model_config is not None:
             config.apply_defaults(vllm_config)
+            server_end.watch_the_server()
             cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
 
     @classmethod

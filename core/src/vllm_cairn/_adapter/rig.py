@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import attrs
 import torch
 
-from vllm_cairn._adapter import assembly
+from vllm_cairn._adapter import assembly, speculation
 from vllm_cairn._adapter.caches import Caches
 from vllm_cairn._adapter.model import CachedLayers, VllmModel, load_module
 from vllm_cairn._adapter.workshop import DraftWorkshop
@@ -42,7 +42,7 @@ class Rig(Worker):
         self.device, self.ledger = device, Ledger(device)
         self._sampler = assembly.sampler(device, self.ledger)
         self.services, self.calls = assembly.services(self)
-        self._assemble(*self._load(None))
+        self._install(*self._assemble(None, lambda step: step()))
 
     @classmethod
     def approved(cls, device: Device) -> Self:
@@ -123,9 +123,13 @@ class Rig(Worker):
         if self.runner.in_step:
             raise ValueError("A step is under way. Pause generation first.")
         self.device.synchronize()
-        loaded = self._load_on_every_rank(weights)
-        old = self.caches
-        self._assemble(*loaded)
+        restore, old = _clear_register(self.device), self.caches
+        try:
+            assembled = self._assemble(weights, _on_every_rank)
+        except ValueError:
+            restore()
+            raise
+        self._install(*assembled)
         self.caches.take_over(old)
         self._hand_indexes_out()
         del old
@@ -133,18 +137,6 @@ class Rig(Worker):
         self.device.trim()
         if self.has_caches:
             self.warm_up()
-
-    def _load_on_every_rank(self, weights: Tensors | None) -> tuple[Any, CachedLayers]:
-        restore, fault = _clear_register(self.device), None
-        try:
-            loaded = self._load(weights)
-        except Exception as error:
-            _log.debug("Loading failed.", exc_info=True)
-            fault = str(error) or repr(error)
-        if fault := next(filter(None, from_every_rank(fault)), None):
-            restore()
-            raise ValueError(f"The weights were not replaced: {fault}")
-        return loaded
 
     def _load(self, weights: Tensors | None) -> tuple[Any, CachedLayers]:
         device, settings = self.device, self.device.settings
@@ -157,28 +149,54 @@ class Rig(Worker):
         edits = assembly.model_edits(device, settings)
         return load_module(device, settings, loader, edits, weights=weights)
 
-    def _assemble(self, module: Any, layers: CachedLayers) -> None:
+    def _assemble(
+        self, weights: Tensors | None, do: Callable[[Callable[[], Any]], Any]
+    ) -> tuple[RunnerParts, Caches]:
+        """`do` runs each step that may fail on one rank alone. Nothing in use is changed."""
         device, settings, ledger = self.device, self.device.settings, self.ledger
+        given = {}
+        if weights is not None and speculation.shares_checkpoint(settings.vllm_config):
+            given = dict(weights := do(lambda: list(weights or ())))
+        module, layers = do(lambda: self._load(weights))
         drafter_class = assembly.drafter_class(settings)
         model = VllmModel(device, module, drafter_class.taps(settings) if drafter_class else Taps())
         stages = assembly.stages(device, settings, model)
         target = Pass(device, ledger, model, stages, self.services)
-        parts, draft_layers = RunnerParts(device, ledger, target, self._sampler, self.services), {}
-        if drafter_class and model.has_head:
-            workshop = DraftWorkshop(device, ledger, self._sampler, module)
-            parts = attrs.evolve(
-                parts, drafter=drafter_class(workshop), draft_passes=workshop.passes
-            )
-            draft_layers = workshop.cached_layers
-        self.caches = Caches(device, layers, draft_layers)
-        self.runner, self.parts = assembly.runner(parts), parts
+        parts = RunnerParts(device, ledger, target, self._sampler, self.services)
+
+        def with_drafter() -> tuple[RunnerParts, CachedLayers]:
+            if not (drafter_class and model.has_head):
+                return parts, {}
+            workshop = DraftWorkshop(device, ledger, self._sampler, module, given)
+            drafter = drafter_class(workshop)
+            drafting = attrs.evolve(parts, drafter=drafter, draft_passes=workshop.passes)
+            return drafting, workshop.cached_layers
+
+        whole, draft_layers = do(with_drafter)
+        return whole, Caches(device, layers, draft_layers)
+
+    def _install(self, parts: RunnerParts, caches: Caches) -> None:
+        self.runner, self.parts, self.caches = assembly.runner(parts), parts, caches
         for service in self.services:
-            service.attach(model)
+            service.attach(parts.target.model)
 
     def _hand_indexes_out(self) -> None:
         self.parts.target.model.indexes = self.caches.indexes
         for each in self.parts.draft_passes:
             each.model.indexes = self.caches.draft_indexes
+
+
+def _on_every_rank(step: Callable[[], Any]) -> Any:
+    """Its result, or on all ranks a `ValueError` if it fails on any."""
+    result = fault = None
+    try:
+        result = step()
+    except Exception as error:
+        _log.debug("Loading failed.", exc_info=True)
+        fault = str(error) or repr(error)
+    if fault := next(filter(None, from_every_rank(fault)), None):
+        raise ValueError(f"The weights were not replaced: {fault}")
+    return result
 
 
 def _clear_register(device: Device) -> Callable[[], None]:

@@ -1,23 +1,22 @@
 """vLLM's schedulers, with the few things that Cairn needs of them."""
 
 import logging
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
 from vllm.outputs import RequestError
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_cairn.errors import StartupError
+
 _log = logging.getLogger("vllm.cairn")
-
-
-def ends_requests(config: VllmConfig) -> bool:
-    """Whether the engine's scheduler is one of these, or a subclass."""
-    return issubclass(config.scheduler_config.get_scheduler_cls(), CairnScheduler)
 
 
 def _discount_empty_drafts(scheduled: Any, output: Any) -> None:
@@ -114,3 +113,42 @@ class PatientScheduler(CairnScheduler):
                 del self._kept_back[name]
             elif request.num_computed_tokens < request.num_tokens:
                 super().update_draft_token_ids(DraftTokenIds([name], [self._kept_back.pop(name)]))
+
+
+_OWN = {each.__name__: each for each in (CairnScheduler, AsyncCairnScheduler, PatientScheduler)}
+
+
+def around(given: str | type, name: str) -> str | type:
+    """A `scheduler_cls` that is the one `given`, and has what the scheduler of this `name` adds."""
+    try:
+        base = resolve_obj_by_qualname(given) if isinstance(given, str) else given
+    except (AttributeError, ImportError, ValueError) as error:
+        raise StartupError(
+            f"--scheduler-cls {given} failed to import: {error}.", "Give it as module.Class."
+        ) from error
+    if base in _OWN.values():  # vLLM asks more than once.
+        return f"{__name__}.{name}"
+    if not (isinstance(base, type) and issubclass(base, Scheduler)):
+        raise StartupError(
+            f"--scheduler-cls {given} is not a subclass of vLLM's Scheduler, so Cairn could not "
+            "end a request that fails.",
+            "Subclass vllm.v1.core.sched.async_scheduler.AsyncScheduler.",
+        )
+    own = PatientScheduler if _OWN[name] is PatientScheduler else CairnScheduler
+    if issubclass(base, own):
+        return given
+    return f"{__name__}.{own.__name__}" if base is Scheduler else _mixed(own, base)
+
+
+@cache
+def _mixed(own: type, base: type) -> type:
+    name = f"{own.__name__}+{base.__module__}:{base.__qualname__}".replace(".", "/")
+    return type(name, (own, base), {"__module__": __name__})
+
+
+def __getattr__(name: str) -> type:
+    """Lets pickle find a mixed class by its name, in an engine's own process too."""
+    own, mixed, base = name.partition("+")
+    if not mixed:
+        raise AttributeError(name)
+    return _mixed(_OWN[own], resolve_name(base.replace("/", ".")))

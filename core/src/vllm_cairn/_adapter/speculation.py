@@ -62,6 +62,12 @@ def review(config: VllmConfig) -> None:
         raise StartupError(f"The draft model does not fit. {misfit.cause}", misfit.remedy) from None
 
 
+def shares_checkpoint(config: VllmConfig) -> bool:
+    """Whether the draft's weights lie among the target's, as an MTP layer's do."""
+    spec: Any = config.speculative_config
+    return bool(spec and spec.draft_model_config.model == config.model_config.model)
+
+
 def draft_settings(settings: Settings) -> Settings:
     config: Any = copy.copy(settings.vllm_config)
     spec = config.speculative_config

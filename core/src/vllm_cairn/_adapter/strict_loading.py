@@ -13,7 +13,7 @@ from os.path import commonprefix
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
@@ -52,7 +52,7 @@ def load_strictly(
     with _failing_together(sharing):
         try:
             with watch:
-                loader.load(model, lambda: watch.one_by_one(read()))
+                loader.load(model, lambda: watch.one_by_one(_once_each(read(), config)))
         except SafetensorError:
             stored_tensors(checkpoint_folder(config))  # It says which file is damaged, and where.
             raise
@@ -83,6 +83,28 @@ def load_strictly(
         raise refuse(smallest, f"and the tensors beside it leave part of {unfilled[0]} empty")
 
 
+def _once_each(tensors: Tensors, config: VllmConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    """Shards may repeat a tensor. If its values differ, the order of the files would decide."""
+    seen = set()
+    for name, tensor in tensors:
+        if name not in seen:
+            seen.add(name)
+            yield name, tensor
+            continue
+        copies = {}
+        for file in sorted(checkpoint_folder(config).glob("*.safetensors")):
+            with safe_open(file, "pt") as opened:
+                if name in set(opened.keys()):
+                    copies[str(file)] = opened.get_tensor(name)
+        if len(copies) < 2:
+            raise StartupError(f"The weights have {name} twice.", "Keep one of the two.")
+        if not all(each.dtype is tensor.dtype and each.equal(tensor) for each in copies.values()):
+            raise StartupError(
+                f"{' and '.join(copies)} hold different values for {name}.",
+                "Move the file that does not belong to the model out of its folder.",
+            )
+
+
 @contextmanager
 def _failing_together(group: GroupCoordinator) -> Iterator[None]:
     """A tensor may fit one rank's share and not another's, which would then wait for it."""
@@ -107,7 +129,8 @@ class _Watch(TorchDispatchMode):
         self._model = model
         self._parameters = dict(model.named_parameters())
         self._names = {_storage(each): name for name, each in self._parameters.items()}
-        self._written: Counter[str] = Counter()
+        # By offset, shape and strides, so that a part that is written twice hides no other.
+        self._written: defaultdict[str, dict[object, int]] = defaultdict(dict)
         self._by_address: dict[int, str] = {}
         self.used: set[str] = set()
         self.current: tuple[str, torch.Tensor] | None = None
@@ -133,7 +156,10 @@ class _Watch(TorchDispatchMode):
             self._names[_storage(successor)] = parameter
             return successor
         if (copies or func.overloadpacket in _FILLS) and (parameter := self._name_of(args[0])):
-            self._written[parameter] += args[0].numel()
+            part = args[0]
+            self._written[parameter][part.storage_offset(), part.shape, part.stride()] = (
+                part.numel()
+            )
             if copies and self.current:
                 name, tensor = self.current
                 self.sources[parameter].add(name)
@@ -150,7 +176,8 @@ class _Watch(TorchDispatchMode):
         return [
             name
             for name, each in self._model.named_parameters()
-            if self._names.get(_storage(each)) == name and self._written[name] < each.numel()
+            if self._names.get(_storage(each)) == name
+            and sum(self._written[name].values()) < each.numel()
         ]
 
     def lacking(self, parameter: str, unfilled: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_cairn._adapter import assembly, config, messages, scheduler
+from vllm_cairn._adapter import assembly, config, messages
 from vllm_cairn._adapter.communicator import join_groups
 from vllm_cairn._adapter.profiler import Profiler
 from vllm_cairn._adapter.reporting import in_vllms_process, startup_phase
@@ -67,7 +67,6 @@ class CairnWorker(WorkerBase):
         self._failure: Exception | None = None
         self._schedule = Schedule({})
         self._transfers: KVConnectorOutput | None = None
-        self._ends_requests = scheduler.ends_requests(vllm_config)
         self._beat: Callable[[], None] = lambda: None
         parallel, self._name = self.parallel_config, f"Rank {self.rank}"
         if parallel.data_parallel_size > 1 or parallel.data_parallel_index:
@@ -186,7 +185,7 @@ class CairnWorker(WorkerBase):
             most = self._device.settings.max_drafts
             wait = rig.runner.finish(messages.read_grammars(grammar_output, self._schedule, most))
             failures = rig.ledger.take_failures()
-            return messages.PendingOutput(wait, failures, self._transfers, self._ends_requests)
+            return messages.PendingOutput(wait, failures, self._transfers)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:

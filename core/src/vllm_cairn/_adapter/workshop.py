@@ -1,6 +1,6 @@
 """Building a drafter's model, and its passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -23,12 +23,20 @@ from vllm_cairn.states import RecurrentLayer
 
 
 class DraftWorkshop(Workshop):
-    def __init__(self, device: Device, ledger: Ledger, sampler: Sampler, target: nn.Module) -> None:
+    def __init__(
+        self,
+        device: Device,
+        ledger: Ledger,
+        sampler: Sampler,
+        target: nn.Module,
+        newer: Mapping[str, Tensor],
+    ) -> None:
+        """The `newer` tensors take the place of their namesakes in the draft's checkpoint."""
         self.device, self.ledger, self.sampler = device, ledger, sampler
         self.settings = draft_settings(device.settings)
         self.cached_layers: CachedLayers = {}
         self.passes: list[Pass] = []
-        self._target = target
+        self._target, self._newer = target, dict(newer)
 
     def load(self, borrowing: Borrowing) -> Any:
         device, settings = self.device, self.settings
@@ -43,8 +51,9 @@ class DraftWorkshop(Workshop):
         loader = assembly.weight_loader(device, settings)
         edits = loan, *assembly.model_edits(device, settings)
         self._module, self.cached_layers = load_module(
-            device, settings, loader, edits, loan.leaves_out
+            device, settings, loader, edits, loan.leaves_out, newer=self._newer
         )
+        self._newer = {}  # A drafter may keep its workshop.
         if any(isinstance(layer, RecurrentLayer) for layer in self.cached_layers.values()):
             raise StartupError(
                 "The draft has recurrent layers, whose state could not be rolled back.",

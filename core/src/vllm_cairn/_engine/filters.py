@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from vllm import SamplingParams
 
 
-class _Filter(LogitsFilter):
+class OwnFilter(LogitsFilter):
     def __init__(self, device: Device) -> None:
         self._upload = device.upload
 
@@ -37,7 +37,7 @@ class _Filter(LogitsFilter):
         return self._integers(rows), self._integers([c for each in columns for c in each])
 
 
-class AllowedIds(_Filter):
+class AllowedIds(OwnFilter):
     order = 100
 
     def wanted_by(self, params: SamplingParams) -> bool:
@@ -50,7 +50,7 @@ class AllowedIds(_Filter):
         logits[cells] = allowed
 
 
-class Bias(_Filter):
+class Bias(OwnFilter):
     order = 200
 
     def wanted_by(self, params: SamplingParams) -> bool:
@@ -62,7 +62,7 @@ class Bias(_Filter):
         logits[cells] += self._floats([value for bias in biases for value in bias.values()])
 
 
-class MinTokens(_Filter):
+class MinTokens(OwnFilter):
     order = 300
 
     def wanted_by(self, params: SamplingParams) -> bool:
@@ -82,7 +82,7 @@ class MinTokens(_Filter):
         logits[cells] = torch.where(stuck[cells[0]], before, -torch.inf)
 
 
-class Penalties(_Filter):
+class Penalties(OwnFilter):
     order = 400
 
     def wanted_by(self, params: SamplingParams) -> bool:
@@ -115,7 +115,7 @@ class Penalties(_Filter):
         return owners, (indexes, tokens[rows, self._integers(np.concatenate(spans))].long())
 
 
-class BadWords(_Filter):
+class BadWords(OwnFilter):
     order = 500
 
     def wanted_by(self, params: SamplingParams) -> bool:

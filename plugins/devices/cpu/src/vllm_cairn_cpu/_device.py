@@ -13,7 +13,7 @@ from vllm_cairn.device import Device
 from vllm_cairn.settings import Settings
 from vllm_cairn_cpu import _host, _memory, _openmp
 from vllm_cairn_cpu._kernels import attention
-from vllm_cairn_cpu._native import Library, library_path
+from vllm_cairn_cpu._native import Library, intact, library_path
 from vllm_cairn_cpu._options import CpuOptions
 
 _DEFAULT_CACHE_LIMIT = 4 << 30
@@ -47,7 +47,7 @@ class CpuDevice(Device):
             _host.keep_to_share(local_rank, self._ranks, self._threads)
         torch.set_num_threads(self._threads)
         try:
-            self.library = Library(library_path(self._instruction_set), self._threads)
+            self.library = Library(intact(library_path(self._instruction_set)), self._threads)
         except OSError as error:
             raise StartupError(
                 f"The CPU kernels failed to load: {error}.", "Reinstall vllm-cairn-cpu."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +20,14 @@ Observer = Callable[[int, bytes, Sequence[Field]], None]
 
 def library_path(instruction_set: str) -> Path:
     return Path(__file__).parent / "_lib" / f"{instruction_set}.so"
+
+
+def intact(library: Path) -> Path:
+    """`library`, or an `OSError` if it is not as it was built. Loading it might end in a signal."""
+    digest = hashlib.sha256(library.read_bytes()).hexdigest().encode()
+    if not library.with_suffix(".sha256").read_bytes().startswith(digest):
+        raise OSError(f"{library} is damaged")
+    return library
 
 
 def heads(x: torch.Tensor) -> tuple[Field, ...]:

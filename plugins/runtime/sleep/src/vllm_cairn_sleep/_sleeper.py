@@ -77,17 +77,22 @@ class Sleeper(Service):
     ) -> None:
         if not is_checkpoint_format:
             raise ValueError("Cairn packs weights itself. Give them as a checkpoint has them.")
-        model, loading = self._config.model_config, self._config.load_config
-        before = model.model, model.model_weights, loading.load_format
-        if weights_path:
+        loading, target = self._config.load_config, self._config.model_config
+        draft = getattr(self._config.speculative_config, "draft_model_config", target)
+        # A draft that lies in the target's checkpoint, as an MTP layer does, moves with it.
+        models = [each for each in (target, draft) if each.model == target.model]
+        paths, load_format = [(m.model, m.model_weights) for m in models], loading.load_format
+        for model in models if weights_path else ():
             model.model, model.model_weights = weights_path, ""
-        if loading.load_format == "dummy" and (weights_path or weights_iterator is not None):
+        if load_format == "dummy" and (weights_path or weights_iterator is not None):
             loading.load_format = "auto"
         try:
             self._worker.rebuild(weights_iterator)
         except ValueError:
-            model.model, model.model_weights, loading.load_format = before
+            for model, path in zip(models, paths, strict=True):
+                model.model, model.model_weights = path
+            loading.load_format = load_format
             raise
         if not weights_path:
-            loading.load_format = before[2]
+            loading.load_format = load_format
         self._unpark, self._lost, self._given = None, False, weights_iterator is not None
