@@ -12,6 +12,7 @@ SHORT = {"max_position_embeddings": 64}
 SCALED = {"rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 32}
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_parameters": SCALED | {"rope_type": "yarn"}}
+LINEAR = {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}
 PARAMS = SamplingParams(max_tokens=4, ignore_eos=True, logprobs=5, seed=0)
 
 
@@ -21,16 +22,16 @@ def allowed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "rope"), [("qwen3", {}), ("llama", {"rope_parameters": LLAMA3})]
+    ("family", "rope"), [("qwen3", {}), ("qwen3", YARN), ("llama", {"rope_parameters": LLAMA3})]
 )
-def test_plain_angles_go_on_turning(tmp_path, family, rope):
+def test_angles_go_on_turning(tmp_path, family, rope):
     path = tiny_checkpoint(tmp_path, family, **SHORT, **rope)
     with engine(path, enforce_eager=True) as llm:
         outputs = generate(llm, [random_prompt(150, 256, 0)], PARAMS)
     assert Reference(path).worst_error(outputs) < TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "rope"), [("gpt2", {}), ("qwen3", YARN)])
-def test_a_learned_or_scaled_table_is_refused(tmp_path, family, rope):
+@pytest.mark.parametrize(("family", "rope", "most"), [("gpt2", {}, 64), ("qwen3", LINEAR, 128)])
+def test_a_table_that_cannot_grow_is_refused(tmp_path, family, rope, most):
     message = refusal(tiny_checkpoint(tmp_path, family, **SHORT, **rope), enforce_eager=True)
-    assert "has only 64 positions. Give --max-model-len 64 or less." in message
+    assert f"has only {most} positions. Give --max-model-len {most} or less." in message

@@ -5,6 +5,7 @@ vLLM lets `--max-model-len` exceed them, and a kernel would read their last row,
 
 from typing import Any
 
+import torch
 from torch import nn
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -14,15 +15,17 @@ from vllm_cairn.settings import Settings
 
 # Some learned tables have rows for padding before those of the positions.
 _MOST_RESERVED = 2
+_ROUNDING = 0.02
 
 
 def cover_context(model: Any, settings: Settings) -> None:
     """Lengthen the rotary tables that can be, and refuse a context beyond any other table."""
     config, length = settings.vllm_config.model_config, settings.max_length
     trained, key = config.model_arch_config.derived_max_model_len_and_key
-    # A tower's tables are for patches.
-    text = model.get_language_model() if hasattr(model, "get_language_model") else model
-    for layer in text.modules():
+    towers = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
+    for name, layer in model.named_modules():
+        if f"{name}.".startswith(towers):  # Their tables are for patches.
+            continue
         rows = length
         if isinstance(layer, RotaryEmbeddingBase) and hasattr(layer, "cos_sin_cache"):
             rows = _lengthen(layer, length)
@@ -39,13 +42,15 @@ def cover_context(model: Any, settings: Settings) -> None:
 
 
 def _lengthen(layer: Any, length: int) -> int:
-    """The rows that its table then has."""
+    """The rows that its table then has. It stays as it is unless its angles grow evenly."""
     table = layer.cos_sin_cache
-    if len(table) >= length:
-        return len(table)
-    # A scaled table's angles follow from its length, so a longer one would differ everywhere.
-    if type(layer)._compute_cos_sin_cache is RotaryEmbeddingBase._compute_cos_sin_cache:
-        layer.max_position_embeddings = length
+    if len(table) < length:
+        factor = getattr(layer, "scaling_factor", None) if hasattr(layer, "mscale") else None
         with table.device:
-            layer.cos_sin_cache = layer._compute_cos_sin_cache().to(table.dtype)
+            rates = layer._compute_inv_freq(factor or layer.base)  # YaRN's takes its factor.
+            angles = torch.arange(length, dtype=torch.float32)[:, None] * rates
+        longer = torch.cat([angles.cos(), angles.sin()], dim=1) * (layer.mscale if factor else 1)
+        same_width = longer.shape[1:] == table.shape[1:]
+        if same_width and (longer[: len(table)] - table).abs().max() < _ROUNDING:
+            layer.cos_sin_cache = torch.cat([table, longer[len(table) :].to(table.dtype)])
     return len(layer.cos_sin_cache)

@@ -150,7 +150,7 @@ def test_shared_experts_that_nothing_waits_for(tmp_path, monkeypatch):
     monkeypatch.setattr(SideStream, "join", lambda stream: None)
     with (
         pytest.raises(RuntimeError, match="without waiting"),
-        serving(path, "NONE", additional_config=OVERLAP),
+        serving(path, "NONE", additional_config=OVERLAP | {"kernel_trial": False}),
     ):
         pass
 
