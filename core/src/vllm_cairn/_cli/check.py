@@ -1,5 +1,6 @@
 """`cairn check`: the device's kernels against their definitions, then tiny models on it."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -82,7 +83,7 @@ def _exchanges(worker: Any) -> list[Line]:
         if not all_ranks_arrive(None if line[-1] == "ok" else _PATIENCE):
             what, case, *_, result = line
             print(f"{what} ({case}) on rank {worker.rank}, with others stuck: {result}", flush=True)
-            raise SystemExit(1)  # vLLM notices an exit, and ends the others.
+            os._exit(1)  # vLLM then ends the others. A tidy exit would wait for them.
     return lines
 
 
