@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 import torch
-import vllm
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -140,9 +139,6 @@ def test_states_through_preemption_aborts_grammars_and_the_end_of_the_context(
         expected = generate(llm, prompts, params)
     arguments |= arguments_for(layout) | {"async_scheduling": asynchronous}
     arguments["num_gpu_blocks_override"] = 16 if name == "mamba2" else 48
-    if cached and vllm.__version__ < "0.35":  # It keeps fewer states unless it is told to.
-        arguments["prefix_cache_retention_interval"] = None
-        arguments["num_gpu_blocks_override"] = 16 if name == "mamba2" else 51
 
     with engine(path, **arguments, speculative_config=script(expected, 4)) as llm:
         core = llm.llm_engine

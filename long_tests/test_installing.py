@@ -7,7 +7,6 @@ import sys
 import tarfile
 import tomllib
 import zipfile
-from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -77,8 +76,7 @@ def test_wheels_with_pip(environment, documented, releases, torch_build):
     if torch_build == "CPU":
         # As in tox's `wheel` environment. pip's own settings must lead to this build.
         environment.unlink("torch", "torchaudio", "torchcodec", "torchvision")
-        if version("vllm") != "0.34.0":
-            (environment.site / "torchcodec").mkdir()
+        (environment.site / "torchcodec").mkdir()
         pip = [environment.python, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         subprocess.run([*pip, "torch==2.13.0+cpu"], check=True)
         environment.shell("python -c 'import torch; assert torch.version.cuda is None'")

@@ -4,7 +4,6 @@ import asyncio
 import functools
 
 import pytest
-import vllm
 from vllm import SamplingParams
 
 from vllm_cairn_testkit.architectures import check_architecture, tiny_architecture
@@ -52,10 +51,6 @@ LAYOUTS = {
     [(name, each) for name, layouts in LAYOUTS.items() for each in layouts.split()],
 )
 def test_a_layout(model, name, layout):
-    if (name, layout) == ("SmolLM2", "PCP2+DCP2") and vllm.__version__ < "0.35":
-        with pytest.raises(ValueError, match="Decode context parallelism for GQA/MQA requires"):
-            check_transcript(SMOLLM2, **arguments_for(layout))
-        return
     first, *_ = check_transcript(model(name)[0], **arguments_for(layout))
     assert first["graph_replays"] > 20
     assert bool(first.get("pipeline_bytes_sent")) == ("PP2" in layout)

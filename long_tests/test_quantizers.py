@@ -41,8 +41,7 @@ def test_every_layer_follows_the_format(tmp_path, kind, dtype):
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.save_pretrained(source)
     script = Path(__file__).with_name("quantize.py")
-    own = os.environ | {"PYTHONPATH": f"{sys.prefix}/quantizers"}  # tox.ini fills it.
-    subprocess.run([sys.executable, script, kind, source, path], check=True, cwd=tmp_path, env=own)
+    subprocess.run([sys.executable, script, kind, source, path], check=True, cwd=tmp_path)
 
     tensors = load_file(next(Path(path).glob("*.safetensors")))
     encodings = {tensor.dtype for name, tensor in tensors.items() if name.endswith("deq_scale")}

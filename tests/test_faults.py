@@ -7,7 +7,6 @@ from unittest import mock
 
 import pytest
 import torch
-import vllm
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams, envs
 from vllm.exceptions import VLLMValidationError
@@ -64,9 +63,7 @@ def test_a_request_without_a_token_fails_alone(poisoned, arguments):
         (counted,) = (m.value for m in llm.get_metrics() if m.name == "vllm:corrupted_requests")
         assert counted == 6
 
-        takes_biases = "speculative_config" not in arguments or vllm.__version__ >= "0.35"
-        cause = "finite values" if takes_biases else "with speculative decoding"
-        with pytest.raises(VLLMValidationError, match=cause):
+        with pytest.raises(VLLMValidationError, match="finite values"):
             generate(llm, SOUND, params(logit_bias={1: math.nan}))
         with pytest.raises(VLLMValidationError, match="Name each token once"):
             generate(llm, SOUND, params(allowed_token_ids=[1] * 258))

@@ -48,7 +48,7 @@ def test_pip_is_told_where_everything_that_a_set_needs_is(monkeypatch):
             assert {name for name in needs if "cairn" in name} <= names
 
 
-@pytest.mark.parametrize("factor", ["vllm034", "vllm035"])
+@pytest.mark.parametrize("factor", ["vllm035", "vllm036"])
 def test_every_plugin_has_a_job_on_each_vllm(factor):
     def python(*arguments):
         return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, text=True)
@@ -60,5 +60,5 @@ def test_every_plugin_has_a_job_on_each_vllm(factor):
     commands = [jobs[name]["commands"] for name in jobs.sections()]
     tested = [f"{folder.relative_to(ROOT)}/tests" for folder in FOLDERS]
     assert [tests for tests in tested if not any(tests in each for each in commands)] == []
-    older = {"vllm==0.34.0" in jobs[name]["commands_pre"] for name in jobs.sections()}
-    assert older == {factor == "vllm034"}
+    older = {"vllm==0.35.0" in jobs[name]["commands_pre"] for name in jobs.sections()}
+    assert older == {factor == "vllm035"}

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-import vllm
 from vllm import EngineArgs, SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.platforms import current_platform
@@ -51,7 +50,6 @@ def test_logprobs_mode(tiny_llama, mode):
     assert abs(output.prompt_logprobs[1][6].logprob - logits[0, 6]) < TOLERANCE
 
 
-@pytest.mark.skipif(vllm.__version__ < "0.35", reason="vLLM 0.34 has no such flag")
 def test_masked_token_ids_are_never_generated(tiny_llama):
     params = SamplingParams(max_tokens=1, temperature=0, logit_bias={9: 90, 10: 50})
     with engine(tiny_llama, masked_token_ids=[9], enforce_eager=True) as llm:

@@ -79,7 +79,7 @@ def main() -> int:
     installed = [package.name for package in distributions(path=[site])]
     if unfit := [name for name in installed if name in missing or _CUDA_ONLY.fullmatch(name)]:
         subprocess.run(_uv_pip("uninstall", *unfit), check=True)
-    # vLLM 0.35 logs a traceback at each start if this name is absent.
+    # vLLM logs a traceback at each start if this name is absent.
     Path(site, "torchcodec").mkdir(exist_ok=True)
     if missing:
         print(

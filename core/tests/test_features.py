@@ -22,5 +22,5 @@ def has_path(config_class, path):
 @pytest.mark.parametrize("feature", features.FEATURES, ids=lambda feature: feature.name)
 def test_each_feature_watches_a_setting_that_exists(feature):
     """A setting that vLLM renamed would read as off, and its flag would be ignored."""
-    is_gone = feature.name == "all_states" and vllm.__version__ >= "0.35"
-    assert has_path(VllmConfig, feature.setting) != is_gone
+    is_early = feature.name in ("kv_checksum", "model_share") and vllm.__version__ < "0.36"
+    assert has_path(VllmConfig, feature.setting) != is_early

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_cairn._cli import main, upstream
+from vllm_cairn._cli import main, upstream, upstream_fields
 
 VLLM = """
 from dataclasses import dataclass
@@ -58,6 +58,7 @@ def check(tmp_path, monkeypatch, install_plugin, capsys):
     monkeypatch.delitem(sys.modules, "vllm", raising=False)
     every = upstream.installed_packages
     monkeypatch.setattr(upstream, "installed_packages", lambda: {"acme": every()["acme"]})
+    monkeypatch.setattr(upstream_fields, "classified", dict)
 
     def check(vllm, plugin=PLUGIN):
         (package / "parts.py").write_text(vllm)
@@ -73,7 +74,25 @@ def test_nothing_has_moved(check):
     status, [summary] = check(VLLM)
     assert status == 0
     assert "rely on 10 names" in summary
-    assert summary.endswith("Moved: none.")
+    assert summary.endswith("Moved: none. Unclassified fields: none.")
+
+
+def test_a_new_field_is_reported_until_it_is_classified(check, monkeypatch):
+    known = {"block_size": "cairn"}
+    monkeypatch.setattr(upstream_fields, "classified", lambda: {"vllm.parts.Cache": known})
+    more = "= 16\n    offset: int = 0\n    _memo: int = 0\n    LIMIT: ClassVar[int] = 1"
+    status, [what, where, summary] = check(VLLM.replace("= 16", more))
+    assert (status, what) == (1, "vllm.parts.Cache.offset is a field that Cairn has not classified")
+    assert where.endswith("parts.py:7")
+    assert summary.endswith("Moved: none. Unclassified fields: 1.")
+    known["offset"] = "unused"
+    assert check(VLLM.replace("= 16", more))[0] == 0
+
+
+def test_the_fields_of_a_class_that_moved_are_not_taken_for_classified(check, monkeypatch):
+    monkeypatch.setattr(upstream_fields, "classified", lambda: {"vllm.parts.Request": {}})
+    status, [what, *_] = check(VLLM)
+    assert (status, what.split()[0]) == (1, "vllm.parts.Request.*")
 
 
 @pytest.mark.parametrize(
@@ -99,7 +118,7 @@ def test_what_moved_is_listed_with_who_uses_it(check, old, new, report, user):
     assert what.startswith(f"vllm.parts.{report}")
 
     assert user in Path(file).read_text().splitlines()[int(line) - 1]
-    assert summary.endswith("Moved: 1.")
+    assert summary.endswith("Moved: 1. Unclassified fields: none.")
 
 
 def test_a_module_that_is_gone(check):

@@ -32,16 +32,16 @@ def start(site, version, command, platforms=None):
     )
 
 
-@pytest.mark.parametrize("version", ["0.33.2", "0.36.0rc1", "1.0.0"])
+@pytest.mark.parametrize("version", ["0.34.0", "0.37.0rc1", "1.0.0"])
 def test_a_vllm_whose_modules_have_all_moved(tmp_path, version):
     child = start(tmp_path, version, ["-c", ASKING], platforms="")
     [message] = child.stderr.splitlines()
     assert (child.returncode, child.stdout) == (1, "None\n")
     assert message.startswith(f"Cairn cannot start: vLLM {version} is installed")
-    assert "Install 'vllm>=0.34,<0.36'" in message
+    assert "Install 'vllm>=0.35,<0.37'" in message
 
 
-@pytest.mark.parametrize("version", ["0.34.0", "0.35.1+empty", "0.35.1.dev7"])
+@pytest.mark.parametrize("version", ["0.35.0", "0.36.1+empty", "0.36.1.dev7"])
 def test_other_builds_of_a_supported_vllm_are_accepted(tmp_path, version):
     child = start(tmp_path, version, ["-c", ASKING], platforms="builtin_platform_plugins = {}")
     assert child.stdout.endswith("CairnPlatform\n")
@@ -55,7 +55,7 @@ def test_a_host_with_a_gpu_keeps_any_vllm(tmp_path):
 
 def test_the_real_command_line_lets_the_message_through(tmp_path):
     command = ["-m", "vllm.entrypoints.cli.main", "serve", str(tmp_path), "--host", "127.0.0.1"]
-    child = start(tmp_path, "0.36.0", command)
+    child = start(tmp_path, "0.37.0", command)
     output = child.stdout + child.stderr
-    assert (child.returncode, output.count("Cairn cannot start: vLLM 0.36.0")) == (1, 1), output
+    assert (child.returncode, output.count("Cairn cannot start: vLLM 0.37.0")) == (1, 1), output
     assert "Traceback" not in output

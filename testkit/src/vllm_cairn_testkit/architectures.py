@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from transformers.models.mamba2 import modeling_mamba2
 from vllm import LLM
 
 from vllm_cairn_testkit._streams import StreamsReference
@@ -63,8 +62,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "deepseek_v32": _DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 11},
     "mamba2": {
         **{"num_heads": 8, "intermediate_size": 128, "state_size": 32},
-        # Older releases of transformers, such as vLLM 0.34's, forget the groups in their norm.
-        "n_groups": 2 if hasattr(modeling_mamba2, "Mamba2RMSNormGated") else 1,
+        "n_groups": 2,
         "time_step_limit": (0.3, 1.5),
     },
     "qwen3_next": DELTA_NET | _SHARED,

@@ -37,7 +37,7 @@ def tiny_checkpoint(folder: Path, model_type: str, **config: Any) -> str:
 
 
 def _restore_config_class(model_type: str) -> None:
-    """An engine leaves vLLM's choice in AutoConfig: in 0.34, DeepSeek V3's class for V3.2."""
+    """An engine leaves vLLM's choice of a configuration's class in AutoConfig."""
     own = getattr(transformers, CONFIG_MAPPING_NAMES.get(model_type, ""), None)
     if own and own.model_type == model_type:
         AutoConfig.register(model_type, own, exist_ok=True)

@@ -122,7 +122,7 @@ class Caches:
             max((each.size for each in plan.kv_cache_tensors), default=0)
         )
         groups = {
-            name: (number, cache_contract.block_size_of(group))
+            name: (number, group.block_size)
             for number, group in enumerate(plan.kv_cache_groups)
             for name in group.layer_names
         }
@@ -134,7 +134,7 @@ class Caches:
             number, group = next(
                 each for each in enumerate(plan.kv_cache_groups) if keeps_every_token(each[1])
             )
-            self._bind_drafts(plan.num_blocks, number, cache_contract.block_size_of(group))
+            self._bind_drafts(plan.num_blocks, number, group.block_size)
 
     def allocate_for_padding(self) -> None:
         """Let all layers share the blocks of one step: padding rows keep nothing in them."""

@@ -1,4 +1,4 @@
-"""What differs between vLLM's versions in the layers that plugins meet."""
+"""Parts of vLLM's layers that plugins meet, and that change between its releases."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.v1.attention.backend import AttentionBackend
 
 
-def guards_fp16(options: Mapping[str, Any], has_shared_experts: bool) -> bool:
+def guards_fp16(options: Mapping[str, Any], has_shared_experts: bool = True) -> bool:
     """Whether a model keeps its fp16 residual divided by the scale of its routed experts.
 
-    `options` are the arguments of its `MoERunner`.
+    `options` are the arguments of its `MoERunner`. Shared experts make no difference.
     """
-    mode = options.get("routed_scale_mode")  # New in vLLM 0.35.
-    return has_shared_experts if mode is None else bool(mode.name == "OUTPUT_FP16_GUARD")
+    return options.get("routed_scale_mode") is RoutedScaleMode.OUTPUT_FP16_GUARD
 
 
 class CacheHolder(AttentionLayerBase):
@@ -30,5 +30,3 @@ class CacheHolder(AttentionLayerBase):
 
     def get_kv_cache_config(self, vllm_config: VllmConfig) -> None:
         """It needs no other."""
-
-    get_kv_cache_spec = get_kv_cache_config  # Its name in vLLM 0.34.

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.outputs import (
     EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
@@ -28,14 +28,6 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
     arrivals = []
     for new in message.scheduled_new_reqs:
         assert new.prefill_token_ids is not None
-        attached = Attachments(
-            pooling=new.pooling_params,
-            adapter=new.lora_request,
-            media=list(new.mm_features or ()),
-            embeddings=new.prompt_embeds,
-            keeps_token=new.prompt_is_token_ids,
-            cache_salt=getattr(new, "cache_salt", new.req_id),  # Cairn's scheduler adds it.
-        )
         arrivals.append(
             Arrival(
                 id=new.req_id,
@@ -44,7 +36,7 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
                 prompt_length=new.prompt_len,
                 computed=new.num_computed_tokens,
                 blocks=new.block_ids,
-                attached=attached,
+                attached=_attachments(new),
             )
         )
     transfers = None
@@ -67,16 +59,28 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
     )
 
 
-def read_grammars(
-    message: GrammarOutput | None, schedule: Schedule, most_drafts: int
-) -> dict[str, np.ndarray]:
+def _attachments(new: NewRequestData) -> Attachments:
+    embeddings, keeps_token = new.prompt_embeds, new.prompt_is_token_ids
+    # vLLM 0.36 leaves out the rows of a prefix-cache hit. No step reads those.
+    if embeddings is not None and (cut := getattr(new, "prompt_embeds_offset", 0)):
+        embeddings = torch.cat([embeddings.new_zeros(cut, *embeddings.shape[1:]), embeddings])
+        keeps_token = None if keeps_token is None else [False] * cut + keeps_token
+    return Attachments(
+        pooling=new.pooling_params,
+        adapter=new.lora_request,
+        media=list(new.mm_features or ()),
+        embeddings=embeddings,
+        keeps_token=keeps_token,
+        cache_salt=getattr(new, "cache_salt", new.req_id),  # Cairn's scheduler adds it.
+    )
+
+
+def read_grammars(message: GrammarOutput | None) -> dict[str, np.ndarray]:
+    """Each constrained request's masks: one for its next token, and one for each draft's place."""
     if message is None:
         return {}
-    names, masks = message.structured_output_request_ids, message.grammar_bitmask
-    counts = [1 + most_drafts] * len(names)
-    if sum(counts) != len(masks):  # vLLM 0.34 leaves no room for drafts that a request lacks.
-        counts = [1 + schedule.drafts.get(name, 0) for name in names]
-    return dict(zip(names, np.split(masks, np.cumsum(counts[:-1], dtype=int)), strict=True))
+    names = message.structured_output_request_ids
+    return dict(zip(names, np.split(message.grammar_bitmask, len(names)), strict=True))
 
 
 def without_tokens(transfers: KVConnectorOutput | None) -> ModelRunnerOutput:

@@ -166,7 +166,7 @@ class VllmModel(Model):
         if not stage.is_first_rank:
             self._inlet = Inlet(module, device, given * model_config.get_hidden_size())
             self.inlet = self._inlet.buffer
-        reserved = getattr(model_config, "masked_token_ids", None)  # New in vLLM 0.35.
+        reserved = model_config.masked_token_ids
         self._reserved = device.upload(np.array(reserved, np.int64)) if reserved else None
 
     def forward(

@@ -19,17 +19,6 @@ from vllm_cairn.errors import StartupError
 _log = logging.getLogger("vllm.cairn")
 
 
-def _discount_empty_drafts(scheduled: Any, output: Any) -> None:
-    """vLLM 0.34's metrics would count each place for a draft, whether or not it was filled."""
-    counts = getattr(output, "num_verified_tokens_per_req", None)
-    if counts and hasattr(scheduled, "num_invalid_spec_tokens"):
-        verified = dict(zip(output.req_ids, counts, strict=True))
-        scheduled.num_invalid_spec_tokens = {
-            name: len(places) - verified.get(name, 0)
-            for name, places in scheduled.scheduled_spec_decode_tokens.items()
-        }
-
-
 class CairnScheduler(Scheduler):
     """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
 
@@ -68,10 +57,13 @@ class CairnScheduler(Scheduler):
             if request.pooling_params:  # Or the server would look for its text.
                 ending.pooling_output = torch.empty(0)
             endings.append((request.client_index, ending))
-        _discount_empty_drafts(scheduler_output, model_runner_output)
         outputs = super().update_from_output(scheduler_output, model_runner_output)
         for client, ending in endings:
-            outputs.setdefault(client, EngineCoreOutputs()).outputs.append(ending)
+            message = outputs.setdefault(client, EngineCoreOutputs())
+            message.outputs.append(ending)
+            # From vLLM 0.36 on, each output has a run of rows in these. An ending's is empty.
+            if (packed := getattr(message, "packed_logprobs", None)) is not None:
+                packed.cu_num_generated_tokens.append(len(packed.logprobs))
         return outputs
 
     def _disown_blocks(self, name: str) -> None:

@@ -2,23 +2,9 @@
 
 import importlib_metadata
 from packaging.requirements import Requirement
-from packaging.version import Version
 
 from vllm_cairn._compose.discovery import CORE
 from vllm_cairn.errors import StartupError
-
-# The adapter provides these without a guard, because an older vLLM just never asks for them.
-_NEW_IN = {
-    "vllm.v1.outputs.ModelRunnerOutput.num_drafted_tokens_per_req": (0, 35),
-    "vllm.v1.outputs.ModelRunnerOutput.num_verified_tokens_per_req": (0, 35),
-    "vllm.v1.worker.worker_base.WorkerBase.probe_forward": (0, 35),
-}
-
-
-def not_yet_there() -> set[str]:
-    """Names whose absence from the installed vLLM is harmless."""
-    installed = Version(importlib_metadata.version("vllm")).release
-    return {name for name, release in _NEW_IN.items() if installed < release}
 
 
 def mismatch() -> StartupError | None:

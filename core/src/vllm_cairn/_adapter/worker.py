@@ -30,7 +30,6 @@ from vllm_cairn._engine.layers import register_norms
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
 from vllm_cairn.kernels import kernel_calls
-from vllm_cairn.ledger import Schedule
 
 _log = logging.getLogger("vllm.cairn")
 
@@ -65,7 +64,6 @@ class CairnWorker(WorkerBase):
         register_norms()  # The base class looks the providers up.
         super().__init__(vllm_config, *args, **kwargs)
         self._failure: Exception | None = None
-        self._schedule = Schedule({})
         self._transfers: KVConnectorOutput | None = None
         self._beat: Callable[[], None] = lambda: None
         parallel, self._name = self.parallel_config, f"Rank {self.rank}"
@@ -108,8 +106,6 @@ class CairnWorker(WorkerBase):
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return self._rig.caches.describe()
-
-    get_kv_cache_spec = get_kv_cache_layer_configs  # Its name in vLLM 0.34.
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]  # A contiguous region per layer. The device arranges what is inside.
@@ -171,7 +167,7 @@ class CairnWorker(WorkerBase):
         for copy in scheduler_output.kv_cache_block_copies or ():
             rig.caches.copy(copy.src_block_id, copy.dst_block_id)
         with self._stepping():
-            schedule = self._schedule = messages.read_schedule(scheduler_output)
+            schedule = messages.read_schedule(scheduler_output)
             self._transfers = rig.runner.start(schedule)
         if not schedule.counts:
             return messages.without_tokens(self._transfers)
@@ -182,8 +178,7 @@ class CairnWorker(WorkerBase):
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> messages.PendingOutput:
         rig = self._rig
         with self._stepping():
-            most = self._device.settings.max_drafts
-            wait = rig.runner.finish(messages.read_grammars(grammar_output, self._schedule, most))
+            wait = rig.runner.finish(messages.read_grammars(grammar_output))
             failures = rig.ledger.take_failures()
             return messages.PendingOutput(wait, failures, self._transfers)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import attrs
 import importlib_metadata
 
-from vllm_cairn._adapter import versions
+from vllm_cairn._cli.upstream_fields import unclassified
 from vllm_cairn._cli.upstream_source import Module, Sources
 from vllm_cairn._cli.upstream_uses import Use, Uses
 from vllm_cairn._compose import discovery
@@ -28,20 +28,24 @@ def run() -> int:
     """Print the to-do list of an upgrade, and return the exit status."""
     packages = installed_packages()
     reliances = survey(packages)
-    faults, early = defaultdict(set), versions.not_yet_there()
+    faults = defaultdict(set)
     for each in reliances:
-        if each.use.fault and each.use.name not in early:
+        if each.use.fault:
             faults[each.use.name, each.use.fault].add((each.package, each.file, each.use.line))
     for (name, fault), users in sorted(faults.items()):
         print(f"{name} {fault}")
         for package, file, line in sorted(users):
             print(f"    {package}  {file}:{line}")
+    new = list(unclassified(Sources()))
+    for name, file, line in new:
+        print(f"{name} is a field that Cairn has not classified\n    vllm  {file}:{line}")
     moved = len({name for name, _ in faults})
     print(
         f"Core and {len(packages) - 1} plugins rely on {count_names(reliances)} names of vLLM "
-        f"{importlib_metadata.version('vllm')}. Moved: {moved or 'none'}."
+        f"{importlib_metadata.version('vllm')}. Moved: {moved or 'none'}. "
+        f"Unclassified fields: {len(new) or 'none'}."
     )
-    return int(bool(faults))
+    return int(bool(faults or new))
 
 
 def installed_packages() -> dict[str, set[str]]:

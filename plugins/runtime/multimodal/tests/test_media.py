@@ -121,6 +121,32 @@ def test_features_for_several_layers_are_refused(tiny):
     assert "DeepStack" in refusal(tiny("qwen3_5").path, hf_overrides=deep)
 
 
+@pytest.mark.parametrize("mixed", [False, True], ids=["alone", "among tokens"])
+def test_prompt_embeddings_after_a_prefix_cache_hit(tiny_llama, mixed):
+    """vLLM 0.36 sends only the rows behind the hit."""
+    table = Reference(tiny_llama).tables()[0].detach()
+    shared = random_prompt(70, 256, 1)
+    prompts = [shared + random_prompt(30, 256, seed) for seed in (2, 3)]
+
+    def embedded(prompt):
+        if not mixed:
+            return {"prompt_embeds": table[prompt]}
+        kept = torch.arange(len(prompt)) % 3 == 0
+        return {
+            "prompt_embeds": table[prompt] * ~kept[:, None],
+            "prompt_token_ids": (torch.tensor(prompt) * kept).tolist(),
+            "prompt_is_token_ids": kept.tolist(),
+        }
+
+    params = SamplingParams(max_tokens=6, temperature=0, logprobs=3, ignore_eos=True)
+    with engine(tiny_llama, enable_prompt_embeds=True, enforce_eager=True, block_size=32) as llm:
+        outputs = [llm.generate(embedded(each), params, use_tqdm=False)[0] for each in prompts]
+        expected = generate(llm, prompts, params)
+    assert [each.num_cached_tokens for each in outputs] == [0, 64]
+    assert Reference(tiny_llama).worst_error(expected) < TOLERANCE
+    assert difference(outputs, expected) < 1e-5
+
+
 def test_prompt_embeddings(tiny_llama):
     table = Reference(tiny_llama).tables()[0].detach()
     prompts = [random_prompt(length, 256, length) for length in (70, 3)]

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-import vllm
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
@@ -37,8 +36,6 @@ KINDS = [
     {"structured_outputs": StructuredOutputsParams(json=SCHEMA)},
     {"max_tokens": None, "ignore_eos": True},  # It runs into the context's limit.
 ]
-if vllm.__version__ < "0.35":  # It refuses these beside drafts.
-    del KINDS[1]["min_p"], KINDS[2]["logit_bias"]
 
 
 def answers(llm):

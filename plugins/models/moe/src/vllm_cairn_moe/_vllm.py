@@ -108,8 +108,7 @@ class _Layer(MoERunner):
         self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
         self._finishes = not moe_config.skip_final_all_reduce
         # To stay in range, such a model keeps its whole fp16 residual divided by the factor.
-        is_guarded = guards_fp16(options, shared_experts is not None)
-        if is_guarded and moe_config.in_dtype is torch.float16:
+        if guards_fp16(options) and moe_config.in_dtype is torch.float16:
             self._routed_scale, self._shared_scale = 1.0, 1 / routed_scaling_factor
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:

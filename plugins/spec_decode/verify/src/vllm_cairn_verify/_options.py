@@ -26,6 +26,8 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "draft_lm_head_quantization": ((), "a draft shares the target's head as it is"),
     "index_share_for_mtp_iteration": ((False,), "each draft selects its own tokens"),
     "prefill_context_kv_only": ((False,), "a draft's cache is not transferred"),
+    "prefill_skip_draft_verification": ((False,), "drafts are verified on every instance"),
+    "draft_temperature_scale": ((1.0,), "drafts are drawn at the request's own temperature"),
     "use_local_argmax_reduction": ((False,), _WHOLE_VOCABULARY),
     "dspark_draft_topk": ((), _WHOLE_VOCABULARY),
     "xpress_topc": ((), _WHOLE_VOCABULARY),
