@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+from uuid import uuid4
 
 import pytest
 from vllm import SamplingParams
 
 from vllm_cairn_testkit.architectures import check_architecture, tiny_architecture
 from vllm_cairn_testkit.engines import engines
+from vllm_cairn_testkit.images import picture, tiny_seeing
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.scenarios import random_prompt
@@ -107,3 +109,31 @@ def test_an_engine_that_is_busy_idle_and_busy_again_under_replay(model, name):
 def test_engines_of_a_dense_model_work_apart(tiny_qwen3):
     counters = check_transcript(tiny_qwen3, **arguments_for("DP2"))
     assert [each["graph_replays"] > 20 for each in counters] == [True, True]
+
+
+def shards_tokens_by_itself(worker):
+    return worker.parallel_config.use_sequence_parallel_moe
+
+
+def test_images_and_experts_with_tp_dp_and_ep(tmp_path, monkeypatch):
+    """vLLM copies its settings while it builds such a model, and again for a reload."""
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    model = tiny_seeing(tmp_path, "qwen3_5_moe")
+    requests = [model.request("ab", picture(24, 16), "cde"), model.request("x" * 7)]
+    params = SamplingParams(max_tokens=5, logprobs=3, ignore_eos=True, seed=0)
+    layout = {"tensor_parallel_size": 2, "data_parallel_size": 2, "enable_expert_parallel": True}
+    with engines(model.path, **layout, limit_mm_per_prompt={"image": 1, "video": 0}) as running:
+
+        async def ask(rank):
+            stream = running.client.generate(
+                requests[rank], params, uuid4().hex, data_parallel_rank=rank
+            )
+            return model.error(requests[rank], [output async for output in stream][-1])
+
+        async def errors():
+            return await asyncio.gather(ask(0), ask(1))
+
+        assert max(running.run(errors())) < TOLERANCE
+        assert not any(running.run(running.client.collective_rpc(shards_tokens_by_itself)))
+        running.run(running.client.collective_rpc("reload_weights"))
+        assert max(running.run(errors())) < TOLERANCE

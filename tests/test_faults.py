@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams, envs
 from vllm.exceptions import VLLMValidationError
+from vllm.platforms import current_platform
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 
 from vllm_cairn._adapter.platform import CairnPlatform
@@ -66,7 +67,7 @@ def test_a_request_without_a_token_fails_alone(poisoned, arguments):
         with pytest.raises(VLLMValidationError, match="finite values"):
             generate(llm, SOUND, params(logit_bias={1: math.nan}))
         with pytest.raises(VLLMValidationError, match="Name each token once"):
-            generate(llm, SOUND, params(allowed_token_ids=[1] * 258))
+            generate(llm, SOUND, params(allowed_token_ids=[1] * 10**6))
 
 
 def test_a_failed_request_leaves_no_nan_in_the_cache(poisoned):
@@ -170,3 +171,21 @@ def test_usage_statistics_are_only_for_those_who_ask(given, sent):
         os.environ.update(given)
         CairnPlatform()
         assert envs.environment_variables["VLLM_NO_USAGE_STATS"]() is not sent
+
+
+def test_no_request_reaches_past_a_table(tiny_qwen3, monkeypatch):
+    """The server's own check goes by the largest vocabulary that its process has seen."""
+    monkeypatch.setattr(type(current_platform), "_vocabulary", 10**6)
+    beyond = [{"allowed_token_ids": [300]}, {"logit_bias": {300: 1}}, {"logprob_token_ids": [300]}]
+    beyond += [{"allowed_token_ids": [-1]}, {"logit_bias": {-1: 1}}, {"logprob_token_ids": [-1]}]
+    beyond += [{"prompt_logprob_token_ids": [[300]]}]
+    with engine(tiny_qwen3, enforce_eager=True, skip_tokenizer_init=True) as llm:
+        [alone] = generate(llm, SOUND[:1], params())
+        for asked in beyond:
+            with pytest.raises(VLLMValidationError):
+                generate(llm, [[4, 5]], params(**asked))
+        monkeypatch.setattr(llm.llm_engine.input_processor, "_validate_model_inputs", lambda *_: 0)
+        large, negative, beside = generate(llm, [[4, 300], [-2, 4], SOUND[0]], params())
+    assert "the token 300, which the model has no embedding for" in large.outputs[0].stop_reason
+    assert "the token -2" in negative.outputs[0].stop_reason
+    assert beside.outputs[0].token_ids == alone.outputs[0].token_ids

@@ -12,7 +12,7 @@ from vllm.model_executor.model_loader.weight_utils import maybe_download_from_mo
 
 from vllm_cairn.errors import StartupError
 
-__all__ = ["StoredTensor", "checkpoint_folder", "stored_tensors"]
+__all__ = ["StoredTensor", "checkpoint_folder", "stored_tensors", "tensors_in"]
 
 _REMEDY = "Download or copy the file again."
 
@@ -48,13 +48,18 @@ def checkpoint_folder(config: VllmConfig) -> Path:
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Those of all its safetensors files, by name. A damaged file is a `StartupError`."""
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in tensors_in(file).items()}
+
+
+def tensors_in(file: Path) -> dict[str, StoredTensor]:
+    """Those of one safetensors file, by name. If it is damaged, that is a `StartupError`."""
+    header, room = _header(file)
     tensors = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        header, room = _header(file)
-        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            if entry["data_offsets"][1] > room:
-                raise StartupError(f"{file} is truncated: it ends within {name}.", _REMEDY)
-            tensors[name] = StoredTensor(file, entry["dtype"], tuple(entry["shape"]))
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        if entry["data_offsets"][1] > room:
+            raise StartupError(f"{file} is truncated: it ends within {name}.", _REMEDY)
+        tensors[name] = StoredTensor(file, entry["dtype"], tuple(entry["shape"]))
     return tensors
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import attrs
 import torch
@@ -31,11 +32,15 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "from_every_rank",
+    "on_every_rank",
     "padded",
     "reduce_scatter",
     "sibling",
     "tensor_group",
 ]
+
+_log = logging.getLogger("vllm.cairn")
+_Result = TypeVar("_Result")
 
 
 @attrs.frozen
@@ -123,6 +128,22 @@ def from_every_rank(value: Any, group: GroupCoordinator | None = None) -> list[A
             dist.all_gather_object(gathered, values, group=each.cpu_group)
             values = [item for items in gathered for item in items]
     return values
+
+
+def on_every_rank(step: Callable[[], _Result], failure: str) -> _Result:
+    """The result of `step`, which each of the engine's ranks runs by itself.
+
+    If it raises on any, all raise a `ValueError` that says `failure` and then why. It is slow.
+    """
+    fault = None
+    try:
+        result = step()
+    except Exception as error:
+        _log.debug("%s.", failure, exc_info=True)
+        fault = str(error) or repr(error)
+    if fault := next(filter(None, from_every_rank(fault)), None):
+        raise ValueError(f"{failure}: {fault}")
+    return result
 
 
 def all_ranks_arrive(patience: timedelta | None) -> bool:

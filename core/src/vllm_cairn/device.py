@@ -30,6 +30,12 @@ class Device(ABC):
     block_size: ClassVar[int]
     """Tokens per scheduler block, unless the user gives `--block-size`."""
 
+    prompt_chunk: ClassVar[int | None] = None
+    """The default `--long-prefill-token-threshold`, for a device on which a whole step is long.
+
+    The threshold then holds for a lone prompt too.
+    """
+
     graph_sizes: ClassVar[tuple[int, ...]] = ()
     """The token counts that are worth capturing. Empty if the device cannot capture."""
 
@@ -82,7 +88,8 @@ class Device(ABC):
     def park(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
         """Move `tensors` to the host, and leave them empty. The function returned undoes that.
 
-        They include every view of their memory. A device that has the host's memory does nothing.
+        They include every view of their memory, and stay as they were if it raises.
+        A device that has the host's memory does nothing.
         """
         return lambda: None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 
 BlockIds = Sequence[Sequence[int]]
 """Scheduler blocks, for each cache group."""
+
+LOADS_IN_DOUBT = -1
+"""Among a report's `invalid_block_ids`: a connector raised, and for whose load is unknown.
+
+Any load that is under way and then fails is recomputed, whatever `kv_load_failure_policy` says.
+"""
 
 
 @attrs.frozen
@@ -57,6 +63,8 @@ class TransferOrders:
     finished: set[str]
     loads_first: bool
     """Whether this very step reads something that is yet to be loaded."""
+    loading: Set[str] = frozenset()
+    """The requests that wait for a load in the background."""
 
 
 @attrs.frozen
@@ -156,8 +164,9 @@ class Ledger:
         self._uncommitted: deque[_Result] = deque()
         self._failures: dict[str, str] = {}
         self._in_flight: int = settings.vllm_config.max_concurrent_batches
-        # For requests without a seed: alike on an engine's ranks, and not on another engine's.
         config = settings.vllm_config
+        self._vocabulary: int = config.model_config.get_vocab_size()
+        # For requests without a seed: alike on an engine's ranks, and not on another engine's.
         engine = config.parallel_config.data_parallel_index
         self._seeds = random.Random(f"{config.model_config.seed} {engine}")
 
@@ -261,7 +270,15 @@ class Ledger:
 
     def _seat(self, arrival: Arrival) -> Request:
         row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed
-        self._device.upload(np.array(arrival.tokens, np.int32), self.tokens[row])
+        tokens = np.array(arrival.tokens, np.int64)
+        # A kernel would embed another token. The server may not know this model's vocabulary.
+        if self._vocabulary and (unknown := (tokens < 0) | (tokens >= self._vocabulary)).any():
+            self._failures[arrival.id] = (
+                f"The prompt has the token {tokens[unknown][0]}, which the model has no embedding "
+                f"for. Use tokens below {self._vocabulary}."
+            )
+            tokens[unknown] = 0
+        self._device.upload(tokens.astype(np.int32), self.tokens[row])
         return Request(
             id=arrival.id,
             row=row,

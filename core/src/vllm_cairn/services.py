@@ -57,13 +57,17 @@ class Worker(ABC):
 
     @abstractmethod
     def restore_caches(self) -> None:
-        """Make empty caches if they were dropped, and warm up."""
+        """Make empty caches if they were dropped, and warm up. A `ValueError` leaves none."""
+
+    @abstractmethod
+    def outdate_caches(self) -> None:
+        """Have the scheduler forget what is cached, and recompute the requests that rest on it."""
 
     @abstractmethod
     def rebuild(self, weights: Tensors | None) -> None:
         """Load a new model beside the old one, from `weights` or else the checkpoint, and swap.
 
-        Requests, caches and services stay. After a `ValueError`, so does the old model.
+        Requests and services stay, and the caches are outdated. A `ValueError` changes nothing.
         """
 
 

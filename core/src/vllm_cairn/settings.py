@@ -50,6 +50,14 @@ class Settings:
         return hasattr(self.vllm_config.model_config.hf_text_config, "index_topk")
 
     @property
+    def on_one_host(self) -> bool:
+        """Whether all ranks of all engines are certain to be on this host."""
+        parallel = self.vllm_config.parallel_config
+        launched_here = parallel.distributed_executor_backend in (None, "mp", "uni")
+        engines_here = parallel.data_parallel_master_ip in ("127.0.0.1", "localhost")
+        return bool(launched_here and engines_here and parallel.nnodes == 1)
+
+    @property
     def max_length(self) -> int:
         """The most tokens in one request, prompt and output together."""
         return int(self.vllm_config.model_config.max_model_len)

@@ -57,8 +57,10 @@ def picture(width: int, height: int, seed: int = 0) -> Image.Image:
 
 
 def tiny_seeing(folder: Path, model_type: str) -> Seeing:
-    """Save an "internvl", a "qwen3_5" or a "kimi_k3"."""
-    return {"internvl": _internvl, "qwen3_5": _qwen3_5, "kimi_k3": _k3}[model_type](folder)
+    """Save an "internvl", a "qwen3_5", a "qwen3_5_moe" or a "kimi_k3"."""
+    if model_type.startswith("qwen3_5"):
+        return _qwen3_5(folder, model_type)
+    return {"internvl": _internvl, "kimi_k3": _k3}[model_type](folder)
 
 
 def _tokenizer(*tokens: str, **named: str) -> Any:
@@ -94,7 +96,7 @@ def _internvl(folder: Path) -> Seeing:
     return _saved(folder, config, processor, "<IMG_CONTEXT>")
 
 
-def _qwen3_5(folder: Path) -> Seeing:
+def _qwen3_5(folder: Path, model_type: str) -> Seeing:
     names = {
         "vision_start_token_id": "<|vision_start|>",
         "image_token_id": "<|image_pad|>",
@@ -112,9 +114,13 @@ def _qwen3_5(folder: Path) -> Seeing:
     rotary |= {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
     vision = {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48}
     vision |= {"out_hidden_size": 64, "num_position_embeddings": 16, "patch_size": 4}
+    text = _TEXT | DELTA_NET | {"head_dim": 64, "rope_parameters": rotary}
+    if model_type.endswith("moe"):
+        text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        text |= {"shared_expert_intermediate_size": 32}
     config = transformers.AutoConfig.for_model(
-        "qwen3_5",
-        text_config=_TEXT | DELTA_NET | {"head_dim": 64, "rope_parameters": rotary},
+        model_type,
+        text_config=text,
         vision_config=vision,
         **{key: tokenizer.convert_tokens_to_ids(token) for key, token in names.items()},
     )

@@ -96,7 +96,7 @@ def attach_attention(settings: Settings, replacements: Collection[type]) -> dict
                 f"The model needs '{kind}' attention, which no plugin in use provides.",
                 composition.how_to_get(_PACKAGES[kind])
                 if kind in _PACKAGES
-                else "Serve another model, or install a plugin that provides it.",
+                else "Serve another model.",
             )
         impl = layer.impl
         shape = AttentionShape(
@@ -116,5 +116,5 @@ def attach_attention(settings: Settings, replacements: Collection[type]) -> dict
 def _unsupported(what: str) -> StartupError:
     return StartupError(
         f"The model uses {what}, which no plugin in use implements.",
-        "Serve another model, or install a plugin that does.",
+        "Serve another model.",
     )

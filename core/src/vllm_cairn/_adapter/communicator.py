@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
-from vllm.config import ParallelConfig
 from vllm.distributed import (
     ensure_model_parallel_initialized,
     init_distributed_environment,
@@ -14,7 +13,9 @@ from vllm.distributed import (
 from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.platforms import current_platform
 
+from vllm_cairn._adapter.loopback import confined_groups
 from vllm_cairn.collectives import Group
+from vllm_cairn.settings import Settings
 
 _SET_TIMER_SLACK = 29
 
@@ -30,11 +31,15 @@ class CairnCommunicator(DeviceCommunicatorBase):
         return Group(self.rank_in_group, self.world_size, self.device_group)
 
 
-def join_groups(parallel: ParallelConfig, rank: int, local_rank: int, address: str) -> None:
+def join_groups(settings: Settings, rank: int, local_rank: int, address: str) -> None:
+    parallel = settings.vllm_config.parallel_config
     seconds = parallel.distributed_timeout_seconds
     timeout = timedelta(seconds=seconds) if seconds else None
     backend = current_platform.dist_backend
-    with _dozing_threads() if parallel.world_size_across_dp == 1 else nullcontext():
+    with (
+        confined_groups(settings, rank, backend, timeout),
+        _dozing_threads() if parallel.world_size_across_dp == 1 else nullcontext(),
+    ):
         init_distributed_environment(
             parallel.world_size, rank, address, local_rank, backend, timeout
         )

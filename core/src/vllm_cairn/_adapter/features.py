@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -29,11 +30,14 @@ class Feature:
     is_on: Callable[[Any], object] = bool
     package: str | None = None
 
-    def asked_by(self, config: VllmConfig) -> bool:
+    def value_in(self, config: VllmConfig) -> Any:
         value: Any = config
         for name in self.setting.split("."):
             value = getattr(value, name, None)  # An older vLLM may lack it.
-        return value is not None and bool(self.is_on(value))
+        return value
+
+    def asked_by(self, config: VllmConfig) -> bool:
+        return (value := self.value_in(config)) is not None and bool(self.is_on(value))
 
 
 def _flag(name: str, flag: str, setting: str, off: object = None) -> Feature:
@@ -55,15 +59,13 @@ def _model(name: str, what: str, setting: str, package: str | None = None) -> Fe
     return Feature(name, what, f"model_config.{setting}", otherwise, package=package)
 
 
-def _asks_for_graphs(compilation: Any) -> object:
-    if compilation.cudagraph_mode is not None:
-        return compilation.cudagraph_mode.name != "NONE"
-    return (
-        compilation.cudagraph_capture_sizes
-        or compilation.max_cudagraph_capture_size
-        or compilation.prefill_cudagraph_capture_token_sizes
-        or compilation.decode_cudagraph_capture_request_sizes
+def _graphs(setting: str, is_on: Callable[[Any], object] = bool) -> Feature:
+    what, otherwise = (
+        "Graph capture (cudagraph_mode or capture sizes)",
+        "Or start with --enforce-eager.",
     )
+    path = f"compilation_config.{setting}"
+    return Feature("graphs", what, path, otherwise, is_on, "vllm-cairn-graphs")
 
 
 _SPARSE = "vllm-cairn-sparse"
@@ -79,14 +81,11 @@ FEATURES = (
         _model("deepseek_v4", "DeepSeek V4", "hf_text_config.model_type", "vllm-cairn-deepseek-v4"),
         is_on=lambda model_type: model_type in ("deepseek_v4", "deepseek_v41"),
     ),
-    Feature(
-        "graphs",
-        "Graph capture (cudagraph_mode or capture sizes)",
-        "compilation_config",
-        "Or start with --enforce-eager.",
-        _asks_for_graphs,
-        "vllm-cairn-graphs",
-    ),
+    _graphs("cudagraph_mode", lambda mode: mode.name != "NONE"),
+    _graphs("cudagraph_capture_sizes"),
+    _graphs("max_cudagraph_capture_size"),
+    _graphs("prefill_cudagraph_capture_token_sizes"),
+    _graphs("decode_cudagraph_capture_request_sizes"),
     _ranks("pp", "pipeline_parallel_size", "vllm-cairn-pp"),
     _ranks("dp", "data_parallel_size", "vllm-cairn-ep"),
     _ranks("pcp", "prefill_context_parallel_size", "vllm-cairn-pcp"),
@@ -109,7 +108,7 @@ FEATURES = (
     ),
     _flag("dbo", "--ubatch-size", "parallel_config.ubatch_size", 1),
     _flag("dbo", "--enable-dbo", "parallel_config.enable_dbo"),
-    _flag("spec_decode", "--speculative-config", "speculative_config"),
+    _plugged("spec_decode", "--speculative-config", "speculative_config", "vllm-cairn-verify"),
     _plugged("lora", "--enable-lora", "lora_config", "vllm-cairn-lora"),
     _plugged("sleep", "--enable-sleep-mode", "model_config.enable_sleep_mode", "vllm-cairn-sleep"),
     _plugged("kv_transfer", "--kv-transfer-config", "kv_transfer_config", "vllm-cairn-kv-transfer"),
@@ -174,24 +173,69 @@ FEATURES = (
     _model("mla", "A model with latent attention", "use_mla", "vllm-cairn-mla"),
     _model("mamba", "A model with recurrent layers", "is_hybrid", "vllm-cairn-mamba"),
     _model("mamba", "A model with recurrent layers", "is_attention_free", "vllm-cairn-mamba"),
+    _model("rswa", "Attention that keeps the prompt beside a window", "rswa_window"),
+    Feature(
+        "prefix_lm",
+        "A model whose prompt's tokens all see each other",
+        "scheduler_config.scheduler_cls",
+        "Serve another model.",
+        lambda name: "prefix_lm_scheduler" in str(name),
+    ),
     _model("encoder_decoder", "An encoder-decoder model", "is_encoder_decoder"),
 )
 
 
-def refuse_absent(config: VllmConfig, provided: Collection[str]) -> None:
+# vLLM chooses these for some models, for its GPU kernels' sake. The model works without them.
+_TUNING = {"attention_backend", "dcp_q_replicate", "graphs", "kv_quantization", "moe_backend"}
+# These it chooses because the model needs them.
+_NEEDS = {"diffusion": "A diffusion model", "non_causal": "A model whose attention is not causal"}
+
+
+def absent(config: VllmConfig, provided: Collection[str]) -> Iterator[StartupError]:
+    """The refusal of each feature that is asked for and not provided."""
     if os.environ.get("VLLM_RAISE_ON_LOGIT_NANS", "0") != "0":
-        raise StartupError(
+        yield StartupError(
             "VLLM_RAISE_ON_LOGIT_NANS is set, but NaN logits end only their request.", "Unset it."
         )
+    if "kv_quantization" not in provided and _asks_for_no_cache_dtype(config):
+        config.cache_config.cache_dtype = "auto"
     for feature in FEATURES:
-        if feature.name not in provided and feature.asked_by(config):
-            remedy = feature.otherwise
-            if feature.package:
-                remedy = f"{how_to_get(feature.package)} {remedy}"
-            else:
-                remedy = f"{remedy} Or install a plugin that provides it."
-            raise StartupError(
-                f"{feature.what} needs the feature '{feature.name}', "
-                "which no plugin in use provides.",
-                remedy,
-            )
+        if feature.name in provided or not feature.asked_by(config):
+            continue
+        what, remedy = feature.what, feature.otherwise
+        if feature.name in (*_TUNING, *_NEEDS) and _is_vllms_choice(feature, config):
+            if feature.name in _TUNING:
+                _reset(feature, config)
+                continue
+            what, remedy = _NEEDS[feature.name], "Serve another model."
+        yield StartupError(
+            f"{what} needs the feature '{feature.name}', which no plugin in use provides.",
+            f"{how_to_get(feature.package)} {remedy}" if feature.package else remedy,
+        )
+
+
+def _asks_for_no_cache_dtype(config: VllmConfig) -> bool:
+    """It may be the model's own, or one that vLLM took from the checkpoint's description."""
+    from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
+
+    model = config.model_config
+    own = str(model.dtype).removeprefix("torch.")
+    return config.cache_config.cache_dtype in (own, resolve_kv_cache_dtype_string("auto", model))
+
+
+def _is_vllms_choice(feature: Feature, config: VllmConfig) -> bool:
+    """Whether vLLM's defaults for this model give the same value, had the user given none."""
+    unset = copy.deepcopy(config)
+    _reset(feature, unset)
+    vars(unset.model_config)["config_updated"] = False
+    unset.try_verify_and_update_config()
+    return bool(feature.value_in(unset) == feature.value_in(config))
+
+
+def _reset(feature: Feature, config: VllmConfig) -> None:
+    section, _, name = feature.setting.rpartition(".")
+    if section:
+        given = getattr(config, section)
+        setattr(given, name, getattr(type(given)(), name))
+    else:
+        setattr(config, name, None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,14 +27,14 @@ _SPLIT = (
 def refuse_misfit(model: Any, parallel: Any) -> None:
     """Takes vLLM's two configurations. Without the model's, the sizes must only fit each other."""
     tensor, prefill = parallel.tensor_parallel_size, parallel.prefill_context_parallel_size
-    if model:
-        whole_experts = parallel.enable_expert_parallel
-        _refuse("tensor", tensor, lambda size: _against_tensor(model, size, whole_experts))
-    _refuse(
+    whole = model and parallel.enable_expert_parallel
+    faults = [*_misfit("tensor", tensor, lambda n: model and _against_tensor(model, n, whole))]
+    faults += _misfit(
         "decode-context",
         parallel.decode_context_parallel_size,
         lambda size: _against_cache_shards(model, tensor, prefill, size),
     )
+    StartupError.raise_all(faults)
 
 
 def explained(error: BaseException) -> BaseException:
@@ -53,11 +53,11 @@ def explained(error: BaseException) -> BaseException:
     return error
 
 
-def _refuse(kind: str, asked: int, obstacle: Callable[[int], str | None]) -> None:
+def _misfit(kind: str, asked: int, obstacle: Callable[[int], str | None]) -> Iterator[StartupError]:
     if cause := obstacle(asked):
         sizes = [size for size in range(1, 2 * asked) if not obstacle(size)]
         nearest = min(sizes, key=lambda size: abs(size - asked))
-        raise StartupError(cause, f"The nearest that works is --{kind}-parallel-size {nearest}.")
+        yield StartupError(cause, f"The nearest that works is --{kind}-parallel-size {nearest}.")
 
 
 def _against_tensor(model: Any, size: int, whole_experts: bool) -> str | None:

@@ -41,7 +41,9 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
         )
     transfers = None
     if (metadata := message.kv_connector_metadata) is not None:
-        transfers = TransferOrders(metadata, message.finished_req_ids, message.has_sync_kv_loads)
+        loading = getattr(message, "loading", frozenset[str]())  # Cairn's scheduler adds it.
+        finished, loads_first = message.finished_req_ids, message.has_sync_kv_loads
+        transfers = TransferOrders(metadata, finished, loads_first, loading)
     return Schedule(
         counts=message.num_scheduled_tokens,
         arrivals=arrivals,
@@ -93,6 +95,8 @@ def without_tokens(transfers: KVConnectorOutput | None) -> ModelRunnerOutput:
 class Output(ModelRunnerOutput):
     failures: dict[str, str] = field(default_factory=dict)
     """For Cairn's scheduler: the reasons for which requests must end."""
+    outdates_caches: bool = False
+    """Whether this is the first step with other weights than those that filled the caches."""
 
 
 class PendingOutput(AsyncModelRunnerOutput):
@@ -103,7 +107,9 @@ class PendingOutput(AsyncModelRunnerOutput):
         wait: Callable[[], StepOutput],
         failures: dict[str, str],
         transfers: KVConnectorOutput | None,
+        outdates_caches: bool,
     ) -> None:
+        self._outdates_caches = outdates_caches
         self._wait = wait
         self._failures = failures
         self._transfers = transfers
@@ -113,6 +119,7 @@ class PendingOutput(AsyncModelRunnerOutput):
         failures = {name: fault.value for name, fault in step.faults.items()} | self._failures
         output = Output(
             failures=failures,
+            outdates_caches=self._outdates_caches,
             num_nans_in_logits={n: 1 for n, why in step.faults.items() if why is Fault.NOT_FINITE},
             kv_connector_output=self._transfers,
             req_ids=list(step.tokens),

@@ -76,7 +76,7 @@ def _build(device: Device, settings: Settings) -> Any:
         cause = " ".join(str(error).split()).rstrip(".")
         raise StartupError(
             f"vLLM's class cannot build this model here: {cause}.",
-            "Serve another model, or install a plugin that provides this one.",
+            "Serve another model.",
         ) from error
     # For vLLM's own way of reloading. It would keep any layer alive that a weight loader names.
     LAYERWISE_INFO.clear()

@@ -74,11 +74,8 @@ class CairnPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm.exceptions import VLLMValidationError
 
-        prompt, provided = (
-            processed_inputs.get("prompt_token_ids"),
-            composition.current().features(),
-        )
-        for parameter, why in refusals.objections(prompt or (), params, cls._vocabulary, provided):
+        provided, vocabulary = composition.current().features(), cls._vocabulary
+        for parameter, why in refusals.objections(processed_inputs, params, vocabulary, provided):
             raise VLLMValidationError(why, parameter=parameter)
 
     @classmethod

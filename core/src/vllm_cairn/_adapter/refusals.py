@@ -1,8 +1,10 @@
 """Requests that vLLM lets through, and that the worker could not serve."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
+
+from vllm_cairn._adapter import request_size
 
 # Parameters of requests, and the feature that each needs.
 _PARAMETERS = {
@@ -14,7 +16,7 @@ _PARAMETERS = {
 
 
 def objections(
-    prompt: Sequence[int], params: Any, vocabulary: int, features: Collection[str]
+    inputs: Any, params: Any, vocabulary: int, features: Collection[str]
 ) -> Iterator[tuple[str, str]]:
     """Each parameter at fault, and what to tell the client."""
 
@@ -32,7 +34,9 @@ def objections(
     if len(given("allowed_token_ids") or ()) > vocabulary > 0:
         too_long = f"allowed_token_ids is longer than the vocabulary of {vocabulary}."
         yield "allowed_token_ids", f"{too_long} Name each token once."
+    if why := request_size.objection(given("n") or 1, request_size.prompt_bytes(inputs), given):
+        yield "n", why
     # vLLM lets a multimodal model's placeholders through, even with --language-model-only.
-    if (largest := max(prompt, default=0)) >= vocabulary > 0:
+    if (largest := max(inputs.get("prompt_token_ids") or (), default=0)) >= vocabulary > 0:
         unknown = f"The prompt has the token {largest}, which the model has no embedding for."
         yield "prompt", f"{unknown} Use tokens below {vocabulary}."

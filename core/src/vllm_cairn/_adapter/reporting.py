@@ -6,8 +6,10 @@ import multiprocessing
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import TracebackType
 
+from vllm_cairn._adapter import damage
 from vllm_cairn._adapter.layouts import explained
 from vllm_cairn.errors import StartupError
 
@@ -24,7 +26,7 @@ def print_startup_errors_plainly() -> None:
     def report(
         kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
-        if isinstance(refusal := explained(error), StartupError):
+        if isinstance(refusal := _damage_behind(explained(error)), StartupError):
             print(f"Cairn cannot start: {refusal}", file=sys.stderr)
         elif isinstance(error, RuntimeError) and str(error).startswith(_ENGINE_FAILED):
             # The engine's process has printed the cause; this stack only shows the waiting.
@@ -33,6 +35,18 @@ def print_startup_errors_plainly() -> None:
             previous(kind, error, traceback)
 
     sys.excepthook = report
+
+
+def _damage_behind(error: BaseException) -> BaseException:
+    """vLLM reads a model's configuration before it asks the platform."""
+    if isinstance(error, Exception) and not isinstance(error, StartupError):
+        named = (Path(word.rpartition("--model=")[2]) for word in sys.argv[1:] if len(word) < 256)
+        folders = (each for each in named if (each / "config.json").exists())
+        try:
+            StartupError.raise_all(fault for each in folders for fault in damage.in_config(each))
+        except StartupError as refusal:
+            return refusal
+    return error
 
 
 def in_vllms_process() -> bool:

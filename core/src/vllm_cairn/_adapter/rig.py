@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import gc
-import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
@@ -15,34 +15,33 @@ from vllm_cairn._adapter.caches import Caches
 from vllm_cairn._adapter.model import CachedLayers, VllmModel, load_module
 from vllm_cairn._adapter.workshop import DraftWorkshop
 from vllm_cairn.caches import CacheShape
-from vllm_cairn.collectives import from_every_rank
+from vllm_cairn.collectives import on_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.drafting import Taps
-from vllm_cairn.kernels import install_kernels, other_kernels
+from vllm_cairn.kernels import Kernel, install_kernels, other_kernels
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.loading import Tensors
 from vllm_cairn.passes import Pass
-from vllm_cairn.runner import RunnerParts
+from vllm_cairn.runner import Runner, RunnerParts
 from vllm_cairn.services import Worker
 from vllm_cairn.step import Batch, Extent
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Trial
 
-_log = logging.getLogger("vllm.cairn")
-
 # Beyond the steps that count as decoding, for which some exchanges and kernels differ.
 _LONG_ROW = 264
 
 
 class Rig(Worker):
-    has_caches = False
+    has_caches = is_outdated = False
 
     def __init__(self, device: Device) -> None:
         self.device, self.ledger = device, Ledger(device)
         self._sampler = assembly.sampler(device, self.ledger)
         self.services, self.calls = assembly.services(self)
-        self._install(*self._assemble(None, lambda step: step()))
+        parts, caches = self._assemble(None, lambda step: step())
+        self._install(assembly.runner(parts), parts, caches)
 
     @classmethod
     def approved(cls, device: Device) -> Self:
@@ -76,17 +75,21 @@ class Rig(Worker):
 
     def drop_caches(self) -> None:
         self.device.synchronize()
-        for each in self.passes:
-            for stage in each.stages:
-                stage.reset()
+        self._reset_stages(self.parts)
         self.caches.release()
         self.has_caches = False
         self._hand_indexes_out()
 
     def restore_caches(self) -> None:
-        if not self.has_caches:
-            self.allocate_caches()
-            self.warm_up()
+        try:
+            for step in () if self.has_caches else (self.allocate_caches, self.warm_up):
+                on_every_rank(step, "The caches were not restored")
+        except ValueError:
+            self.drop_caches()
+            raise
+
+    def outdate_caches(self) -> None:
+        self.is_outdated = True
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -123,20 +126,39 @@ class Rig(Worker):
         if self.runner.in_step:
             raise ValueError("A step is under way. Pause generation first.")
         self.device.synchronize()
-        restore, old = _clear_register(self.device), self.caches
+        restore, old = _clear_register(self.device), (self.runner, self.parts, self.caches)
+        do, kernels = partial(on_every_rank, failure="The weights were not replaced"), self._kernels
         try:
-            assembled = self._assemble(weights, _on_every_rank)
+            parts, caches = self._assemble(weights, do)
+            do(lambda: caches.take_over(self.caches))
+            do(lambda: self._install(assembly.runner(parts), parts, caches))
         except ValueError:
-            restore()
+            self._go_back(restore, kernels, *old)
             raise
-        self._install(*assembled)
-        self.caches.take_over(old)
         self._hand_indexes_out()
-        del old
+        if self.has_caches:
+            self._reset_stages(old[1])  # A card may have no room for the graphs of both.
+            try:
+                do(self.warm_up)
+            except ValueError:
+                self._go_back(restore, kernels, *old)
+                self.warm_up()
+                raise
+            self.outdate_caches()
+        del old, kernels, restore
         _collect_garbage()
         self.device.trim()
-        if self.has_caches:
-            self.warm_up()
+
+    def _go_back(self, restore: Callable[[], None], kernels: Sequence[Kernel], *old: Any) -> None:
+        restore()
+        install_kernels(kernels)
+        self._kernels = kernels
+        self._install(*old)
+
+    def _reset_stages(self, parts: RunnerParts) -> None:
+        for each in parts.target, *parts.draft_passes:
+            for stage in each.stages:
+                stage.reset()
 
     def _load(self, weights: Tensors | None) -> tuple[Any, CachedLayers]:
         device, settings = self.device, self.device.settings
@@ -175,8 +197,8 @@ class Rig(Worker):
         whole, draft_layers = do(with_drafter)
         return whole, Caches(device, layers, draft_layers)
 
-    def _install(self, parts: RunnerParts, caches: Caches) -> None:
-        self.runner, self.parts, self.caches = assembly.runner(parts), parts, caches
+    def _install(self, runner: Runner, parts: RunnerParts, caches: Caches) -> None:
+        self.runner, self.parts, self.caches = runner, parts, caches
         for service in self.services:
             service.attach(parts.target.model)
 
@@ -184,19 +206,6 @@ class Rig(Worker):
         self.parts.target.model.indexes = self.caches.indexes
         for each in self.parts.draft_passes:
             each.model.indexes = self.caches.draft_indexes
-
-
-def _on_every_rank(step: Callable[[], Any]) -> Any:
-    """Its result, or on all ranks a `ValueError` if it fails on any."""
-    result = fault = None
-    try:
-        result = step()
-    except Exception as error:
-        _log.debug("Loading failed.", exc_info=True)
-        fault = str(error) or repr(error)
-    if fault := next(filter(None, from_every_rank(fault)), None):
-        raise ValueError(f"The weights were not replaced: {fault}")
-    return result
 
 
 def _clear_register(device: Device) -> Callable[[], None]:

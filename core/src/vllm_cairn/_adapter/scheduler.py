@@ -14,12 +14,16 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 
+from vllm_cairn._adapter.fairness import Fair
+from vllm_cairn._adapter.lost_loads import RecoveringLoads
+from vllm_cairn._adapter.outdating import Outdating
+from vllm_cairn._adapter.sleep_check import CheckingSleep
 from vllm_cairn.errors import StartupError
 
 _log = logging.getLogger("vllm.cairn")
 
 
-class CairnScheduler(Scheduler):
+class CairnScheduler(CheckingSleep, Fair, Outdating, RecoveringLoads):
     """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
 
     It also keeps salts apart beyond the prefix cache.

@@ -22,13 +22,15 @@ if TYPE_CHECKING:
 
 _CLOSING = {"message": "The server is shutting down.", "type": "ServiceUnavailable", "code": 503}
 
+_MIDDLEWARE = "vllm_cairn._adapter.server_calls.Middleware", f"{__name__}.Middleware"
+
 _may_serve, _engine_died = threading.Event(), threading.Event()
 
 
 def add_to_server(parser: argparse.ArgumentParser) -> None:
     """Only a server's parser has the flag. What the user gives it is appended to this default."""
     if (middleware := parser.get_default("middleware")) is not None:
-        parser.set_defaults(middleware=[*middleware, f"{__name__}.{Middleware.__name__}"])
+        parser.set_defaults(middleware=[*middleware, *_MIDDLEWARE])
         _may_serve.set()
         atexit.register(_exit_with_the_truth)  # This early, so that it comes after vLLM's own.
 

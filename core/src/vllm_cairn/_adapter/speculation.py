@@ -53,9 +53,11 @@ def drafter_name(config: VllmConfig, drafters: Mapping[str, str]) -> str:
 def review(config: VllmConfig) -> None:
     """Refuse a draft that nothing can run."""
     spec: Any = config.speculative_config
-    drafter_name(config, composition.current().drafters())
     # Of the methods without a model, some name the target here, and others nothing.
     spec.draft_model_config = spec.draft_model_config or spec.target_model_config
+    drafter_name(config, composition.current().drafters())
+    if spec.draft_model_config is spec.target_model_config:
+        return
     try:
         layouts.refuse_misfit(spec.draft_model_config, config.parallel_config)
     except StartupError as misfit:

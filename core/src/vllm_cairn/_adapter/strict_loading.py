@@ -8,22 +8,24 @@ copies that loading makes instead.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os.path import commonprefix
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
 from vllm.distributed import GroupCoordinator, get_ep_group, get_tp_group
 
+from vllm_cairn._adapter import damage
 from vllm_cairn.checkpoints import checkpoint_folder, stored_tensors
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
 from vllm_cairn.loading import Tensors, WeightLoader
 
+_MISFITS = AssertionError, AttributeError, LookupError, RuntimeError, ValueError
 _FILLS = torch.ops.aten.fill_, torch.ops.aten.zero_
 _SUCCESSORS = torch.ops.aten.empty_like, torch.ops.aten.new_empty
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -53,12 +55,13 @@ def load_strictly(
         try:
             with watch:
                 loader.load(model, lambda: watch.one_by_one(_once_each(read(), config)))
-        except SafetensorError:
-            stored_tensors(checkpoint_folder(config))  # It says which file is damaged, and where.
-            raise
-        except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError) as error:
-            if isinstance(error, StartupError | torch.OutOfMemoryError) or watch.current is None:
+        except Exception as error:
+            with suppress(OSError, ValueError):  # The weights may not come from a folder.
+                StartupError.raise_all(damage.in_weights(checkpoint_folder(config)))
+            is_misfit = isinstance(error, _MISFITS) and watch.current is not None
+            if not is_misfit or isinstance(error, StartupError | torch.OutOfMemoryError):
                 raise
+            assert watch.current
             cause = " ".join(str(error).split()).split(". ")[0][:200] or "its shape is wrong"
             fault = f"does not fit the model: {cause.rstrip('.')}"
             raise refuse(watch.current[0], fault) from error

@@ -83,7 +83,7 @@ class CairnWorker(WorkerBase):
         self._device = kind(config.settings_of(self.vllm_config), self._place())
         self.device = self._device.torch_device
         self._profiler = Profiler(self._device, self.rank)
-        join_groups(self.parallel_config, self.rank, self.local_rank, self.distributed_init_method)
+        join_groups(self._device.settings, self.rank, self.local_rank, self.distributed_init_method)
         self._device.prepare_groups()
         set_random_seed(self.model_config.seed)
 
@@ -180,7 +180,8 @@ class CairnWorker(WorkerBase):
         with self._stepping():
             wait = rig.runner.finish(messages.read_grammars(grammar_output))
             failures = rig.ledger.take_failures()
-            return messages.PendingOutput(wait, failures, self._transfers)
+            outdated, rig.is_outdated = rig.is_outdated, False
+            return messages.PendingOutput(wait, failures, self._transfers, outdated)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
@@ -256,7 +257,15 @@ class CairnWorker(WorkerBase):
     def reset_encoder_cache(self) -> None:
         """There is none."""
 
-    sleep = discard = _refused("sleep mode", "Call wake_up(), or install vllm-cairn-sleep.")
+    def check_sleep(self, level: int) -> None:
+        """Raise what `sleep` would be refused with, before vLLM aborts any request for it."""
+        if "sleep" not in self._rig.calls:
+            self.sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """vLLM takes a worker that refused `discard` for asleep."""
+
+    sleep = discard = _refused("sleep mode", "Install vllm-cairn-sleep.")
     reload_weights = _refused("reloading weights", "Install vllm-cairn-sleep.")
     reset_weights = update_config = _refused("this change to a model", "Start a new engine.")
     save_sharded_state = compute_weight_checksums = checkpoint_prepare = _refused(

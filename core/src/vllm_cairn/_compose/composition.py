@@ -37,11 +37,18 @@ class Composition:
 
     def call(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
         """Each answer that is not None, with the package that gave it. Core's comes first."""
+        for package, ask in self.implementations(hook, **arguments):
+            if (answer := ask()) is not None:
+                yield package, answer
+
+    def implementations(
+        self, hook: str, **arguments: object
+    ) -> Iterator[tuple[str, Callable[[], Any]]]:
+        """Each package that implements `hook`, with a function that calls it."""
         # pluggy's own call would not say who answered, and conflicts must name the packages.
-        for implementation in getattr(self._manager.hook, hook).get_hookimpls():
-            answer = implementation.function(*(arguments[n] for n in implementation.argnames))
-            if answer is not None:
-                yield self._packages[implementation.plugin_name], answer
+        for each in getattr(self._manager.hook, hook).get_hookimpls():
+            taken = (arguments[name] for name in each.argnames)
+            yield self._packages[each.plugin_name], functools.partial(each.function, *taken)
 
     def ordered(self, hook: str, **arguments: object) -> tuple[Any, ...]:
         """Everything that the plugins offer, by its `order` and then by package."""

@@ -4,7 +4,7 @@ import json
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -25,50 +25,68 @@ _JSON_NAMES = {
 
 def read_options(composition: Composition, given: Mapping[str, Any]) -> dict[type, Any]:
     """An instance of each declared class, holding the values that the user gave."""
+    options, faults = review_options(composition, given)
+    StartupError.raise_all(faults)
+    return options
+
+
+def review_options(
+    composition: Composition, given: Mapping[str, Any]
+) -> tuple[dict[type, Any], list[StartupError]]:
+    """As `read_options`, but with defaults in place of the values at fault, and what is wrong."""
     owners: dict[str, type] = composition.roles("cairn_options", "option '{}'", _by_key)
-    _refuse_unknown(given, owners, "")
-    return {
-        declared: _build(declared, {k: v for k, v in given.items() if owners[k] is declared}, "")
-        for declared in dict.fromkeys(owners.values())
-    }
+    faults = list(_unknown(given, owners, ""))
+    options = {}
+    for declared in dict.fromkeys(owners.values()):
+        own = {key: value for key, value in given.items() if owners.get(key) is declared}
+        options[declared] = _build(declared, own, "", faults)
+    return options, faults
 
 
 def _by_key(classes: Iterable[type]) -> dict[str, type]:
     return {field.name: declared for declared in classes for field in attrs.fields(declared)}
 
 
-def _refuse_unknown(given: Iterable[str], known: Mapping[str, object], prefix: str) -> None:
+def _unknown(
+    given: Iterable[str], known: Mapping[str, object], prefix: str
+) -> Iterator[StartupError]:
     for key in given:
         if key not in known:
-            raise StartupError(
-                f"--additional-config has '{prefix}{key}', which no plugin in use reads.",
-                suggest(key, known),
-            )
+            cause = f"--additional-config has '{prefix}{key}', which no plugin in use reads."
+            yield StartupError(cause, suggest(key, known))
 
 
-def _build(declared: type, given: Mapping[str, Any], prefix: str) -> Any:
-    annotations = typing.get_type_hints(declared)
-    _refuse_unknown(given, attrs.fields_dict(declared), prefix)
-    values = {
-        field.name: _from_variable(name, annotations[field.name])
-        for field in attrs.fields(declared)
-        if (name := field.metadata.get("variable", "")) in os.environ and field.name not in given
-    }
-    for key, value in given.items():
+def _build(
+    declared: type, given: Mapping[str, Any], prefix: str, faults: list[StartupError]
+) -> Any:
+    annotations, fields = typing.get_type_hints(declared), attrs.fields_dict(declared)
+    faults += _unknown(given, fields, prefix)
+    values = {}
+    for key, field in fields.items():
         annotation = annotations[key]
-        if not _fits(value, annotation):
-            raise StartupError(
-                f"--additional-config sets '{prefix}{key}' to {json.dumps(value, default=repr)}.",
-                f"It must be {_describe(annotation)}.",
-            )
-        nested = attrs.has(annotation)
-        values[key] = _build(annotation, value, f"{prefix}{key}.") if nested else value
+        if key not in given:
+            try:
+                if (name := field.metadata.get("variable", "")) in os.environ:
+                    values[key] = _from_variable(name, annotation)
+            except StartupError as fault:
+                faults.append(fault)
+        elif not _fits(value := given[key], annotation):
+            shown = json.dumps(value, default=repr)
+            cause = f"--additional-config sets '{prefix}{key}' to {shown}."
+            faults.append(StartupError(cause, f"It must be {_describe(annotation)}."))
+        elif attrs.has(annotation):
+            values[key] = _build(annotation, value, f"{prefix}{key}.", faults)
+        else:
+            values[key] = value
     try:
         return declared(**values)
     except (TypeError, ValueError) as error:
-        raise StartupError(
-            f"--additional-config has a bad value: {error.args[0]}.", "Change or remove it."
-        ) from None
+        cause = f"--additional-config has a bad value: {error.args[0]}."
+        faults.append(StartupError(cause, "Change or remove it."))
+    try:
+        return declared()
+    except (TypeError, ValueError):  # It has no defaults to go on with.
+        StartupError.raise_all(faults)
 
 
 def _from_variable(name: str, annotation: Any) -> object:

@@ -6,22 +6,37 @@ cannot leave them out of step.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
 from vllm_cairn.device import Device
+from vllm_cairn.ledger import Request
 from vllm_cairn.sampling import Draw, LogitsFilter
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
 
+_BIAS = np.dtype([("token", np.int32), ("value", np.float32)])
+
+
 class OwnFilter(LogitsFilter):
     def __init__(self, device: Device) -> None:
         self._upload = device.upload
+        self._arrays: WeakKeyDictionary[Request, np.ndarray] = WeakKeyDictionary()
+
+    def _as_arrays(
+        self, draws: Sequence[Draw], make: Callable[[SamplingParams], np.ndarray]
+    ) -> list[np.ndarray]:
+        """Made once for each request. Going through a long list would hold up every step."""
+        for draw in draws:
+            if draw.request not in self._arrays:
+                self._arrays[draw.request] = make(draw.request.params)
+        return [self._arrays[draw.request] for draw in draws]
 
     def _integers(self, values: object) -> torch.Tensor:
         return self._upload(np.array(values, np.int64))
@@ -30,11 +45,12 @@ class OwnFilter(LogitsFilter):
         return self._upload(np.array(values, np.float32))
 
     def _cells(
-        self, draws: Sequence[Draw], columns: Sequence[Sequence[int]]
+        self, draws: Sequence[Draw], columns: Sequence[Sequence[int] | np.ndarray]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """An index into the logits: for each draw, its row at the given columns."""
         rows = np.repeat([draw.index for draw in draws], [len(each) for each in columns])
-        return self._integers(rows), self._integers([c for each in columns for c in each])
+        joined = np.concatenate([np.asarray(each, np.int64) for each in columns])
+        return self._upload(rows), self._upload(joined)
 
 
 class AllowedIds(OwnFilter):
@@ -44,7 +60,7 @@ class AllowedIds(OwnFilter):
         return bool(params.allowed_token_ids)
 
     def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
-        cells = self._cells(draws, [d.request.params.allowed_token_ids or () for d in draws])
+        cells = self._cells(draws, self._as_arrays(draws, lambda p: np.array(p.allowed_token_ids)))
         allowed = logits[cells]
         logits[self._integers([draw.index for draw in draws])] = -torch.inf
         logits[cells] = allowed
@@ -57,9 +73,9 @@ class Bias(OwnFilter):
         return bool(params.logit_bias)
 
     def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
-        biases = [draw.request.params.logit_bias or {} for draw in draws]
-        cells = self._cells(draws, [list(bias) for bias in biases])
-        logits[cells] += self._floats([value for bias in biases for value in bias.values()])
+        biases = self._as_arrays(draws, lambda p: np.fromiter((p.logit_bias or {}).items(), _BIAS))
+        cells = self._cells(draws, [bias["token"] for bias in biases])
+        logits[cells] += self._upload(np.concatenate([bias["value"] for bias in biases]))
 
 
 class MinTokens(OwnFilter):

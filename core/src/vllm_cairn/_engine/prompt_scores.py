@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-import attrs
 import numpy as np
 import torch
 
@@ -18,19 +17,48 @@ from vllm_cairn.step import Batch, Kind
 _ROWS_AT_ONCE = 64
 
 
-@attrs.define
-class PromptScores:
-    """The pieces of one prompt's scores, on their way to the host."""
+class _Table:
+    """Arrays with a row for each scored token, which come to the host a piece at a time.
 
-    best: list[Callable[[], HostLogprobs]] = attrs.Factory(list)
-    named: list[Callable[[], list[np.ndarray]]] = attrs.Factory(list)
+    Kept apart, the pieces would each pin a hole of their logits' size in the heap.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self._rows, self._filled = rows, 0
+        self._arrays: list[np.ndarray] = []
+        self._pending: Callable[[], list[np.ndarray]] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._arrays or self._pending)
+
+    def add(self, piece: Callable[[], list[np.ndarray]]) -> None:
+        """It waits only for the piece before, so the device stays busy."""
+        self.joined()
+        self._pending = piece
+
+    def joined(self) -> list[np.ndarray]:
+        if self._pending:
+            parts, self._pending = self._pending(), None
+            self._arrays = self._arrays or [
+                np.empty((self._rows, *part.shape[1:]), part.dtype) for part in parts
+            ]
+            for array, part in zip(self._arrays, parts, strict=True):
+                array[self._filled : self._filled + len(part)] = part
+            self._filled += len(parts[0])
+        return [array[: self._filled] for array in self._arrays]
+
+
+class PromptScores:
+    """One prompt's scores: of the best tokens, and of those that the request names."""
+
+    def __init__(self, rows: int) -> None:
+        self.best, self.named = _Table(rows), _Table(rows)
 
     def join_best(self) -> HostLogprobs:
-        tokens, values, ranks = zip(*(piece() for piece in self.best), strict=True)
-        return np.concatenate(tokens), np.concatenate(values), np.concatenate(ranks)
+        return self.best.joined()
 
     def join_named(self) -> np.ndarray:
-        return np.concatenate([piece()[0] for piece in self.named])
+        return self.named.joined()[0]
 
 
 class PromptScorer:
@@ -48,7 +76,7 @@ class PromptScorer:
             request = row.request
             if row.kind is not Kind.PREFILL or request is None or not _wants_scores(request):
                 continue
-            scores = self._unfinished.setdefault(request, PromptScores())
+            scores = self._unfinished.setdefault(request, PromptScores(request.prompt_length))
             offset = int(batch.query_starts[number]) - row.start
             # The state at one position predicts the next, so the prompt's last is not scored.
             stop = min(row.stop, request.prompt_length - 1)
@@ -66,14 +94,14 @@ class PromptScorer:
         if (count := request.params.prompt_logprobs) is not None:
             following = self._tokens[request.row, start + 1 : start + 1 + len(hidden)].long()
             report = logprobs.report(values, following, logprobs.best_tokens(values, count))
-            scores.best.append(self._device.download(*report))
+            scores.best.add(self._device.download(*report))
         named = request.params.prompt_logprob_token_ids
         # A later chunk of streamed input has rows for itself alone. vLLM's runner skips those too.
         if named is not None and len(named) == request.prompt_length - 1 - _first_scored(request):
             first = start - _first_scored(request)
             ids = self._device.upload(np.array(named[first : first + len(hidden)], np.int64))
             picked = values.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, -torch.inf)
-            scores.named.append(self._device.download(picked))
+            scores.named.add(self._device.download(picked))
 
 
 def _wants_scores(request: Request) -> bool:

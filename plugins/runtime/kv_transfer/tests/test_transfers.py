@@ -58,3 +58,10 @@ def test_decoding_from_anothers_prefill_and_from_a_lost_one(tiny_qwen3, tmp_path
 def test_ranks_that_would_share_one_file_are_refused(tiny_qwen3, tmp_path):
     arguments = through(tmp_path, "kv_both", tensor_parallel_size=2)
     assert "one file" in refusal(tiny_qwen3, **arguments)
+
+
+def test_a_prompt_that_two_steps_share_is_not_stored_in_part(tiny_qwen3, tmp_path):
+    with engine(tiny_qwen3, **through(tmp_path, "kv_producer", max_num_batched_tokens=100)) as llm:
+        generate(llm, PROMPTS[:1], PARAMS)
+    with engine(tiny_qwen3, **through(tmp_path, "kv_consumer")) as llm:
+        assert Reference(tiny_qwen3).worst_error(generate(llm, PROMPTS[:1], PARAMS)) < TOLERANCE

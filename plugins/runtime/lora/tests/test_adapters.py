@@ -144,3 +144,16 @@ def test_loading_unloading_and_refusing_while_serving(tiny_llama, trio, tmp_path
 
 def test_an_option_that_is_not_implemented_is_refused(tiny_llama):
     assert "fully_sharded_loras" in refusal(tiny_llama, **ADAPTING, fully_sharded_loras=True)
+
+
+@pytest.mark.parametrize("how", ["in place", "unloaded first"])
+def test_an_adapter_that_is_retrained_uses_none_of_its_old_blocks(tiny_llama, tmp_path, how):
+    with engine(tiny_llama, **ADAPTING, block_size=32) as llm:
+        adapter, _ = tiny_adapter(tmp_path, tiny_llama, 1)
+        assert [ask(llm, adapter)[0].num_cached_tokens for _ in range(2)] == [0, 32]
+        _, oracle = tiny_adapter(tmp_path, tiny_llama, 2)
+        if how == "in place":
+            adapter.load_inplace = True
+        else:
+            llm.llm_engine.remove_lora(1)
+        check(llm, (adapter, oracle))

@@ -107,6 +107,36 @@ def test_salts_share_no_encoded_image(tiny):
     assert encoded == [1, 1, 2]
 
 
+def test_salts_share_no_resized_image(tiny):
+    model = tiny("internvl")
+    with engine(model.path, **SEEING) as llm:
+
+        def ask(image, salt, **more):
+            request = model.request("a", TALL) | {"multi_modal_data": {"image": [image]}}
+            salted = {"cache_salt": salt} if salt else {}
+            return llm.generate(request | salted | more, PARAMS, use_tqdm=False)[0]
+
+        def hits():
+            return next(m.value for m in llm.get_metrics() if m.name == "vllm:mm_cache_hits")
+
+        assert [(ask(TALL, salt), hits())[1] for salt in ("a", "a", "b", None)] == [0, 1, 1, 1]
+        named = {"multi_modal_uuids": {"image": ["photo"]}}
+        first = ask(TALL, "a", **named)
+        assert difference([ask(None, "a", **named)], [first]) < 1e-5
+        for salt, options in ("b", {}), (None, {}), (None, {"image": {"cache_salt": "a"}}):
+            with pytest.raises(Exception, match="not provided"):
+                ask(None, salt, **named, media_io_kwargs=options)
+
+
+def test_a_reload_encodes_images_anew(tiny):
+    model = tiny("internvl")
+    request = model.request("a", TALL)
+    with engine(model.path, **SEEING, load_format="dummy") as llm:
+        llm.generate(request, PARAMS, use_tqdm=False)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": model.path})
+        assert model.error(request, llm.generate(request, PARAMS, use_tqdm=False)[0]) < TOLERANCE
+
+
 @SLOW
 def test_the_memory_of_the_tower_is_rehearsed(tiny):
     model = tiny("internvl")

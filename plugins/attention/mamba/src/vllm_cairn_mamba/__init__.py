@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import hookimpl
-from vllm_cairn_mamba._flags import refuse_unused_flags
+from vllm_cairn import StartupError, hookimpl
+from vllm_cairn_mamba._flags import unused_flags
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example, Scenario, Trial
@@ -20,7 +20,7 @@ def cairn_features() -> list[str]:
 @hookimpl
 def cairn_configure(settings: Settings) -> None:
     if settings.is_recurrent:
-        refuse_unused_flags(settings)
+        StartupError.raise_all(unused_flags(settings))
 
 
 @hookimpl

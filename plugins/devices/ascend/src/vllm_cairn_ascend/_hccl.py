@@ -93,6 +93,15 @@ def decode_tokens(settings: Settings) -> int:
     return -(-tokens // int(config.parallel_config.tensor_parallel_size))
 
 
+def keep_to_loopback(settings: Settings) -> None:
+    """HCCL's ranks meet on a host's interface, and would take any other before loopback."""
+    config = settings.vllm_config
+    has_peers = config.parallel_config.world_size_across_dp > 1
+    # A connector may reach other hosts through HCCL.
+    if has_peers and settings.on_one_host and not config.kv_transfer_config:
+        os.environ.setdefault("HCCL_SOCKET_IFNAME", "lo")  # HCCL_IF_IP outranks it.
+
+
 def choose_buffer(settings: Settings) -> None:
     """Make room for MC2 in every decode step, unless the user gave a size. HCCL reads it once."""
     if (mc2 := _mc2_of(settings)) and not os.environ.get("HCCL_BUFFSIZE", "").strip():

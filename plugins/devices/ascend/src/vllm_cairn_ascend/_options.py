@@ -42,6 +42,8 @@ _NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
 _NO_C8 = "the caches of sparse attention are not quantized"
 _PLAIN_SPLIT = "tensor parallelism splits these layers like any other"
 _NO_FUSED_MC2 = "it is vllm-ascend's own operator, and Cairn uses torch_npu's dispatch and combine"
+_NO_DUMPS = "Cairn drives neither msprobe nor msMonitor, but --profiler-config works"
+_PLAIN_CACHE = "caches have one layout"
 _STOCK_SCHEDULER = "Cairn uses vLLM's own scheduler"
 
 INERT_KEYS = {
@@ -62,6 +64,20 @@ INERT_KEYS = {
     "scheduler_config": _STOCK_SCHEDULER,
     "pa_shape_list": "fused infer attention serves every batch size",
     "enable_weight_nz_layout": "vllm-ascend does not read it either; weight_nz_mode picks NZ",
+    "xlite_graph_config": _NO_COMPILER,
+    "refresh": "each engine reads its own settings",
+    "dump_config": _NO_DUMPS,
+    "dump_config_path": _NO_DUMPS,
+    "msmonitor_use_daemon": _NO_DUMPS,
+    "enable_kv_nz": _PLAIN_CACHE,
+    "enable_transpose_kv_cache_by_block": _PLAIN_CACHE,
+    "enable_mc2_hierarchy_comm": "HCCL's variables choose MC2's algorithm",
+    "enable_prefill_mc2": "MC2 takes every step that fits its buffer",
+    "mega_moe_max_tokens": _NO_FUSED_MC2,
+    "multistream_dsv4_dsa_overlap": "attention runs on one stream",
+    "rejection_sampler_config": "a draft stands only if it is the token that would have been drawn",
+    "dynamic_spec_config": "enable_adaptive_verification in --speculative-config does that",
+    "rl_config": "sleeping and reloading weights need no settings but --enable-sleep-mode",
 }
 
 INERT_VARIABLES = {

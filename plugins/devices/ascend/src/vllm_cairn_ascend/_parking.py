@@ -45,7 +45,7 @@ def park(tensors: Sequence[Tensor]) -> Callable[[], None]:
     for tensor in tensors:
         if tensor.device.type == "npu" and tensor.numel():
             by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
-    parked = [_Parked(views) for views in by_storage.values()]
+    parked: list[_Parked] = []
 
     @torch.no_grad()
     def restore() -> None:
@@ -53,4 +53,9 @@ def park(tensors: Sequence[Tensor]) -> Callable[[], None]:
             parked[-1].restore()
             parked.pop()  # Only now, so that waking can be tried again if the card was full.
 
+    try:
+        parked.extend(map(_Parked, by_storage.values()))
+    except Exception:  # The host may be full.
+        restore()
+        raise
     return restore

@@ -47,6 +47,7 @@ class AscendDevice(Device):
         self._free_at_start = torch_npu.npu.mem_get_info()[0]
         self._transfers = Transfers(self.torch_device)
         _hccl.choose_buffer(settings)
+        _hccl.keep_to_loopback(settings)
         if settings.options(AscendOptions).enable_cpu_binding:
             bind_to_card(local_rank)
 

@@ -24,6 +24,7 @@ class CpuDevice(Device):
     dispatch_key = "CPU"
     collectives = "gloo"
     block_size = 32
+    prompt_chunk = 512  # The products are as fast as they get with this many tokens.
     # Padding costs arithmetic here, so the sizes are close. Beyond them Python's share is small.
     graph_sizes = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64)
     torch_device = torch.device("cpu")

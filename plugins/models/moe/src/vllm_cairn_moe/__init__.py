@@ -24,7 +24,9 @@ def cairn_configure(settings: Settings) -> None:
         raise StartupError(
             "This model would run in vLLM's Transformers backend, whose experts vllm-cairn-moe "
             "does not implement.",
-            "Start without --model-impl transformers, or serve a model that vLLM has a class for.",
+            "Start without --model-impl transformers."
+            if model.model_impl == "transformers"
+            else "Serve a model that vLLM has a class of its own for.",
         )
     complete_routing(model.hf_text_config)
     if spec := settings.vllm_config.speculative_config:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_cairn import hookimpl
+from vllm_cairn import StartupError, hookimpl
 from vllm_cairn_ep._options import ExpertOptions, review, spreads_experts
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def cairn_options() -> list[type]:
 
 @hookimpl
 def cairn_configure(settings: Settings) -> None:
-    review(settings)
+    StartupError.raise_all(review(settings))
 
 
 @hookimpl

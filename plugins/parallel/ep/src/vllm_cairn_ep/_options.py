@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Final, Literal
 
 import attrs
@@ -16,7 +17,8 @@ _log = logging.getLogger("vllm.cairn.ep")
 
 # With its default backend, vLLM's models shard tokens by themselves where TP, DP and EP meet.
 # They do not with this one. Tokens are then sharded by enable_flashcomm1, or not at all.
-_WITHOUT_VLLMS_SHARDING: Final = "naive"
+# Only its name is used. "naive" would not last: vLLM replaces it whenever it copies its settings.
+_WITHOUT_VLLMS_SHARDING: Final = "flashinfer_all2allv"
 
 
 @attrs.frozen
@@ -32,16 +34,16 @@ def spreads_experts(settings: Settings) -> bool:
     return bool(config.model_config.is_moe and wanted and _ranks(settings) > 1)
 
 
-def review(settings: Settings) -> None:
+def review(settings: Settings) -> Iterator[StartupError]:
     model, parallel = settings.vllm_config.model_config, settings.vllm_config.parallel_config
     if parallel.all2all_backend not in ("allgather_reducescatter", _WITHOUT_VLLMS_SHARDING):
-        raise StartupError(
+        yield StartupError(
             f"--all2all-backend is '{parallel.all2all_backend}', which is for GPUs.",
             "Start without it. To choose an exchange, set expert_exchange in --additional-config.",
         )
     parallel.all2all_backend = _WITHOUT_VLLMS_SHARDING
     if parallel.expert_placement_strategy != "linear":
-        raise StartupError(
+        yield StartupError(
             "Each rank holds a run of experts, but --expert-placement-strategy is not 'linear'.",
             "Start without it.",
         )
@@ -55,14 +57,14 @@ def review(settings: Settings) -> None:
     width = getattr(model.hf_text_config, "moe_intermediate_size", None)
     if by_expert and ranks > experts > 0:
         fitting = experts * parallel.data_parallel_size // ranks
-        raise StartupError(
+        yield StartupError(
             f"The model has {experts} experts, which is not one for each of {ranks} ranks.",
             f"The nearest that works is --data-parallel-size {fitting}."
             if fitting
             else "The nearest that works is the same without --enable-expert-parallel.",
         )
     if not by_expert and width and width % ranks:
-        raise StartupError(
+        yield StartupError(
             f"The model's moe_intermediate_size is {width}, which the {ranks} ranks of all "
             "engines cannot share evenly.",
             "The nearest that works is the same with --enable-expert-parallel.",

@@ -33,11 +33,14 @@ def cairn_configure(settings: Settings) -> None:
         "ExampleConnector would write every rank's heads to one file": one_file
         and parallel.tensor_parallel_size > 1,
     }
-    for obstacle in filter(obstacles.get, obstacles):
-        raise StartupError(
-            f"{obstacle}, so its caches cannot be transferred.",
-            "Start without --kv-transfer-config.",
-        )
+    scheduler = config.scheduler_config
+    if one_file and not scheduler.long_prefill_token_threshold:  # It stores whole prompts only.
+        scheduler.long_prefill_token_threshold = min(settings.max_tokens, settings.max_length)
+    remedy = "Start without --kv-transfer-config."
+    StartupError.raise_all(
+        StartupError(f"{obstacle}, so its caches cannot be transferred.", remedy)
+        for obstacle in filter(obstacles.get, obstacles)
+    )
 
 
 @hookimpl

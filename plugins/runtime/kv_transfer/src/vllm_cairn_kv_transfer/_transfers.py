@@ -5,7 +5,8 @@ All layers are loaded before the forward pass and saved after it, so graphs need
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from vllm.distributed import get_pp_group, get_tp_group
@@ -16,14 +17,16 @@ from vllm.distributed.kv_transfer import (
     get_kv_transfer_group,
 )
 from vllm.distributed.kv_transfer.kv_connector.utils import copy_kv_blocks
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.forward_context import create_forward_context
 from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_cairn import StartupError
 from vllm_cairn.collectives import from_every_rank
-from vllm_cairn.ledger import Request, Schedule
+from vllm_cairn.ledger import LOADS_IN_DOUBT, Request, Schedule
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch, Kind, Row
+from vllm_cairn_kv_transfer._background import BackgroundLoads
 from vllm_cairn_kv_transfer._layers import config_with, views_of
 
 _log = logging.getLogger("vllm.cairn.kv_transfer")
@@ -36,6 +39,9 @@ class Transfers(Service):
         self._worker = worker
         self._config: Any = worker.device.settings.vllm_config
         self._invalid: set[int] = set()
+        self._finished: set[str] = set()
+        self._background = BackgroundLoads()
+        self._complaint = ""
         self._recomputed = 0
         # The scheduler takes blocks that were never loaded for good until it hears of the failure.
         self._unloaded: deque[set[int]] = deque(maxlen=self._config.max_concurrent_batches + 1)
@@ -63,8 +69,11 @@ class Transfers(Service):
 
     def begin(self, schedule: Schedule) -> None:
         assert schedule.transfers is not None
-        self._connector.handle_preemptions(schedule.transfers.metadata)
-        self._connector.bind_connector_metadata(schedule.transfers.metadata)
+        self._background.follow(schedule.transfers.loading)
+        with self._surviving("Handling a preemption"):
+            self._connector.handle_preemptions(schedule.transfers.metadata)
+        with self._surviving("Preparing a step's transfers", starts_loads=True):
+            self._connector.bind_connector_metadata(schedule.transfers.metadata)
         self._unloaded.append(set())
         if unloaded := set().union(*self._unloaded):
             for request in (self._worker.ledger[arrival.id] for arrival in schedule.arrivals):
@@ -77,22 +86,28 @@ class Transfers(Service):
         connector, orders = self._connector, schedule.transfers
         assert orders is not None
         if not orders.loads_first:  # These are for later steps, and should not hold this one up.
-            connector.start_load_kv(self._context)
-        if schedule.counts:
-            self._save()
-        connector.finish_forward()
-        connector.wait_for_save()
-        results = connector.get_transfer_results(orders.finished)
-        invalid, self._invalid = self._invalid | connector.get_block_ids_with_load_errors(), set()
-        report = KVConnectorOutput(
-            finished_sending=results.finished_sending or None,
-            finished_recving=results.finished_recving or None,
-            failed_recving=results.failed_recving,
-            invalid_block_ids=invalid,
-            kv_connector_stats=connector.get_kv_connector_stats(),
-            kv_cache_events=connector.get_kv_connector_kv_cache_events(),
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
-        )
+            with self._surviving("Loading a cache", starts_loads=True):
+                connector.start_load_kv(self._context)
+        with self._surviving("Saving a cache"):  # The other server then finds it missing.
+            for name, view in self._views.items() if self._can_save(schedule) else ():
+                connector.save_kv_layer(name, view, None)  # type: ignore[arg-type]
+        for finish in connector.finish_forward, connector.wait_for_save:
+            with self._surviving("Finishing a step's transfers"):
+                finish()
+        results, report = KVConnectorTransferResults(), KVConnectorOutput()
+        self._finished = self._finished | orders.finished
+        with self._surviving("Asking for finished transfers", starts_loads=False):
+            results, self._finished = connector.get_transfer_results(self._finished), set()
+            self._invalid |= connector.get_block_ids_with_load_errors()
+        with self._surviving("Reporting on transfers"):
+            report.kv_connector_stats = connector.get_kv_connector_stats()
+            report.kv_cache_events = connector.get_kv_connector_kv_cache_events()
+            report.kv_connector_worker_meta = connector.build_connector_worker_meta()
+        self._background.complete(results)
+        report.finished_sending = results.finished_sending or None
+        report.finished_recving = results.finished_recving or None
+        report.failed_recving = results.failed_recving
+        report.invalid_block_ids, self._invalid = self._invalid, set()
         connector.clear_connector_metadata()
         return report
 
@@ -107,33 +122,45 @@ class Transfers(Service):
         metadata = self._connector.get_handshake_metadata()
         return None if metadata is None else {place: metadata}
 
-    def _save(self) -> None:
+    def _can_save(self, schedule: Schedule) -> bool:
+        """ExampleConnector would store a prompt's first chunk as if it were all of it."""
+        if self._config.kv_transfer_config.kv_connector == "ExampleConnector":
+            ends = ((each.computed + schedule.counts[each.id], each) for each in schedule.arrivals)
+            if any(end < arrival.prompt_length for end, arrival in ends):
+                return False
+        return bool(schedule.counts)
+
+    @contextmanager
+    def _surviving(self, what: str, starts_loads: bool | None = None) -> Iterator[None]:
+        """`starts_loads` is None if an exception cannot lose a load in the background."""
         try:
-            for name, view in self._views.items():
-                self._connector.save_kv_layer(name, view, None)  # type: ignore[arg-type]
-        except Exception:  # The other server finds it missing, and this one's answers are right.
-            _log.exception("Saving a cache failed.")
+            yield
+        except Exception as error:
+            if (complaint := f"{what} failed: {error!r}") != self._complaint:  # It may every step.
+                _log.warning("%s", complaint, exc_info=_log.isEnabledFor(logging.DEBUG))
+            self._complaint = complaint
+            if starts_loads is not None:
+                self._background.doubt(only_new=starts_loads)
+                self._invalid.add(LOADS_IN_DOUBT)
 
     def _load_first(self, schedule: Schedule) -> None:
         """Load what this step reads, and make up for any of it that is lost."""
-        connector, broke = self._connector, False
-        try:
+        connector, lost = self._connector, None
+        with self._surviving("Loading a cache", starts_loads=True):
             connector.start_load_kv(self._context)
             for name in self._views:
                 connector.wait_for_layer_load(name)
-        except Exception as error:
-            _log.warning("Loading a cache failed: %r", error)
-            broke = True
-        reports = from_every_rank((broke, connector.get_block_ids_with_load_errors()))
-        broke = any(each for each, _ in reports)  # There is then no telling whose load it was.
-        invalid = self._invalid = set().union(*(blocks for _, blocks in reports))
-        if not broke and self._config.kv_transfer_config.kv_load_failure_policy == "fail":
-            return  # The scheduler ends those that needed the blocks.
+            lost = connector.get_block_ids_with_load_errors()
+        reports = from_every_rank(lost)
+        broke = None in reports  # There is then no telling whose load it was.
+        invalid: set[int] = set().union(*filter(None, reports))
+        self._invalid |= invalid
+        fails = not broke and self._config.kv_transfer_config.kv_load_failure_policy == "fail"
         for request in (self._worker.ledger[arrival.id] for arrival in schedule.arrivals):
             blocks = self._computed_blocks(request)
             if blocks and (broke or blocks & invalid):
-                self._invalid = self._invalid - blocks
-                self._recompute(request)
+                self._invalid -= blocks
+                (self._fail if fails else self._recompute)(request)
 
     def _computed_blocks(self, request: Request) -> set[int]:
         count = -(-request.computed // self._config.cache_config.block_size)

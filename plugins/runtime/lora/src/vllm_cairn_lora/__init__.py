@@ -37,8 +37,10 @@ def cairn_configure(settings: Settings) -> None:
     lacking = [name for name in _LACKING if getattr(lora, name, None)]
     if lora.lora_dtype != settings.dtype:
         lacking.append("a lora_dtype other than the model's")
-    if lacking:
-        raise StartupError(f"vllm-cairn-lora does not implement {lacking[0]}.", "Start without it.")
+    StartupError.raise_all(
+        StartupError(f"vllm-cairn-lora does not implement {each}.", "Start without it.")
+        for each in lacking
+    )
 
 
 @hookimpl

@@ -13,7 +13,7 @@ from vllm_cairn.ledger import Request, Schedule
 from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch
-from vllm_cairn_lora._reading import Matrices, read_adapter
+from vllm_cairn_lora._reading import Matrices, read_adapter, version_of
 from vllm_cairn_lora._sockets import Sockets
 
 
@@ -29,10 +29,11 @@ class Library(Service):
     """A request keeps its adapter until it leaves, though unloaded, unless that is replaced."""
 
     def __init__(self, worker: Worker) -> None:
-        self._ledger, self._device = worker.ledger, worker.device
+        self._worker, self._ledger, self._device = worker, worker.ledger, worker.device
         self._config: Any = worker.device.settings.vllm_config.lora_config
         self._loaded: dict[int, _Adapter] = {}  # The least recently used comes first.
         self._of_request: WeakKeyDictionary[Request, _Adapter] = WeakKeyDictionary()
+        self._versions: dict[tuple[str, str], object] = {}  # By what the prefix cache goes by.
         self._adapted_tokens = 0
 
     def calls(self) -> dict[str, Callable[..., Any]]:
@@ -95,6 +96,10 @@ class Library(Service):
         if adapter is None or request.load_inplace or anew:
             matrices = read_adapter(request, self._module, self._device.settings)
             adapter = _Adapter(number, request.lora_path, matrices, bool(known and known.pinned))
+            key, version = (request.lora_name, request.lora_path), version_of(request)
+            if self._versions.get(key, version) != version:
+                self._worker.outdate_caches()
+            self._versions[key] = version
         loaded.pop(number, None)
         spare = [other for other, each in loaded.items() if not each.pinned]
         for other in spare[: max(0, len(loaded) + 1 - self._config.max_cpu_loras)]:

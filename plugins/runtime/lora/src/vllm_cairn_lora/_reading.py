@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,15 @@ def read_adapter(request: LoRARequest, model: nn.Module, settings: Settings) -> 
             f"{settings.vllm_config.model_config.model}."
         )
     return matrices
+
+
+def version_of(request: LoRARequest) -> object:
+    """It changes when the adapter's files do. Every rank calls it, and gets the same."""
+    files = sorted(Path(get_adapter_absolute_path(request.lora_path)).glob("adapter_*"))
+    stamps = []
+    with suppress(OSError):  # They have just been read, and are being replaced again.
+        stamps = [(each.st_mtime_ns, each.st_ino) for each in map(Path.stat, files)]
+    return from_every_rank(stamps)
 
 
 def _read(path: str, model: nn.Module, settings: Settings) -> tuple[Matrices, set[str]]:

@@ -22,25 +22,32 @@ def cairn_configure(settings: Settings) -> None:
     media = config.model_config.multimodal_config
     if media is None or media.language_model_only:
         return
-    if config.model_config.is_mm_prefix_lm:
-        raise StartupError(
-            "The model lets an image's tokens see each other, and Cairn's attention is causal.",
-            "Start with --language-model-only.",
-        )
+    from vllm_cairn_multimodal._salts import salt_renderers
+
+    salt_renderers()
     tower = getattr(config.model_config.hf_config, "vision_config", None)
-    if getattr(tower, "deepstack_visual_indexes", None):
-        raise StartupError(
-            "The model adds image features to several layers (DeepStack), through a buffer that "
-            "graphs and shards would leave stale.",
-            "Start with --language-model-only.",
-        )
+    deep_stack = getattr(tower, "deepstack_visual_indexes", None)
+    obstacles = {
+        "lets an image's tokens see each other, and Cairn's attention is causal": (
+            config.model_config.is_mm_prefix_lm
+        ),
+        "adds image features to several layers (DeepStack), through a buffer that graphs and "
+        "shards would leave stale": deep_stack,
+    }
     lacking = {
         "--mm-encoder-only": media.mm_encoder_only,
         "--video-pruning-rate": media.is_multimodal_pruning_enabled(),
         "cudagraph_mm_encoder": config.compilation_config.cudagraph_mm_encoder,
     }
-    for flag in filter(lacking.get, lacking):
-        raise StartupError(f"vllm-cairn-multimodal does not implement {flag}.", "Start without it.")
+    faults = [
+        StartupError(f"The model {obstacle}.", "Start with --language-model-only.")
+        for obstacle in filter(obstacles.get, obstacles)
+    ]
+    faults += [
+        StartupError(f"vllm-cairn-multimodal does not implement {flag}.", "Start without it.")
+        for flag in filter(lacking.get, lacking)
+    ]
+    StartupError.raise_all(faults)
 
 
 @hookimpl

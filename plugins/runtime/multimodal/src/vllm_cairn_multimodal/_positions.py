@@ -1,11 +1,13 @@
 """M-RoPE's positions, which count an image's tokens by frame, row and column."""
 
+import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.rotary_embedding import MRotaryEmbedding
 
 from vllm_cairn.ledger import Request, Schedule
 from vllm_cairn.model import Model
@@ -18,7 +20,7 @@ class Positions(Service):
 
     def __init__(self, worker: Worker) -> None:
         self._ledger, device = worker.ledger, worker.device
-        self._upload = device.upload
+        self._upload, self._length = device.upload, device.settings.max_length
         shape = device.settings.vllm_config.model_config.mrope_num_dims, device.settings.max_tokens
         self._buffer = torch.zeros(shape, dtype=torch.int64, device=device.torch_device)
         # Those of the tokens that a request arrived with, and how far later ones are from plain.
@@ -26,6 +28,8 @@ class Positions(Service):
 
     def attach(self, model: Model) -> None:
         self._module: Any = model.module
+        rotaries = (each for each in model.module.modules() if isinstance(each, MRotaryEmbedding))
+        self._most = min((len(each.cos_sin_cache) for each in rotaries), default=math.inf)
 
     def begin(self, schedule: Schedule) -> None:
         for arrival in schedule.arrivals:
@@ -35,6 +39,9 @@ class Positions(Service):
             request = self._ledger[arrival.id]
             try:
                 known, shift = self._module.get_mrope_input_positions(list(arrival.tokens), media)
+                # A slow video's frames are many positions apart.
+                if not 0 <= known.min() <= max(known.max(), self._length + shift - 1) < self._most:
+                    raise ValueError(f"they reach beyond the model's {self._most:,}.")
                 self._known[request] = known.numpy(), int(shift)
             except (AssertionError, LookupError, RuntimeError, ValueError) as error:
                 self._ledger.fail(request, f"The prompt's media have no positions: {error}")

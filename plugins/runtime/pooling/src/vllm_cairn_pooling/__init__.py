@@ -35,10 +35,11 @@ def cairn_configure(settings: Settings) -> None:
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--decode-context-parallel-size": parallel.decode_context_parallel_size > 1,
     }
-    for flag in filter(cutting.get, cutting):
-        raise StartupError(
-            f"An encoder reads each prompt whole, and {flag} would cut it.", "Start without it."
-        )
+    remedy = "Start without it."
+    StartupError.raise_all(
+        StartupError(f"An encoder reads each prompt whole, and {flag} would cut it.", remedy)
+        for flag in filter(cutting.get, cutting)
+    )
 
 
 @hookimpl
@@ -54,7 +55,7 @@ def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
         return []
     from vllm_cairn_pooling._segments import Segments
 
-    return [Segments(worker.device)]
+    return [Segments(worker)]
 
 
 @hookimpl

@@ -4,17 +4,19 @@ Graphs hold addresses, so they are dropped with the caches and captured anew on 
 no allocator of its own on any device.
 """
 
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
+
+from vllm_cairn.collectives import on_every_rank
+from vllm_cairn.ledger import Schedule
 from vllm_cairn.loading import Tensors
 from vllm_cairn.services import Service, Worker
 from vllm_cairn_sleep._holdings import held_by
 
-_log = logging.getLogger("vllm.cairn.sleep")
-
 _WEIGHTS, _CACHE = "weights", "kv_cache"
+_NO_WEIGHTS = "Sleep level 2 dropped the weights that were given as tensors. Call reload_weights."
 
 
 class Sleeper(Service):
@@ -25,49 +27,75 @@ class Sleeper(Service):
         self._unpark: Callable[[], None] | None = None
         self._lost = False
         self._given = False  # Whether the weights came as tensors, of which no file has a copy.
+        self._has_stand_ins = False  # Whether the checkpoint's have had to take their place.
 
     def calls(self) -> dict[str, Callable[..., Any]]:
-        offered = self.sleep, self.discard, self.wake_up, self.reload_weights
+        offered = self.check_sleep, self.sleep, self.discard, self.wake_up, self.reload_weights
         return {call.__name__: call for call in offered}
 
-    def sleep(self, level: int = 1) -> None:
+    def check_sleep(self, level: int) -> None:
         if level not in (1, 2):
-            raise ValueError(f"There is no sleep level {level}. Call wake_up(), and use 0, 1 or 2.")
+            raise ValueError(f"There is no sleep level {level}. Use 0, 1 or 2.")
+        if self._config.kv_transfer_config:
+            raise ValueError("A KV connector keeps hold of the caches. Start without one to sleep.")
+
+    def sleep(self, level: int = 1) -> None:
+        was_awake = not self._asleep
+        self.check_sleep(level)
         self.discard([_CACHE])
-        parts, device = self._worker.parts, self._worker.device
-        tensors = held_by(each.model.module for each in (parts.target, *parts.draft_passes))
-        if level == 1:
-            self._unpark = device.park(tensors)
-        else:
-            self._lost = True
-            for tensor in tensors:
-                tensor.data = tensor.new_empty(0)
+        try:
+            on_every_rank(self._park if level == 1 else self._drop, "The engine stays awake")
+        except ValueError:
+            self._bring_back()
+            if was_awake:
+                self.wake_up()
+            raise
         self._asleep.add(_WEIGHTS)
-        device.trim()
+        self._worker.device.trim()
 
     def discard(self, tags: Iterable[str]) -> None:
         if set(tags) != {_CACHE}:
             raise ValueError(
                 f"Only '{_CACHE}' can be discarded. For the weights, sleep at level 2."
             )
-        if self._config.kv_transfer_config:
-            raise ValueError("A KV connector keeps hold of the caches. Call wake_up() to go on.")
+        self.check_sleep(1)
         self._asleep.add(_CACHE)
         self._worker.drop_caches()
         self._worker.device.trim()
 
     def wake_up(self, tags: Iterable[str] | None = None) -> None:
         still = self._asleep - set(tags or self._asleep)
-        if self._unpark and _WEIGHTS not in still:
-            self._unpark()
-            self._unpark = None
+        if _WEIGHTS not in still:
+            on_every_rank(self._bring_back, "The engine stays asleep")
         if not still:
             if self._lost:
-                if self._given:
-                    _log.warning("Level 2 dropped the weights given. Loading the checkpoint's.")
-                self.reload_weights()
+                given = self._given
+                self.reload_weights()  # Steps need some, if only to fail their requests.
+                self._given = self._has_stand_ins = given
             self._worker.restore_caches()
         self._asleep = still
+
+    def begin(self, schedule: Schedule) -> None:
+        ledger = self._worker.ledger
+        for arrival in schedule.arrivals if self._has_stand_ins else ():
+            ledger.fail(ledger[arrival.id], _NO_WEIGHTS)
+
+    def _weights(self) -> list[Tensor]:
+        parts = self._worker.parts
+        return held_by(each.model.module for each in (parts.target, *parts.draft_passes))
+
+    def _park(self) -> None:
+        self._unpark = self._worker.device.park(self._weights())
+
+    def _drop(self) -> None:
+        self._lost = True
+        for tensor in self._weights():
+            tensor.data = tensor.new_empty(0)
+
+    def _bring_back(self) -> None:
+        if self._unpark:
+            self._unpark()
+            self._unpark = None
 
     def reload_weights(
         self,
@@ -95,4 +123,5 @@ class Sleeper(Service):
             raise
         if not weights_path:
             loading.load_format = load_format
-        self._unpark, self._lost, self._given = None, False, weights_iterator is not None
+        self._unpark, self._given = None, weights_iterator is not None
+        self._lost = self._has_stand_ins = False

@@ -34,9 +34,9 @@ def cairn_configure(settings: Settings) -> None:
         )
     if spec.method == "mtp":
         layers = getattr(spec.draft_model_config.hf_config, "n_predict", None)
-        if layers != 1:
+        if layers not in (None, 1):  # vLLM's classes take a missing count for 1.
             raise StartupError(
-                f"MTP needs exactly one such layer, but the model's config.json has {layers or 0}.",
+                f"MTP needs exactly one such layer, but the model's config.json has {layers}.",
                 "Choose another speculative method, such as suffix.",
             )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import hookimpl
+from vllm_cairn import StartupError, hookimpl
 from vllm_cairn_verify._options import DraftOptions, review
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def cairn_options() -> list[type]:
 
 @hookimpl
 def cairn_configure(settings: Settings) -> None:
-    review(settings)
+    StartupError.raise_all(review(settings))
 
 
 @hookimpl

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
@@ -11,6 +13,8 @@ from vllm_cairn import StartupError
 
 if TYPE_CHECKING:
     from vllm_cairn.settings import Settings
+
+_log = logging.getLogger("vllm.cairn.verify")
 
 # A row with drafts must stay among the short ones, which layers run together.
 MOST_DRAFTS = 15
@@ -53,28 +57,25 @@ class DraftOptions:
     adaptive_verification: bool = False
 
 
-def review(settings: Settings) -> None:
+def review(settings: Settings) -> Iterator[StartupError]:
     config: Any = settings.vllm_config
     if not (spec := config.speculative_config):
-        if given := sorted(attrs.fields_dict(DraftOptions).keys() & config.additional_config):
-            raise StartupError(
-                f"--additional-config sets {given[0]}, but there are no drafts.",
-                "Remove it, or give --speculative-config.",
-            )
+        for key in sorted(attrs.fields_dict(DraftOptions).keys() & config.additional_config):
+            _log.warning("%s has no effect: it needs --speculative-config.", key)
         return
-    _refuse_idle_fields(spec)
+    _warn_of_idle_fields(spec)
     for field, (harmless, reason) in _UNSUPPORTED.items():
         if getattr(spec, field, None) not in (None, *harmless):
-            raise StartupError(f"--speculative-config sets {field}, but {reason}.", "Remove it.")
+            yield StartupError(f"--speculative-config sets {field}, but {reason}.", "Remove it.")
     if settings.max_drafts > MOST_DRAFTS:
-        raise StartupError(
+        yield StartupError(
             f"num_speculative_tokens is {settings.max_drafts}, which is too many.",
             f"Give {MOST_DRAFTS} or fewer.",
         )
     cache = config.cache_config
     is_small = cache.user_specified_block_size and cache.block_size <= settings.max_drafts
     if settings.is_recurrent and is_small:
-        raise StartupError(
+        yield StartupError(
             f"A step's drafts could span two blocks of {cache.block_size} tokens.",
             f"Give a --block-size above {settings.max_drafts}.",
         )
@@ -86,58 +87,51 @@ def review(settings: Settings) -> None:
         draft = spec.draft_model_config.hf_config
         has_head = getattr(draft, "enable_confidence_head", hasattr(draft, "dspark_markov_rank"))
         if not has_head or spec.draft_model_config is spec.target_model_config:
-            raise StartupError(
+            yield StartupError(
                 "Adaptive verification needs a draft with a confidence head.",
                 "Remove enable_adaptive_verification, or use such a DSpark draft.",
             )
     if spec.draft_model_config is not spec.target_model_config:
-        _review_draft_model(config)
+        yield from _review_draft_model(config)
 
 
-def _refuse_idle_fields(spec: Any) -> None:
+def _warn_of_idle_fields(spec: Any) -> None:
     has_model = spec.draft_model_config is not spec.target_model_config
     for field in dataclasses.fields(spec):
         idle = field.name.startswith("suffix_decoding_") and spec.method != "suffix"
         idle |= field.name in _OF_A_DRAFT_MODEL and not has_model
         # pydantic's own fields hold the default inside.
         if idle and getattr(spec, field.name) != getattr(field.default, "default", field.default):
-            raise StartupError(
-                f"--speculative-config sets {field.name}, which its method does not use.",
-                "Remove it.",
-            )
+            _log.warning("%s has no effect: the speculative method does not use it.", field.name)
 
 
-def _review_draft_model(config: Any) -> None:
+def _review_draft_model(config: Any) -> Iterator[StartupError]:
     spec, parallel = config.speculative_config, config.parallel_config
     draft, target = spec.draft_model_config, config.model_config
     if draft.get_vocab_size() != target.get_vocab_size():
-        raise StartupError(
+        yield StartupError(
             f"The draft is for a vocabulary of {draft.get_vocab_size()}, but the model has "
             f"{target.get_vocab_size()} tokens.",
             "Use a draft that was made for this model.",
         )
     if spec.enforce_eager is False and target.enforce_eager:
-        raise StartupError(
+        yield StartupError(
             "The draft cannot have graphs while the model has none.",
             "Remove --enforce-eager, or enforce_eager from --speculative-config.",
         )
     for kind in "tensor", "decode_context":
         own = getattr(spec, f"draft_{kind}_parallel_size", None)
         if own not in (None, size := getattr(parallel, f"{kind}_parallel_size")):
-            raise StartupError(
-                f"A draft runs on the model's ranks, but draft_{kind}_parallel_size is {own}, "
-                "as given or as vLLM's default.",
-                f"Set it to {size} in --speculative-config.",
-            )
+            _log.warning("The draft runs on the model's ranks, with a %s size of %d.", kind, size)
     if parallel.decode_context_parallel_size > 1 and draft.get_sliding_window():
-        raise StartupError(
+        yield StartupError(
             "The draft has sliding windows, so its cache cannot be shared out.",
             "The nearest that works is --decode-context-parallel-size 1.",
         )
     # vLLM can then put an idle step between a step and its drafting, on one engine alone.
     overlapping = config.scheduler_config.async_scheduling and config.max_concurrent_batches > 2
     if draft.is_moe and parallel.data_parallel_size > 1 and overlapping:
-        raise StartupError(
+        yield StartupError(
             "Engines that share a draft's experts cannot keep in step with more than two "
             "asynchronous batches in flight, as in a pipeline.",
             "Start with --no-async-scheduling.",
