@@ -35,6 +35,4 @@ def arguments_of(run: Run, model: Path, draft: Path | None) -> dict[str, Any]:
         arguments["language_model_only"] = True
     if draft and not built_in:
         arguments["speculative_config"]["model"] = str(draft)
-    if "dcp" in run and run & {"dflash", "dspark"}:  # vLLM would set it to 1.
-        arguments["speculative_config"]["draft_decode_context_parallel_size"] = 2
     return arguments

@@ -39,6 +39,7 @@ def check(dtype: str, additional_config: object, cards: int) -> bool:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["CAIRN_VERDICTS"] = folder  # A card may have changed since an earlier trial.
         tiny = partial(TinyEngine, Path(folder), dtype, additional_config)
         settings = config.settings_of(EngineArgs(**tiny().arguments).create_engine_config())
         # First, while this process holds no card and no process group.

@@ -125,6 +125,7 @@ def test_deepseek_v3_in_steps_of_every_size(deepseek, monkeypatch, card, buffer)
     sizes = {"dtype": "float16", "max_model_len": 400, "max_num_batched_tokens": BUDGET}
     whole = SamplingParams(max_tokens=1, logprobs=3, temperature=0, skip_reading_prefix_cache=True)
     with engines(path, **layout, **sizes, tokenizer_mode="hf") as both:
+        at_start = both.statistics()
         # One at a time, so that each prompt is a step of its own size.
         firsts = [both.run(both.ask(len(text) % 2, text, whole)) for text, _ in cases]
         together = both.generate(PROMPTS * 2, [PARAMS] * 6)
@@ -135,10 +136,11 @@ def test_deepseek_v3_in_steps_of_every_size(deepseek, monkeypatch, card, buffer)
         assert list(answer.token_ids) == [expected.argmax()]
         assert all(abs(e.logprob - expected[t]) < 0.06 for t, e in answer.logprobs[0].items())
     assert reference.worst_error(together) < 0.06
-    for counted in counters:
+    for counted, before in zip(counters, at_start, strict=True):
         served = set(counted["kernels"]) - set(portable_operations(counted))
         assert {"route", "grouped_linear", "latent_attention", "span_attention"} <= served
         assert ("exchange_on_device" in served) == (card == "a3")
-        assert counted["all_to_all_exchanges"] > 0
-        assert ("all_gather_exchanges" in counted) == (card == "a2" or buffer is not None)
+        grown = {n for n in counted if n.endswith("_exchanges") and counted[n] > before.get(n, 0)}
+        assert "all_to_all_exchanges" in grown
+        assert ("all_gather_exchanges" in grown) == (card == "a2" or buffer is not None)
         assert counted["graph_replays"] > 5
