@@ -6,7 +6,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from openai import OpenAI
+import httpx
 
 
 def main() -> None:
@@ -17,12 +17,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
-    client = OpenAI(base_url=f"{options.url}/v1", api_key="none")
-    name = client.models.list().data[0].id
+    client = httpx.Client(base_url=options.url, timeout=None)
 
     def first_token(length: int) -> float:
         prompt, started = random.choices(range(100, 200), k=length), time.perf_counter()
-        client.completions.create(model=name, prompt=prompt, max_tokens=1)
+        client.post("/v1/completions", json={"prompt": prompt, "max_tokens": 1}).raise_for_status()
         return time.perf_counter() - started
 
     first_token(16)
