@@ -182,6 +182,13 @@ def test_a_prefill_server_and_a_decode_server_through_nixl(tiny_qwen3):
         print("the decode server's prompt tokens, transferred and computed:", sources)
         assert sources[0] >= 175
         assert sources[1] <= 2
+        for partial in {}, {"remote_block_ids": [[1]]}:
+            body = {
+                "prompt": prompts[2],
+                "kv_transfer_params": {"do_remote_prefill": True, **partial},
+            }
+            answer = requests.post(f"{decode.url}/v1/completions", json=body)
+            assert (answer.status_code, "remote_host" in answer.text) == (400, True)
 
         lost = prefilled(prefill, prompts[2])
         running.close()

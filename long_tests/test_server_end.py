@@ -1,5 +1,6 @@
 """However a server ends, its supervisor can tell why, and nothing of it stays."""
 
+import socket
 import time
 
 import httpx
@@ -63,3 +64,22 @@ def test_a_draining_server_turns_new_requests_away_and_finishes_the_old(model):
         assert [each.status_code for each in (late, *others)] == [503, 503, 200]
         assert ('"finish_reason":"length"' in last, done) == (True, "data: [DONE]")
         assert running.wait_for_exit() == 0
+
+
+@pytest.mark.parametrize("asked", [True, False], ids=["stopped", "loses its engine"])
+def test_the_status_of_a_server_without_routes(model, asked):
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    second = TWO_ENGINES, "--data-parallel-size-local=1", "--data-parallel-start-rank=1"
+    with server(
+        model, *FLAGS, *second, f"--data-parallel-rpc-port={port}", "--headless"
+    ) as running:
+        while "in headless mode" not in running.output() and running.process.poll() is None:
+            time.sleep(0.2)
+        time.sleep(5)
+        children = psutil.Process(running.process.pid).children()
+        if asked:
+            running.process.terminate()
+        else:
+            max(children, key=lambda each: each.memory_info().rss).kill()
+        assert running.wait_for_exit() == (0 if asked else 1)

@@ -54,8 +54,9 @@ def test_the_scores_of_a_long_prompt_take_little_memory(llm, model):
         (5, {"n": 400, "allowed_token_ids": list(range(257)) * 100}),
         (5, {"n": 400, "extra_args": {"note": "x" * 10**6}}),
         (LENGTH, {"n": 2000}),
+        (LENGTH, {"n": 20, "prompt_logprobs": 20}),
     ],
-    ids=["bias", "allowed", "extra", "prompt"],
+    ids=["bias", "allowed", "extra", "prompt", "scores"],
 )
 def test_too_many_copies_are_refused_with_a_count_that_works(llm, length, asked):
     with pytest.raises(VLLMValidationError, match=r"Send several requests of at most \d+ choices"):
@@ -86,10 +87,34 @@ def test_a_short_request_does_not_wait_for_a_long_prompt(llm):
     assert short <= long / 5
 
 
-def test_a_short_request_does_not_wait_for_all_choices_of_another(llm):
-    many = SamplingParams(n=400, max_tokens=2, ignore_eos=True)
+def test_choices_share_their_long_prompt_and_leave_room(llm, monkeypatch):
+    target, sizes = llm.collective_rpc(lambda worker: worker._rig.parts.target)[0], []
+    run = type(target).run
+    monkeypatch.setattr(type(target), "run", lambda p, b: (sizes.append(b.size), run(p, b))[1])
+    prompt, params = random_prompt(LENGTH, VOCABULARY, 2), SamplingParams(n=4, max_tokens=1)
+    short, long = steps_until_first_token(llm, prompt, params)
+    assert short <= long / 5
+    assert sum(sizes) < LENGTH + 200
+
+
+@pytest.mark.parametrize("choices", [8, 60])
+def test_a_short_request_does_not_wait_for_the_choices_of_another(llm, choices):
+    """The engine has 8 slots."""
+    many = SamplingParams(n=choices, max_tokens=40, ignore_eos=True)
     short, long = steps_until_first_token(llm, [9, 9], many)
-    assert short <= long / 20
+    assert short <= 4
+    assert long < 45 * -(-choices // 8)
+
+
+def test_choices_that_yield_their_slots_give_the_same_text(llm):
+    many = SamplingParams(n=12, max_tokens=20, ignore_eos=True, seed=3)
+    [alone] = generate(llm, [[9, 9]], many)
+    llm.enqueue({"prompt_token_ids": [9, 9]}, many)
+    for _ in range(5):
+        llm.llm_engine.step()
+    llm.enqueue([{"prompt_token_ids": [7]}] * 3, SamplingParams(max_tokens=3))
+    beside = llm.wait_for_completion(use_tqdm=False)[0]
+    assert [each.token_ids for each in beside.outputs] == [each.token_ids for each in alone.outputs]
 
 
 @pytest.mark.parametrize(

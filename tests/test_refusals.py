@@ -153,6 +153,13 @@ def test_every_damaged_file_is_named(sharded, patterns, harm):
     assert [file.name for file in files if str(file) not in message] == []
 
 
+def test_a_damaged_shard_comes_with_the_faults_of_the_command_line(sharded):
+    cut(shard := next(sharded.glob("model-00002*")))
+    message = refusal(str(sharded), cpu_offload_gb=1)
+    assert "--cpu-offload-gb" in message
+    assert f"{shard} is truncated" in message
+
+
 def test_a_missing_shard_is_named(sharded):
     (shard := next(sharded.glob("model-00002*"))).unlink()
     assert f"{shard} is missing" in refusal(str(sharded))

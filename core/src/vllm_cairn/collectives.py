@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from vllm.distributed import (
     GroupCoordinator,
+    get_dp_group,
     get_pcp_group,
     get_pp_group,
     get_tp_group,
@@ -131,7 +132,7 @@ def from_every_rank(value: Any, group: GroupCoordinator | None = None) -> list[A
 
 
 def on_every_rank(step: Callable[[], _Result], failure: str) -> _Result:
-    """The result of `step`, which each of the engine's ranks runs by itself.
+    """The result of `step`, which each rank runs by itself, in engines that share experts too.
 
     If it raises on any, all raise a `ValueError` that says `failure` and then why. It is slow.
     """
@@ -141,7 +142,8 @@ def on_every_rank(step: Callable[[], _Result], failure: str) -> _Result:
     except Exception as error:
         _log.debug("%s.", failure, exc_info=True)
         fault = str(error) or repr(error)
-    if fault := next(filter(None, from_every_rank(fault)), None):
+    fault = next(filter(None, from_every_rank(fault)), None)
+    if fault := next(filter(None, from_every_rank(fault, get_dp_group())), None):
         raise ValueError(f"{failure}: {fault}")
     return result
 

@@ -33,7 +33,7 @@ class Device(ABC):
     prompt_chunk: ClassVar[int | None] = None
     """The default `--long-prefill-token-threshold`, for a device on which a whole step is long.
 
-    The threshold then holds for a lone prompt too.
+    At that value it holds for a lone prompt too, and longer prompts go one at a time.
     """
 
     graph_sizes: ClassVar[tuple[int, ...]] = ()

@@ -14,7 +14,7 @@ def plain_device(
     config: Any = SimpleNamespace(
         max_concurrent_batches=2,
         num_speculative_tokens=max_drafts,
-        model_config=SimpleNamespace(max_model_len=max_length, seed=0),
+        model_config=SimpleNamespace(max_model_len=max_length, seed=0, get_vocab_size=lambda: 0),
         parallel_config=SimpleNamespace(prefill_context_parallel_size=1, data_parallel_index=0),
         scheduler_config=SimpleNamespace(
             max_num_seqs=max_requests, max_num_batched_tokens=max_tokens

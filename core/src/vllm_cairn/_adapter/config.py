@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, cast
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
 
-from vllm_cairn._adapter import features, layouts, loopback
+from vllm_cairn._adapter import damage, features, layouts, loopback
 from vllm_cairn._compose import composition
 from vllm_cairn._compose.options import read_options, review_options
 from vllm_cairn.device import Device
@@ -67,20 +68,22 @@ def apply_defaults(config: VllmConfig) -> None:
     if config.cache_config.num_gpu_blocks is not None or config.model_config.is_submodel_config:
         return
     faults: list[StartupError] = []
-    for review in _reviews(config, faults):
-        try:
-            review()
-        except StartupError as fault:
-            faults.append(fault)
-        except Exception:
-            if not faults:  # Otherwise it has probably tripped over one of them.
-                raise
-    StartupError.raise_all(faults)
+    with _unset_as_none(config.compilation_config):
+        for review in _reviews(config, faults):
+            try:
+                review()
+            except StartupError as fault:
+                faults.append(fault)
+            except Exception:
+                if not faults:  # Otherwise it has probably tripped over one of them.
+                    raise
+        if config.compilation_config.cudagraph_mode is None:
+            config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+    if faults:
+        StartupError.raise_all([*faults, *damage.in_local_weights(config)])
 
     loopback.confine_engines(Settings(config, {}))
     device, scheduler = device_class(), config.scheduler_config
-    if config.compilation_config.cudagraph_mode is None:
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = device.block_size
     cuts = scheduler.enable_chunked_prefill and not scheduler.disable_chunked_mm_input
@@ -90,9 +93,19 @@ def apply_defaults(config: VllmConfig) -> None:
         config.parallel_config.worker_cls = "vllm_cairn._adapter.worker.CairnWorker"
 
 
+@contextmanager
+def _unset_as_none(section: object) -> Iterator[None]:
+    """Plugins are promised None for what the user left out. vLLM 0.36 has a mark of its own."""
+    fields = vars(section)
+    unset = {key: v for key, v in fields.items() if type(v).__name__ == "_RuntimeDefault"}
+    fields.update(dict.fromkeys(unset))
+    yield
+    fields.update({key: mark for key, mark in unset.items() if fields[key] is None})
+
+
 def _reviews(config: VllmConfig, faults: list[StartupError]) -> Iterator[Callable[[], object]]:
     """Each may change `config` or raise a `StartupError`. All run, so that one message has all."""
-    from vllm_cairn._adapter import damage, speculation
+    from vllm_cairn._adapter import speculation
 
     composed = composition.current()
     if not isinstance(config.additional_config, dict):
@@ -100,6 +113,7 @@ def _reviews(config: VllmConfig, faults: list[StartupError]) -> Iterator[Callabl
     yield lambda: damage.review(config.model_config)
     if config.speculative_config:
         yield lambda: speculation.review(config)
+        yield lambda: damage.review(cast(Any, config.speculative_config).draft_model_config)
     yield lambda: StartupError.raise_all(features.absent(config, composed.features()))
     yield lambda: _choose_scheduler(config)
     yield lambda: _review_quantization(config.model_config)

@@ -38,8 +38,14 @@ def review(model: Any) -> None:
         older = {"merges.txt", "spiece.model", "tokenizer.model", "vocab.json", "vocab.txt"}
         unused = older if (tokenizer / "tokenizer.json").exists() else set()
         faults += _damaged(tokenizer, _TOKENIZER | older - unused)
-    if faults:
-        StartupError.raise_all([*faults, *(in_weights(folder) if folder else ())])
+    StartupError.raise_all(faults)
+
+
+def in_local_weights(config: Any) -> list[StartupError]:
+    """Takes a `VllmConfig`. Weights from a hub may not have been downloaded yet."""
+    folder = Path(config.model_config.model)
+    is_read = config.load_config.load_format in ("auto", "hf", "safetensors", "pt")
+    return in_weights(folder) if is_read and folder.is_dir() else []
 
 
 def in_config(folder: Path) -> list[StartupError]:

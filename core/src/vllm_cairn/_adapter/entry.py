@@ -2,6 +2,7 @@
 
 import os
 from pkgutil import resolve_name
+from typing import Any
 
 from vllm_cairn._adapter import versions
 from vllm_cairn._compose import composition
@@ -59,3 +60,19 @@ def register_models() -> None:
     for method, config_class in methods.items():
         register_quantization_config(method)(resolve_name(config_class))
     register_methods(drafters)
+    _default_the_position_type()
+
+
+def _default_the_position_type() -> None:
+    """vLLM's defaults for XLM-RoBERTa read a key that transformers no longer writes."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, JinaRobertaModelConfig
+
+    class Defaults(JinaRobertaModelConfig):
+        @staticmethod
+        def verify_and_update_model_config(model_config: Any) -> None:
+            if hasattr(model_config.hf_config, "position_embedding_type"):
+                JinaRobertaModelConfig.verify_and_update_model_config(model_config)
+
+    for architecture, defaults in MODELS_CONFIG_MAP.items():
+        if defaults is JinaRobertaModelConfig:
+            MODELS_CONFIG_MAP[architecture] = Defaults

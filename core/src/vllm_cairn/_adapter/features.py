@@ -236,6 +236,6 @@ def _reset(feature: Feature, config: VllmConfig) -> None:
     section, _, name = feature.setting.rpartition(".")
     if section:
         given = getattr(config, section)
-        setattr(given, name, getattr(type(given)(), name))
+        setattr(given, name, getattr(type(given)(), name) if name != "cudagraph_mode" else None)
     else:
         setattr(config, name, None)

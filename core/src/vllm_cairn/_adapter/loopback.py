@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from vllm_cairn._adapter.reporting import in_vllms_process
 from vllm_cairn.settings import Settings
@@ -70,11 +71,11 @@ def _join_the_engines(parallel: Any, rank: int, backend: str, timeout: timedelta
     """Make the group of all their ranks, which vLLM then leaves as it is."""
     host, size = parallel.data_parallel_master_ip, parallel.world_size_across_dp
     rank += parallel.data_parallel_rank * parallel.world_size
-    board = dist.TCPStore(host, parallel._coord_store_port, wait_for_workers=False)
+    board = TCPStore(host, parallel._coord_store_port, wait_for_workers=False)
     options: dict[str, Any] = {"timeout": timeout or dist.default_pg_timeout}
     if rank == 0:
         listener = socket.create_server((host, 0))
         board.set("cairn_port", str(listener.getsockname()[1]))
         options |= {"is_master": True, "master_listen_fd": listener.detach()}
-    store = dist.TCPStore(host, int(board.get("cairn_port")), wait_for_workers=False, **options)
+    store = TCPStore(host, int(board.get("cairn_port")), wait_for_workers=False, **options)
     dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)

@@ -5,7 +5,7 @@ A call to the workers passes the scheduler by, so it hears of the change from th
 
 import time
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
@@ -16,15 +16,19 @@ class Outdating(Scheduler):
         super().__init__(*arguments, **options)
         self._steps = 0
         self._stale_media: list[str] = []
+        self._stale: WeakSet[Request] = WeakSet()  # They wait with a cache, as sessions do.
         # The step in which each request began, or 0 if it took anything from a cache.
         self._began: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:
         output: Any = super().schedule(*arguments, **options)
         output.number = self._steps = self._steps + 1
+        output.is_stale = False
         for new in output.scheduled_new_reqs:
-            uses_caches = new.num_computed_tokens or new.mm_features
-            self._began[self.requests[new.req_id]] = 0 if uses_caches else self._steps
+            request = self.requests[new.req_id]
+            self._began[request] = 0 if new.num_computed_tokens or new.mm_features else self._steps
+            output.is_stale |= request in self._stale
+            self._stale.discard(request)
         if self._stale_media:
             output.free_encoder_mm_hashes = [*output.free_encoder_mm_hashes, *self._stale_media]
             self._stale_media = []
@@ -32,6 +36,10 @@ class Outdating(Scheduler):
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         if getattr(model_runner_output, "outdates_caches", False):
+            waiting = set(self.requests.values()).difference(self.running)
+            self._stale.update(each for each in waiting if each.num_computed_tokens)
+            self._forget_before(scheduler_output.number)
+        elif scheduler_output.is_stale:
             self._forget_before(scheduler_output.number)
         return super().update_from_output(scheduler_output, model_runner_output)
 

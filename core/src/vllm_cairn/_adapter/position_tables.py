@@ -29,10 +29,17 @@ def cover_context(model: Any, settings: Settings) -> None:
         rows = length
         if isinstance(layer, RotaryEmbeddingBase) and hasattr(layer, "cos_sin_cache"):
             rows = _lengthen(layer, length)
+        elif hasattr(layer, "long_short_cos_sin_cache"):
+            rows = int(layer.max_position_embeddings)
         elif isinstance(layer, nn.Embedding | VocabParallelEmbedding):
             own = getattr(layer, "org_vocab_size", layer.num_embeddings)
-            if own != config.get_vocab_size() and 0 <= own - trained <= _MOST_RESERVED:
+            owner, _, last = name.rpartition(".")
+            is_by_position = own != config.get_vocab_size() or last == "wpe" or "pos" in last
+            if is_by_position and 0 <= own - trained <= _MOST_RESERVED:
                 rows = int(trained)
+            if last == "position_embeddings":  # RoBERTa's positions follow its padding token.
+                padding = getattr(model.get_submodule(owner), "padding_idx", None)
+                rows = rows if padding is None else min(rows, own - padding - 1)
         if rows < length:
             raise StartupError(
                 f"The context has {length:,} tokens, but by the {key} of its config.json the "

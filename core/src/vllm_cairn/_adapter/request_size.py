@@ -7,7 +7,7 @@ from typing import Any
 MOST_BYTES = 256 << 20
 
 # What Python takes for each of these.
-_CHOICE, _TOKEN, _BIAS = 4096, 48, 96
+_CHOICE, _TOKEN, _BIAS, _SCORE = 4096, 48, 96, 192
 _CHARACTERS_PER_TOKEN = 4
 
 
@@ -15,6 +15,11 @@ def objection(copies: int, prompt_bytes: int, given: Callable[[str], Any]) -> st
     """What to tell the client if that is too much. `given` looks its parameters up by name."""
     if copies < 2:
         return None
+    scores = given("prompt_logprobs")
+    if scores is None and given("echo"):
+        scores = given("logprobs")
+    if isinstance(scores, int):  # Each choice gets a copy of these too.
+        prompt_bytes += prompt_bytes * (abs(scores) + 1) * _SCORE // _TOKEN
     each = _CHOICE + prompt_bytes + _BIAS * _length(given("logit_bias"))
     each += _TOKEN * _length(given("allowed_token_ids"))
     others = "extra_args", "prompt_logprob_token_ids", "response_format", "structured_outputs"

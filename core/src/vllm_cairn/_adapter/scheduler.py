@@ -14,7 +14,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_cairn._adapter.fairness import Fair
+from vllm_cairn._adapter.fairness import SharingSlots, SharingSteps
 from vllm_cairn._adapter.lost_loads import RecoveringLoads
 from vllm_cairn._adapter.outdating import Outdating
 from vllm_cairn._adapter.sleep_check import CheckingSleep
@@ -23,7 +23,7 @@ from vllm_cairn.errors import StartupError
 _log = logging.getLogger("vllm.cairn")
 
 
-class CairnScheduler(CheckingSleep, Fair, Outdating, RecoveringLoads):
+class CairnScheduler(CheckingSleep, Outdating, RecoveringLoads, SharingSlots, SharingSteps):
     """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
 
     It also keeps salts apart beyond the prefix cache.
@@ -47,7 +47,8 @@ class CairnScheduler(CheckingSleep, Fair, Outdating, RecoveringLoads):
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         endings = []
-        for name, reason in getattr(model_runner_output, "failures", {}).items():
+        failures = self._take_refused() | getattr(model_runner_output, "failures", {})
+        for name, reason in failures.items():
             if (request := self.requests.get(name)) is None or request.is_finished():
                 continue
             self._disown_blocks(name)

@@ -21,13 +21,13 @@ class Middleware:
             await self._app(scope, _limited(receive) if is_limited else receive, send)
 
     async def _sleep(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """After a sleep that fails, the workers are awake, but vLLM leaves its scheduler paused."""
+        """After a sleep that fails, vLLM leaves its scheduler paused, and other engines asleep."""
         engine = scope["app"].state.engine_client
         was_paused = await engine.is_sleeping()
 
         async def resume() -> None:
             if not was_paused:
-                await engine.wake_up(["scheduling"])
+                await engine.wake_up()
 
         async def watched(message: Message) -> None:
             if message.get("status", 200) in (400, 500):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import functools
 import multiprocessing
 import os
 import signal
@@ -41,6 +42,24 @@ def watch_the_server() -> None:
 
     if _may_serve.is_set() and multiprocessing.parent_process() is None:
         reaper.start(f"{envs.VLLM_PROCESS_NAME_PREFIX}::")
+        if "--headless" in sys.argv:
+            _expect_a_signal()
+
+
+@functools.cache
+def _expect_a_signal() -> None:
+    """A server without routes ends only when it is asked to, or when it has lost a rank."""
+    heard, told = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(told)  # vLLM is yet to install its handlers, and would replace ours.
+
+    def review() -> None:
+        numbers = b""
+        with suppress(BlockingIOError):
+            numbers = os.read(heard, 1 << 16)
+        if not {signal.SIGINT, signal.SIGTERM}.intersection(numbers):
+            _engine_died.set()
+
+    atexit.register(review)
 
 
 def _exit_with_the_truth() -> None:

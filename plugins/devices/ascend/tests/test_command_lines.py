@@ -59,6 +59,20 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
     assert "dispatch and combine" in said["enable_fused_mc2"]
 
 
+def test_every_key_of_vllm_ascends_reference_is_accepted_at_its_default():
+    objects = "ascend_compilation dynamic_spec eplb finegrained_tp rejection_sampler rl scheduler"
+    off = "c8_enable_reshape_optim enable_dsa_cp enable_kv_nz enable_mc2_hierarchy_comm refresh "
+    off += "enable_prefill_mc2 enable_reduce_sample enable_shared_expert_dp enable_sparse_li_c8 "
+    off += "enable_sparse_sfa_c8 msmonitor_use_daemon multistream_overlap_shared_expert"
+    on = "enable_cpu_binding enable_mlapo enable_transpose_kv_cache_by_block"
+    defaults = {f"{name}_config": {} for name in (*objects.split(), "xlite_graph")}
+    defaults |= dict.fromkeys(off.split(), False) | dict.fromkeys(on.split(), True)
+    defaults |= {"dump_config": None, "dump_config_path": None, "pa_shape_list": []}
+    defaults |= {"mega_moe_max_tokens": 65536, "weight_nz_mode": 1, "enable_fused_mc2": 0}
+    defaults |= {"multistream_dsv4_dsa_overlap": True}
+    assert settings_for(defaults).options(AscendOptions).enable_cpu_binding
+
+
 def test_working_keys_warn_only_on_another_device(warnings_for, monkeypatch):
     monkeypatch.setenv("VLLM_ASCEND_ENABLE_NZ", "2")
     given = {"enable_cpu_binding": True, "weight_prefetch_config": {"enabled": True}}

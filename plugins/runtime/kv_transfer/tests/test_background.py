@@ -19,16 +19,17 @@ class Orders(base.KVConnectorMetadata):
 class Failing(base.KVConnectorBase_V1, base.SupportsHMA):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.loads, self.tried, self.lost, self.done = {}, set(), set(), set()
+        self.loads, self.lost, self.done = {}, set(), set()
 
     def get_num_new_matched_tokens(self, request, computed):
-        wants = request.sampling_params.extra_args and request.request_id not in self.tried
-        return (128, True) if wants else (0, False)
+        call = (request.sampling_params.extra_args or {}).get("fails")
+        assert call != "match"
+        return (128, True) if call else (0, False)
 
     def update_state_after_alloc(self, request, blocks, count):
         if count:
-            self.tried.add(request.request_id)
             call = request.sampling_params.extra_args["fails"]
+            assert call != "allocate"
             self.loads[request.request_id] = call, blocks.get_block_ids()
 
     def build_connector_meta(self, output):
@@ -65,6 +66,7 @@ class Failing(base.KVConnectorBase_V1, base.SupportsHMA):
     def wait_for_layer_load(self, name): ...
     def save_kv_layer(self, *arguments, **options): ...
     def request_finished_all_groups(self, request, blocks):
+        assert not request.sampling_params.extra_args
         return False, None
 """
 
@@ -93,6 +95,16 @@ def test_an_exception_harms_no_request(tiny_qwen3, failing, ranks):
             outputs = generate(llm, prompts, [params(), *map(params, calls)])
             assert [each.outputs[0].finish_reason for each in outputs] == ["length"] * len(prompts)
             assert Reference(tiny_qwen3).worst_error(outputs) < TOLERANCE
+
+
+def test_an_exception_in_the_scheduler_ends_only_its_request(tiny_qwen3, failing):
+    with engine(tiny_qwen3, **failing) as llm:
+        prompts = [random_prompt(140, 256, seed) for seed in range(3)]
+        sound, *others = generate(llm, prompts, [params(), params("match"), params("allocate")])
+        generate(llm, [[5]], params())
+        assert llm.reset_prefix_cache()  # So no block is still held.
+    assert all("connector cannot take" in each.outputs[0].stop_reason for each in others)
+    assert Reference(tiny_qwen3).worst_error([sound]) < TOLERANCE
 
 
 @pytest.mark.parametrize("policy", ["fail", "recompute"])

@@ -12,7 +12,6 @@ from vllm_cairn_testkit.scenarios import random_prompt
 
 SIZES = {"vocab_size": 257, "hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 2, "max_position_embeddings": 260}
-SIZES |= {"position_embedding_type": "absolute"}
 GRAPHS = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [8, 48]}
 # Replayed with and without padding, and then too large for any graph, with rows of several blocks.
 BATCHES = [[8], [1, 30, 7], [200, 3, 131, 33]]
@@ -88,3 +87,10 @@ def test_every_token_of_a_decoder_across_chunks(tiny_qwen3, layout):
 def test_cutting_an_encoders_prompts_is_refused(tmp_path, flag):
     path, _ = tiny_encoder(tmp_path, "xlm-roberta")
     assert flag.replace("_", "-") in refusal(path, **{flag: True})
+
+
+def test_roberta_has_no_positions_for_its_last_two_rows(tmp_path):
+    path, _ = tiny_encoder(tmp_path, "xlm-roberta")
+    with engine(path, max_model_len=None, enforce_eager=True) as llm:
+        assert llm.model_config.max_model_len == 258
+    assert "--max-model-len 258" in refusal(path, max_model_len=260)

@@ -20,9 +20,11 @@ _OTHER_NAMES = {
 
 @attrs.frozen
 class KdaConfig:
-    num_heads: int
-    head_dim: int
-    short_conv_kernel_size: int
+    """The defaults are those of transformers' class."""
+
+    num_heads: int = 32
+    head_dim: int = 128
+    short_conv_kernel_size: int = 4
     use_full_rank_gate: bool = False
     gate_lower_bound: float | None = None
 
@@ -39,11 +41,6 @@ class KimiConfig:
             )
         layers = range(config.num_hidden_layers)
         if linear := config.linear_attn_config:
-            if not config.mla_use_nope:
-                raise StartupError(
-                    "mla_use_nope is not true, but Kimi's latent attention is never rotated.",
-                    "Check the model's config.json.",
-                )
             self.kda = KdaConfig(
                 **{k: linear[k] for k in attrs.fields_dict(KdaConfig) if k in linear}
             )

@@ -1,5 +1,6 @@
 """The adapters on the host, and which of them is in each slot of the device."""
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,7 +10,7 @@ import numpy as np
 from torch import Tensor
 from vllm.lora.request import LoRARequest
 
-from vllm_cairn.ledger import Request, Schedule
+from vllm_cairn.ledger import Arrival, Request, Schedule
 from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch
@@ -34,6 +35,7 @@ class Library(Service):
         self._loaded: dict[int, _Adapter] = {}  # The least recently used comes first.
         self._of_request: WeakKeyDictionary[Request, _Adapter] = WeakKeyDictionary()
         self._versions: dict[tuple[str, str], object] = {}  # By what the prefix cache goes by.
+        self._renewed: deque[str] = deque(maxlen=4096)
         self._adapted_tokens = 0
 
     def calls(self) -> dict[str, Callable[..., Any]]:
@@ -43,7 +45,7 @@ class Library(Service):
     def add_lora(self, lora_request: LoRARequest) -> bool:
         before = self._loaded.get(lora_request.lora_int_id)
         moved = before is not None and before.path != lora_request.lora_path
-        return self._adapter_for(lora_request, anew=moved) is not before
+        return self._adapter_for(lora_request, moved or lora_request.load_inplace) is not before
 
     def remove_lora(self, lora_id: int) -> bool:
         return self._loaded.pop(lora_id, None) is not None
@@ -66,7 +68,7 @@ class Library(Service):
         for arrival in schedule.arrivals:
             if arrival.attached.adapter:
                 try:
-                    adapter = self._adapter_for(arrival.attached.adapter)
+                    adapter = self._adapter_for(arrival.attached.adapter, self._renews(arrival))
                 except ValueError as refusal:
                     ledger.fail(ledger[arrival.id], str(refusal))
                     continue
@@ -89,15 +91,23 @@ class Library(Service):
     def statistics(self) -> dict[str, int]:
         return {"adapted_tokens": self._adapted_tokens}
 
-    def _adapter_for(self, request: LoRARequest, anew: bool = False) -> _Adapter:
+    def _renews(self, arrival: Arrival) -> bool:
+        """Not again after a preemption, or two such requests could outdate each other for ever."""
+        wanted = arrival.attached.adapter and arrival.attached.adapter.load_inplace
+        if renews := bool(wanted) and arrival.id not in self._renewed:
+            self._renewed.append(arrival.id)
+        return renews
+
+    def _adapter_for(self, request: LoRARequest, anew: bool) -> _Adapter:
         """A request that has waited may name a path from before the adapter was replaced."""
         number, loaded = request.lora_int_id, self._loaded
         adapter = known = loaded.get(number)
-        if adapter is None or request.load_inplace or anew:
+        if adapter is None or anew:
             matrices = read_adapter(request, self._module, self._device.settings)
             adapter = _Adapter(number, request.lora_path, matrices, bool(known and known.pinned))
             key, version = (request.lora_name, request.lora_path), version_of(request)
-            if self._versions.get(key, version) != version:
+            # Requests that named the old path go on with the new one, and cache its blocks.
+            if self._versions.get(key, version) != version or (known and known.path != key[1]):
                 self._worker.outdate_caches()
             self._versions[key] = version
         loaded.pop(number, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_cairn import StartupError, hookimpl
 
@@ -12,6 +12,16 @@ if TYPE_CHECKING:
     from vllm_cairn.runner import Runner, RunnerParts
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
+
+
+def _fit_context(model: Any) -> None:
+    """RoBERTa's positions follow its padding token, which vLLM's default length may forget."""
+    text = model.hf_text_config
+    is_learned = getattr(text, "position_embedding_type", "absolute") == "absolute"
+    if text.model_type in ("camembert", "roberta", "xlm-roberta") and is_learned:
+        most = text.max_position_embeddings - text.pad_token_id - 1
+        if model.original_max_model_len in (None, -1):
+            model.max_model_len = min(model.max_model_len, most)
 
 
 def _pools(settings: Settings) -> bool:
@@ -28,6 +38,7 @@ def cairn_configure(settings: Settings) -> None:
     config = settings.vllm_config
     if not _pools(settings) or config.model_config.attn_type != "encoder_only":
         return
+    _fit_context(config.model_config)
     parallel = config.parallel_config
     cutting = {
         "--enable-chunked-prefill": config.scheduler_config.enable_chunked_prefill,
