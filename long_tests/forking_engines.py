@@ -15,8 +15,7 @@ os.dup2(2, 1)  # vLLM logs there.
 
 from vllm import SamplingParams  # noqa: E402
 
-from vllm_cairn import StartupError  # noqa: E402
-from vllm_cairn._compose import composition  # noqa: E402
+from vllm_cairn import StartupError, startup  # noqa: E402
 from vllm_cairn_testkit.engines import engine, generate  # noqa: E402
 
 PROMPT = [5, 6, 7, 8] * 5
@@ -36,12 +35,12 @@ def run(job):
 def answer(selection, absent, jobs):
     os.environ["CAIRN_PLUGINS"] = selection
     importlib.invalidate_caches()
-    composition._compose.cache_clear()
+    startup._compose.cache_clear()
     if absent:
         assert absent not in sys.modules
         assert not importlib.util.find_spec(absent)
     try:
-        plugins = composition.current().plugins
+        plugins = startup.compose().selection.plugins
     except StartupError as refusal:
         return str(refusal)
     results = {name: run(job) for name, job in jobs.items()}

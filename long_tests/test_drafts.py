@@ -261,6 +261,6 @@ def test_taps(model, install_drafter, monkeypatch, name, cuts, layout, materiali
     with engine(path, **SMALL, **arguments, speculative_config=spec) as llm:
         generate(llm, [prompt], SamplingParams(max_tokens=1))
         seen = llm.collective_rpc(
-            lambda w: w._rig.parts.drafter and w._rig.parts.drafter.seen.tolist()
+            lambda w: w._state.parts.drafter and w._state.parts.drafter.seen.tolist()
         )[-1]
     torch.testing.assert_close(torch.tensor(seen), torch.cat(expected, 1), atol=1e-3, rtol=1e-3)

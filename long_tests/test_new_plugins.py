@@ -23,6 +23,7 @@ KINDS = "model", "drafter", "attention", "quant"
 PACKAGES = {
     "vllm-cairn": "core",
     "vllm-cairn-cpu": "plugins/devices/cpu",
+    "vllm-cairn-devtools": "plugins/tools/devtools",
     "vllm-cairn-graphs": "plugins/runtime/graphs",
     "vllm-cairn-lookup": "plugins/spec_decode/lookup",
     "vllm-cairn-paged": "plugins/attention/paged",
@@ -69,8 +70,9 @@ def wheels(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def new_plugin(tmp_path_factory, wheels):
-    """The command as core's wheel has it."""
-    python = clean_environment(tmp_path_factory.mktemp("core"), wheels, "vllm-cairn")
+    """The command as the wheels have it."""
+    packages = "vllm-cairn", "vllm-cairn-devtools"
+    python = clean_environment(tmp_path_factory.mktemp("core"), wheels, *packages)
     return functools.partial(run, python.with_name("cairn"), "new-plugin")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import random
 import signal
 import sys
 from contextlib import closing
@@ -12,11 +13,13 @@ from matrix.bench import Bench
 from matrix.campaign import complete, remaining_runs, workload
 from matrix.features import FEATURES
 from matrix.outcomes import Status
+from matrix.planner import plan
 from matrix.results import Results
 from matrix.runs import MOST_RANKS, Run, all_pairs, completions, seconds, spelled
 from matrix.verdicts import REQUIRED_SHARE, Report
 
 _FOLDER = keys.ROOT / ".matrix"
+_PAGE = keys.ROOT / "docs/features.md"
 
 _say = functools.partial(print, flush=True)
 
@@ -26,7 +29,16 @@ def main() -> int:
     for number in signal.SIGALRM, signal.SIGTERM:
         signal.signal(number, signal.default_int_handler)
     with closing(Bench(_FOLDER, options.limit)) as bench:
-        return _run_each(options.run, bench) if options.run else _measure(options, bench)
+        runs = [*options.run, *_sample(options.sample)]
+        return _run_each(runs, bench) if runs else _measure(options, bench)
+
+
+def _sample(count: int) -> list[Run]:
+    """Runs of the whole plan whose pairs the page lists as passing. Other sources give others."""
+    if not count:
+        return []
+    runs = plan(all_pairs(), table.refused_in(_PAGE.read_text()))
+    return random.Random(keys.of_results()).sample(runs, count)
 
 
 def _run_each(runs: list[Run], bench: Bench) -> int:
@@ -73,9 +85,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", choices=FEATURES, metavar="FEATURE", help="run for the pairs of this feature")
     add("--keep-passes", action="store_true", help="count passes from before the sources changed")
     add("--plan", action="store_true", help="list the runs that are left, and make none")
-    add("--run", type=_run, nargs="+", metavar="A,B", help="make these runs, and record nothing")
+    add("--run", type=_run, nargs="+", default=[], metavar="A,B", help="make these runs only")
+    add("--sample", type=int, default=0, metavar="N", help="make N runs, chosen by the sources")
     add("--limit", type=_positive, default=300.0, metavar="SECONDS", help="for each engine (300)")
-    add("--table", type=Path, default=keys.ROOT / "docs/features.md", help="the page to write")
+    add("--table", type=Path, default=_PAGE, help="the page to write")
     return parser
 
 

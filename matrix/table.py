@@ -1,5 +1,6 @@
 """The support table, in Markdown."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from matrix.families import BY_NAME
@@ -47,7 +48,15 @@ fewer than 95% pass.
 | `--only FEATURE` | Runs for the pairs of one feature. |
 | `--keep-passes` | Counts the passes from before the sources changed. This page then says so. |
 | `--plan` | Lists the runs that are left. |
-| `--run A,B,...` | Makes one run, and names its log. |"""
+| `--run A,B,...` | Makes one run, and names its log. |
+| `--sample N` | Makes N runs of the whole plan, others for other sources. CI makes three. |"""
+
+
+def refused_in(text: str) -> list[frozenset[str]]:
+    """The sets of features that such a page lists as refused."""
+    names = {feature.title: name for name, feature in FEATURES.items()}
+    rows = re.findall(r"^\| (.*?) \| refused by ", text, re.MULTILINE)
+    return [frozenset(names[title] for title in row.split(" + ")) for row in rows]
 
 
 def summary(report: Report) -> str:

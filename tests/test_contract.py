@@ -8,77 +8,59 @@ from pathlib import Path
 import pytest
 
 from vllm_cairn import hookspecs
+from vllm_cairn.features import FEATURES
 
 ROOT = Path(__file__).parents[1]
 
-FILES = {
-    "core/src/base/_hidden.py": """
-def shown(size): ...
-def secret(): ...
-""",
-    "core/src/base/tools.py": """
-from base._hidden import shown
-__all__ = ["shown"]
-LIMIT = 3
-def _helper(): ...
-class Base:
-    def reset(self, hard): ...
-class Tool(Base):
-    weight: int
-    def __init__(self, length): self.edge = length
-    def cut(self, depth, *, gently=True, **others): ...
-""",
-    "plugins/group/extra/src/extra/__init__.py": """
-def offer(): ...
-@hookimpl
-def cairn_stages(settings): ...
-""",
-}
+SOURCE = """
+import attrs
+__all__ = ["Drafter", "Shape"]
+class Drafter:
+    def draft(self, advances, depth): ...
+@attrs.frozen
+class Shape:
+    heads: int
+    width: int
+def helper(): ...
+"""
 
 
-@pytest.mark.parametrize("tool", ["public_api", "hook_reference"])
+@pytest.mark.parametrize("tool", ["catalogue", "hook_reference", "public_api"])
 def test_what_is_committed_holds(tool):
     command = sys.executable, ROOT / f"tools/{tool}.py", "--check"
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def test_the_reference_has_every_hook():
+def test_the_reference_has_every_hook_and_feature():
     page = (ROOT / "docs/hooks.md").read_text()
     hooks = [name for name in vars(hookspecs) if name.startswith("cairn_")]
     assert hooks
     assert [hook for hook in hooks if f"### `{hook}`" not in page] == []
+    assert [each.name for each in FEATURES if f"| `{each.name}` |" not in page] == []
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "lost"),
+    ("old", "new", "broken"),
     [
-        ("LIMIT", "MOST", ["base.tools.LIMIT is gone"]),
-        ("weight", "_weight", ["base.tools.Tool.weight is gone"]),
-        ("edge", "blade", ["base.tools.Tool.edge is gone"]),
-        ("Tool(Base)", "Tool", ["base.tools.Tool.reset is gone"]),
-        ("offer", "give", ["extra.offer is gone"]),
-        ("length", "size", ["base.tools.Tool lacks the argument length"]),
-        ("gently", "softly", ["base.tools.Tool.cut lacks the argument gently"]),
-        (", **others", "", ["base.tools.Tool.cut lacks the argument **"]),
-        ("shown(size)", "shown()", ["base.tools.shown lacks the argument size"]),
-        ("depth,", "depth, angle=0,", []),
-        ("LIMIT = 3", "LIMIT = MOST = 3", []),
-        ("secret", "other", []),
-        ("_helper", "_other", []),
-        ("cairn_stages(settings)", "cairn_runner()", []),
+        ("advances, depth", "depth, advances", ["Drafter.draft"]),
+        ("depth)", "depth, features)", ["Drafter.draft"]),
+        ('"Drafter", ', "", ["Drafter"]),
+        ("heads: int\n    width", "width: int\n    heads", ["Shape"]),
+        ("depth)", "depth, features=None)", []),
+        ("width: int", "width: int\n    window: int = 0", []),
+        ("helper", "other", []),
     ],
 )
-def test_a_loss_is_noticed_and_nothing_else(tmp_path, old, new, lost):
+def test_a_break_is_noticed_unless_the_changelog_lists_it(tmp_path, old, new, broken):
     tool = runpy.run_path(str(ROOT / "tools/public_api.py"))
 
-    def api_of(files):
-        for path, text in files.items():
-            (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / path).write_text(text)
-        return tool["Sources"](tmp_path).api()
+    def release(name, text):
+        (folder := tmp_path / name / "core/src/vllm_cairn").mkdir(parents=True)
+        (folder / "__init__.py").touch()
+        (folder / "parts.py").write_text(text)
+        return tool["packages"](tmp_path / name)
 
-    changed = {path: text.replace(old, new) for path, text in FILES.items()}
-    assert changed != FILES
-    snapshot = tool["as_text"](api_of(FILES))
-    assert tool["losses"](snapshot, api_of(changed)) == lost
+    found = list(tool["breaks"](release("a", SOURCE), release("b", SOURCE.replace(old, new))))
+    assert tool["unlisted"](found, "") == [f"vllm_cairn.parts.{name}" for name in broken]
+    assert tool["unlisted"](found, f"| `vllm_cairn.parts` | `{''.join(broken)}` | x |") == []

@@ -64,7 +64,8 @@ def test_a_layout_that_vllm_itself_refuses(tiny_llama):
 def test_loading_a_device_imports_nothing_of_vllm(device):
     """Or it would fail, whenever vLLM asks for its platform in the middle of such a module."""
     program = (
-        "import sys; from vllm_cairn._compose import composition;"
-        f"composition.current().device('{device}').load(); assert 'vllm' not in sys.modules"
+        "import sys; from vllm_cairn import startup;"
+        f"startup.device_offers(startup.compose())['{device}'].load();"
+        "assert 'vllm' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -72,7 +72,7 @@ def test_a_request_without_a_token_fails_alone(poisoned, arguments):
 
 def test_a_failed_request_leaves_no_nan_in_the_cache(poisoned):
     def is_finite(worker):
-        planes = (plane for _, planes in worker._rig.pages().values() for plane in planes)
+        planes = (plane for _, planes in worker._state.pages().values() for plane in planes)
         return all(plane[1:].view(torch.float32).isfinite().all() for plane in planes)
 
     with engine(poisoned, num_gpu_blocks_override=20, enforce_eager=True) as llm:
@@ -113,7 +113,10 @@ def test_a_request_fails_alone_under_any_scheduler(poisoned, scheduler, length):
 
 
 def test_a_mixed_scheduler_reaches_a_process_that_is_not_a_fork():
-    mixed = around("vllm.v1.core.sched.async_scheduler.AsyncScheduler", "PatientScheduler")
+    mixed = around(
+        "vllm.v1.core.sched.async_scheduler.AsyncScheduler",
+        ["vllm_cairn_verify._scheduler:HoldingDrafts"],
+    )
     _mixed.cache_clear()
     again = pickle.loads(b"cvllm_cairn._adapter.scheduler\n" + mixed.__name__.encode() + b"\n.")
     assert again.__bases__ == mixed.__bases__

@@ -7,7 +7,8 @@ import pytest
 from vllm import SamplingParams
 
 from vllm_cairn import StartupError
-from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import CRAMPED, errors_by_scenario
 
@@ -18,7 +19,7 @@ PLAIN_DEVICE = """
 
     class Apart(PlainDevice):
         def cache_layout(self, shape, block_size):
-            return CacheLayout(block_size // 4, apart=True)
+            return CacheLayout(block_size // 4, separate_kv=True)
 
     @hookimpl
     def cairn_devices():
@@ -194,3 +195,67 @@ def test_the_plugin_that_the_manual_shows(tiny_llama, install_plugin):
 
         assert best(forbid="nonsense") == []
         assert best(forbid=best()[0]) not in (best(), [])
+
+
+def attention(priority):
+    return f"""
+        from vllm_cairn_paged._layer import PagedAttention
+
+        class Mine(PagedAttention):
+            priority = {priority}
+
+            @classmethod
+            def accepts(cls, shape):
+                return shape.window is not None
+
+        @hookimpl
+        def cairn_attention():
+            return {{"decoder": Mine}}
+    """
+
+
+def test_each_layer_gets_the_best_attention_that_accepts_it(tiny_windowed, install_plugin):
+    def providers(model):
+        layers = (each.impl for each in model.modules() if hasattr(each, "impl"))
+        return [type(layer.attention).__name__ for layer in layers]
+
+    install_plugin("a", attention(1))
+    with engine(tiny_windowed, enforce_eager=True) as llm:
+        assert llm.apply_model(providers) == [["Mine", "PagedAttention"] * 2]
+    install_plugin("b", attention(1))
+    tie = "vllm-cairn-a and vllm-cairn-b both provide 'decoder' attention with priority 1"
+    assert tie in refusal(tiny_windowed)
+
+
+def test_a_variant_goes_to_no_provider_that_would_ignore_it(tmp_path):
+    assert "attention with alibi_slopes" in refusal(tiny_checkpoint(tmp_path, "bloom"))
+
+
+def test_claiming_a_quantized_cache_does_not_get_a_float_one(tiny_llama, install_plugin):
+    install_plugin("a", "@hookimpl\ndef cairn_features(): return ['kv_quantization']")
+    assert "with kv_cache_dtype" in refusal(tiny_llama, kv_cache_dtype="fp8")
+
+
+def test_weight_transforms_nest_by_their_order(tiny_llama, install_plugin):
+    install_plugin(
+        "changes",
+        """
+        from vllm_cairn.loading import WeightTransform
+
+        class Change(WeightTransform):
+            def __init__(self, order, change):
+                self.order, self.change = order, change
+
+            def load(self, model, read_checkpoint, proceed):
+                own, read = "model.norm.weight", read_checkpoint
+                proceed(lambda: ((n, self.change(x) if n == own else x) for n, x in read()))
+
+        @hookimpl
+        def cairn_weight_transforms():
+            return [Change(2, lambda x: x * 3), Change(1, lambda x: x + 1)]
+        """,
+    )
+    with engine(tiny_llama, enforce_eager=True, quantization="w8a8") as llm:
+        (loaded,) = llm.apply_model(lambda model: model.model.norm.weight.tolist())
+    expected = (Reference(tiny_llama).module.model.norm.weight + 1) * 3
+    assert loaded == pytest.approx(expected.tolist())

@@ -88,7 +88,7 @@ def test_a_short_request_does_not_wait_for_a_long_prompt(llm):
 
 
 def test_choices_share_their_long_prompt_and_leave_room(llm, monkeypatch):
-    target, sizes = llm.collective_rpc(lambda worker: worker._rig.parts.target)[0], []
+    target, sizes = llm.collective_rpc(lambda worker: worker._state.parts.target)[0], []
     run = type(target).run
     monkeypatch.setattr(type(target), "run", lambda p, b: (sizes.append(b.size), run(p, b))[1])
     prompt, params = random_prompt(LENGTH, VOCABULARY, 2), SamplingParams(n=4, max_tokens=1)

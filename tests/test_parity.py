@@ -73,6 +73,6 @@ def test_the_comparison_notices_one_wrong_cache_block(tiny_qwen3):
     params = SamplingParams(max_tokens=4, logprobs=5, seed=1, ignore_eos=True)
     with engine(tiny_qwen3) as llm:
         generate(llm, [prompt], params)
-        llm.collective_rpc(lambda worker: worker._rig.caches.zero([1]))
+        llm.collective_rpc(lambda worker: worker._state.caches.zero([1]))
         outputs = generate(llm, [prompt], params)
     assert Reference(tiny_qwen3).worst_error(outputs) > 50 * TOLERANCE

@@ -49,7 +49,9 @@ def assert_all_is_returned(llm):
         core.step_fn()
     pool = core.scheduler.kv_cache_manager.block_pool
     assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
-    ledgers = llm.collective_rpc(lambda w: (len(w._rig.ledger), sorted(w._rig.ledger._free_rows)))
+    ledgers = llm.collective_rpc(
+        lambda w: (len(w._state.ledger), sorted(w._state.ledger._free_rows))
+    )
     assert ledgers == [(0, list(range(LIMITS["max_num_seqs"])))]
 
 

@@ -290,4 +290,4 @@ def test_an_aborted_request_frees_its_row_for_the_next(llm):
             core.step()
         core.abort_request(names)
     assert tokens(llm, temperature=1, seed=9) == expected
-    assert llm.collective_rpc(lambda worker: len(worker._rig.ledger))[0] <= 1
+    assert llm.collective_rpc(lambda worker: len(worker._state.ledger))[0] <= 1

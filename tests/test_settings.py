@@ -1,6 +1,7 @@
 """Engine arguments: each is honoured, or refused with its remedy."""
 
 import gzip
+import logging
 from unittest import mock
 
 import pytest
@@ -127,6 +128,9 @@ def test_dummy_weights(tiny_llama):
         ({"attention_backend": "FLASH_ATTN"}, "--attention-backend"),
         ({"quantization": "fp8", "dtype": "bfloat16"}, "quantized"),
         ({"runner": "pooling"}, "pooling"),
+        ({"linear_backend": "cutlass"}, "--linear-backend"),
+        ({"enable_ep_weight_filter": True}, "--enable-ep-weight-filter"),
+        ({"quantization_config": {"ignore": ["lm_head"]}}, "--quantization-config"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -141,6 +145,8 @@ def test_a_feature_without_a_plugin_is_refused(tiny_llama, arguments, named, mon
         ("qwen3_moe", "cpu,paged", "vllm-cairn-moe"),
         ("deepseek_v3", "cpu,moe,paged", "vllm-cairn-mla"),
         ("qwen3_5_text", "cpu,paged", "vllm-cairn-mamba"),
+        ("kimi_linear", "cpu,paged", "vllm-cairn-kimi-k3"),
+        ("deepseek_v4", "cpu,paged", "vllm-cairn-deepseek-v4"),
     ],
 )
 def test_a_model_whose_plugin_is_absent(tmp_path, monkeypatch, architecture, plugins, package):
@@ -214,9 +220,43 @@ def test_the_variables_of_vllms_cpu_backend(tiny_llama, monkeypatch):
         assert llm.collective_rpc(lambda w: w._device.describe())[0].endswith("3 threads")
 
 
-def test_ending_the_engine_on_nans_is_refused(tiny_llama, monkeypatch):
-    monkeypatch.setenv("VLLM_RAISE_ON_LOGIT_NANS", "1")
-    assert "VLLM_RAISE_ON_LOGIT_NANS" in refusal(tiny_llama)
+@pytest.mark.parametrize("name", ["VLLM_BATCH_INVARIANT", "VLLM_RAISE_ON_LOGIT_NANS"])
+def test_a_variable_that_asks_for_a_feature_is_refused(tiny_llama, monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    assert f"{name} needs the feature" in refusal(tiny_llama)
+
+
+def warned_of(model, **arguments):
+    with mock.patch.object(logging.getLogger("vllm.cairn"), "warning") as warning:
+        EngineArgs(model, max_model_len=128, **arguments).create_engine_config()
+    return [call.args[1:] for call in warning.call_args_list]
+
+
+@pytest.mark.parametrize("architecture", ["deepseek_v32", "qwen3_5_text", "kimi_linear"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"enforce_eager": True, "tensor_parallel_size": 2},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    ],
+    ids=str,
+)
+def test_vllms_own_choices_get_no_warning(tmp_path, architecture, arguments):
+    assert warned_of(tiny_architecture(tmp_path, architecture)[0], **arguments) == []
+
+
+def test_what_has_no_effect_gets_a_warning(tiny_llama, install_plugin, monkeypatch):
+    install_plugin("a", "@hookimpl\ndef cairn_features(): return ['lorra']")
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "0")
+    gpu = {"attention_config": {"flash_attn_version": 2}, "max_parallel_loading_workers": 2}
+    assert warned_of(tiny_llama, compilation_config={"compile_sizes": [4]}, **gpu) == [
+        ("vllm-cairn-a", "lorra", "Did you mean 'lora'?"),
+        ("VLLM_ROCM_USE_AITER",),
+        ("attention_config.flash_attn_version",),
+        ("compilation_config.compile_sizes",),
+        ("parallel_config.max_parallel_loading_workers",),
+    ]
 
 
 def test_tokens_that_only_the_tokenizer_has(tmp_path, monkeypatch):
@@ -232,9 +272,8 @@ def test_tokens_that_only_the_tokenizer_has(tmp_path, monkeypatch):
 def test_a_call_that_nothing_implements_says_how_to_go_on(tiny_llama, monkeypatch):
     monkeypatch.setenv("CAIRN_PLUGINS", "-sleep")
     with engine(tiny_llama, enforce_eager=True) as llm:
-        with pytest.raises(RuntimeError, match="wake_up"):
+        with pytest.raises(RuntimeError, match="vllm-cairn-sleep"):
             llm.sleep()
-        llm.wake_up()
         with pytest.raises(ValueError, match="--profiler-config"):
             llm.start_profile()
         assert generate(llm, [PROMPT], SamplingParams(max_tokens=1))[0].finished
@@ -251,7 +290,7 @@ def test_the_profiler_writes_a_trace(tiny_llama, tmp_path):
 
 
 def test_the_cache_planner_still_needs_its_override():
-    """When vLLM takes a stage without layers by itself, delete `cache_builder.py`."""
+    """When vLLM takes a stage without layers by itself, delete `CacheBuilder`."""
     empty = [mock.Mock(layer_names=[])]
     config = mock.Mock(**{"attention_config.hisparse_config": None})
     builder = kv_cache_planning.DefaultKVCacheConfigBuilder()

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from vllm_cairn._cli import upstream
+from vllm_cairn_devtools import _upstream as upstream
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -8,6 +8,8 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from vllm_cairn.features import FEATURES
+
 ROOT = Path(__file__).parents[1]
 SPECS = "core/src/vllm_cairn/hookspecs.py"
 PAGE = ROOT / "docs/hooks.md"
@@ -45,6 +47,10 @@ def reference(source: str) -> str:
             fields = [ast.unparse(each) for each in node.body if isinstance(each, ast.AnnAssign)]
             code = f"class {node.name}:\n" + textwrap.indent("\n".join(fields), "    ")
             parts += _section(node, code)
+    parts += ["## Features", "A plugin claims one by returning its name from `cairn_features`."]
+    ways = {f.name: dict.fromkeys(e.what for e in FEATURES if e.name == f.name) for f in FEATURES}
+    rows = (f"| `{name}` | {'; '.join(own)} |" for name, own in sorted(ways.items()))
+    parts.append("\n".join(["| Feature | Asked for by |", "|---|---|", *rows]))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

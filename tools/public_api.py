@@ -1,139 +1,111 @@
-"""Write the snapshot of the public API. With --check, fail if the API has lost any of it.
+"""Write docs/api.md. With --check, fail if it is not current or if a break is not in the changelog.
 
-It reads the sources, so it needs no package installed and imports neither torch nor vLLM.
+The public names are those in each module's `__all__`. griffe compares them with the release's.
 """
 
 import argparse
-import ast
+import re
+import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import griffe
 
 ROOT = Path(__file__).parents[1]
-SNAPSHOT = ROOT / "tests/public_api.txt"
+PAGE = ROOT / "docs/api.md"
+RELEASE = "f48b628"
 
-Api = dict[str, list[str]]
-"""The arguments of each dotted name. Those of a class are its constructor's."""
+_SOURCES = "core/src/*", "plugins/*/*/src/*", "testkit/src/*"
+_HEAD = """# Public API
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-class Sources:
-    """The modules of core, the plugins and the test kit."""
-
-    def __init__(self, root: Path) -> None:
-        self._modules: dict[str, ast.Module] = {}
-        for folder in root / "core/src", root / "testkit/src", *root.glob("plugins/*/*/src"):
-            for path in folder.rglob("*.py"):
-                name = ".".join(path.relative_to(folder).with_suffix("").parts)
-                self._modules[name.removesuffix(".__init__")] = ast.parse(path.read_bytes(), path)
-
-    def api(self) -> Api:
-        api: Api = {}
-        for module, tree in self._modules.items():
-            if all(map(_is_public, module.split("."))):
-                api[module] = []
-                own = [name for name, node in _definitions(tree.body) if not _is_hookimpl(node)]
-                for name in filter(_is_public, [*own, *_exported(tree)]):
-                    api.update(self._described(f"{module}.{name}", *self._find(module, name)))
-        return dict(sorted(api.items()))
-
-    def _find(self, module: str, name: str) -> tuple[str, ast.AST | None]:
-        """Where a name of `module` is defined, and how. None if that is outside these sources."""
-        tree = self._modules.get(module, ast.Module([], []))
-        if node := dict(_definitions(tree.body)).get(name):
-            return module, node
-        for each in ast.walk(tree):
-            if isinstance(each, ast.ImportFrom) and each.module not in (None, module):
-                for alias in each.names:
-                    if (alias.asname or alias.name) == name:
-                        return self._find(str(each.module), alias.name)
-        return module, None
-
-    def _described(
-        self, path: str, module: str, node: ast.AST | None
-    ) -> Iterator[tuple[str, list[str]]]:
-        if not isinstance(node, ast.ClassDef):
-            yield path, _arguments(node)
-            return
-        members = self._members(module, node)
-        yield path, _arguments(members.get("__init__"))
-        for name, member in members.items():
-            if _is_public(name) or (name.endswith("__") and name != "__init__"):
-                yield from self._described(f"{path}.{name}", module, member)
-
-    def _members(self, module: str, node: ast.ClassDef) -> dict[str, ast.AST]:
-        """With those that it inherits, so that moving one to a base class loses nothing."""
-        members: dict[str, ast.AST] = {}
-        for base in reversed(node.bases):
-            home, parent = self._find(module, ast.unparse(base).partition("[")[0])
-            if isinstance(parent, ast.ClassDef) and parent is not node:
-                members |= self._members(home, parent)
-        own = dict(_definitions(node.body))
-        for each in ast.walk(own["__init__"]) if "__init__" in own else ():
-            match each:
-                case ast.Attribute(ast.Name("self"), name, ast.Store()):
-                    members[name] = each
-        return members | own
+Generated from each module's `__all__` by `./run python tools/public_api.py`. These names, their
+public members and the [hooks](hooks.md) are [stable](plugins.md#what-is-stable). Each one's
+docstring says what it returns, when it is called and what an implementer owes.
+"""
 
 
-def _is_public(name: str) -> bool:
-    return not name.startswith("_")
+def packages(root: Path) -> dict[str, griffe.Module]:
+    folders = [each for pattern in _SOURCES for each in sorted(root.glob(pattern)) if each.is_dir()]
+    loader = griffe.GriffeLoader(search_paths=[each.parent for each in folders])
+    for folder in folders:
+        loader.load(folder.name)
+    loader.resolve_aliases(implicit=True, external=False)
+    return {folder.name: loader.modules_collection[folder.name] for folder in folders}
 
 
-def _is_hookimpl(node: ast.AST) -> bool:
-    """Only core calls those."""
-    return "hookimpl" in map(ast.unparse, getattr(node, "decorator_list", ()))
+def breaks(old: dict[str, griffe.Module], new: dict[str, griffe.Module]) -> Iterator[str]:
+    """The path of each public name that is gone, no longer public, or takes other arguments."""
+    for name, package in old.items():
+        for each in griffe.find_breaking_changes(package, new[name]):
+            is_value = each.kind is griffe.BreakageKind.ATTRIBUTE_CHANGED_VALUE
+            if not is_value and not each.obj.name.startswith("cairn_"):  # A plugin's own hooks.
+                yield each.obj.path
+        for module in _public_modules(package):
+            now = new[name].modules.get(module.name) if module is not package else new[name]
+            for member in module.members.values() if now and now.exports is not None else ():
+                if member.is_public and not member.is_module and member.name not in now.exports:
+                    yield f"{module.path}.{member.name}"
+                elif member.is_public and member.is_class:
+                    fields = _fields(member)
+                    if _fields(now[member.name])[: len(fields)] != fields:
+                        yield f"{module.path}.{member.name}"
 
 
-def _definitions(body: Iterable[ast.stmt]) -> Iterator[tuple[str, ast.AST]]:
-    for node in body:
-        if isinstance(node, _Function | ast.ClassDef):
-            yield node.name, node
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                names = target.elts if isinstance(target, ast.Tuple) else [target]
-                yield from ((name.id, node) for name in names if isinstance(name, ast.Name))
+def unlisted(found: Iterator[str], changelog: str) -> list[str]:
+    """A row of the changelog begins with a module, and has the names within it in code spans."""
+    listed = set()
+    for module, names in re.findall(r"^\| `(vllm_cairn[\w.]*)` \|([^|]*)", changelog, re.MULTILINE):
+        listed |= {f"{module}.{name}" for name in re.findall(r"`([\w.]+)`", names)}
+    return sorted({path.removesuffix(".__init__") for path in found} - listed)
 
 
-def _exported(tree: ast.Module) -> list[str]:
-    listed = getattr(dict(_definitions(tree.body)).get("__all__"), "value", None)
-    return list(ast.literal_eval(listed)) if listed else []
+def page(new: dict[str, griffe.Module]) -> str:
+    rows = (
+        f"| [`{module.path}`](../{Path(str(module.filepath)).relative_to(ROOT)}) | "
+        + ", ".join(f"`{name}`" for name in module.exports)
+        + " |"
+        for package in new.values()
+        for module in _public_modules(package)
+        if module.exports
+    )
+    return "\n".join([_HEAD, "| Module | Names |", "|---|---|", *rows]) + "\n"
 
 
-def _arguments(node: ast.AST | None) -> list[str]:
-    if not isinstance(node, _Function):
+def _fields(declared: Any) -> list[str]:
+    """The arguments of an attrs class, whose constructor griffe does not see."""
+    if not any("attrs." in str(each.value) for each in declared.decorators):
         return []
-    given = node.args
-    names = [each.arg for each in (*given.posonlyargs, *given.args, *given.kwonlyargs)]
-    names += ["*"] * bool(given.vararg) + ["**"] * bool(given.kwarg)
-    return [name for name in names if name not in ("self", "cls")]
+    own = (each for each in declared.members.values() if getattr(each, "annotation", None))
+    return [e.name for e in own if not e.is_function and "property" not in e.labels]
 
 
-def as_text(api: Api) -> str:
-    return "".join(f"{' '.join([name, *arguments])}\n" for name, arguments in api.items())
+def _public_modules(package: griffe.Module) -> list[griffe.Module]:
+    own = (each for each in package.members.values() if isinstance(each, griffe.Module))
+    return [package, *sorted((m for m in own if m.name[0] != "_"), key=lambda m: m.name)]
 
 
-def losses(snapshot: str, api: Api) -> list[str]:
-    lost = []
-    for name, *arguments in map(str.split, snapshot.splitlines()):
-        if name not in api:
-            lost.append(f"{name} is gone")
-        else:
-            lost += [f"{name} lacks the argument {a}" for a in arguments if a not in api[name]]
-    return lost
+def _released() -> dict[str, griffe.Module]:
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        return packages(Path(folder))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
-    checks = parser.parse_args().check
-    api = Sources(ROOT).api()
+    checks, new = parser.parse_args().check, packages(ROOT)
     if not checks:
-        SNAPSHOT.write_text(as_text(api))
-    elif lost := losses(SNAPSHOT.read_text(), api):
-        remedy = "Restore them, or raise the package's version and run tools/public_api.py."
-        sys.exit("\n  ".join(["The public API has lost these:", *lost]) + f"\n{remedy}")
+        PAGE.write_text(page(new))
+    elif page(new) != PAGE.read_text():
+        sys.exit("docs/api.md is out of date. Run ./run python tools/public_api.py.")
+    if missing := unlisted(breaks(_released(), new), (ROOT / "CHANGELOG.md").read_text()):
+        sys.exit(
+            "\n".join(["These break the release, and CHANGELOG.md does not list them:", *missing])
+        )
 
 
 if __name__ == "__main__":

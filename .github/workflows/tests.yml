@@ -39,6 +39,8 @@ jobs:
         environment: ${{ fromJSON(needs.list.outputs.environments) }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The public API is compared with the release's.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

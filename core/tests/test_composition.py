@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from vllm_cairn import StartupError
+from vllm_cairn import StartupError, startup
 from vllm_cairn._cli import main
-from vllm_cairn._compose import composition
+from vllm_cairn._compose.composition import catalogue
 
 LORA = """
     @hookimpl
@@ -31,13 +31,13 @@ def device(name, priority=0, present=True):
 def compose(monkeypatch):
     def with_selection(selection):
         monkeypatch.setenv("CAIRN_PLUGINS", selection)
-        return composition.current()
+        return startup.compose()
 
     return with_selection
 
 
 def names(composed):
-    return [plugin.name for plugin in composed.plugins]
+    return [plugin.name for plugin in composed.selection.plugins]
 
 
 def test_selecting_a_plugin_brings_what_it_requires(install_plugin, compose):
@@ -81,6 +81,12 @@ def test_bad_selections(install_plugin, compose, selection, message):
             "vllm-cairn-a implements 'cairn_stage'.*Did you mean 'cairn_stages'",
         ),
         ("@hookimpl\ndef cairn_stages(devise): ...", [], "vllm-cairn-a has a faulty hook.*devise"),
+        (
+            "@hookimpl(wrapper=True)\ndef cairn_sampler(): return (yield)",
+            [],
+            "vllm-cairn-a wraps 'cairn_sampler'",
+        ),
+        ("@hookimpl(hookwrapper=True)\ndef cairn_stages(): yield", [], "vllm-cairn-a wraps"),
     ],
 )
 def test_faulty_plugins(install_plugin, compose, source, requires, message):
@@ -94,9 +100,12 @@ def test_a_plugin_on_demand_waits_for_its_requirement(install_plugin, compose, m
     install_plugin("mid", "", requires=["vllm-cairn-gone"], keywords="cairn-on-demand")
     install_plugin("other", "")
     monkeypatch.delenv("CAIRN_PLUGINS", raising=False)
-    assert {p.name for p in composition.current().plugins} & {"top", "mid", "other"} == {"other"}
+    assert {p.name for p in startup.compose().selection.plugins} & {"top", "mid", "other"} == {
+        "other"
+    }
     cause = "vllm-cairn-mid requires vllm-cairn-gone, which is not installed"
-    assert cause in composition.how_to_get("vllm-cairn-top")
+    monkeypatch.setitem(catalogue()["features"], "tops", "vllm-cairn-top")
+    assert cause in startup.compose().hint("features", "tops")
     assert main(["plugins"]) == 0
     assert capsys.readouterr().out.count(cause) == 2
     with pytest.raises(StartupError, match=cause):
@@ -144,17 +153,22 @@ def test_offers_are_sorted_by_their_order_and_not_by_plugin(install_plugin, comp
     assert [stage.name for stage in compose("c,b,a").ordered("cairn_stages")] == ["b", "a", "c"]
 
 
-def test_the_best_device_present_is_chosen_unless_one_is_named(install_plugin, compose):
+def test_the_best_device_present_is_chosen_unless_one_is_named(
+    install_plugin, compose, monkeypatch
+):
     install_plugin("a", device("slow"))
     install_plugin("b", device("fast", priority=5))
     install_plugin("c", device("absent", priority=9, present=False))
-    composed = compose("a,b,c")
-    assert composed.device("").name == "fast"
-    assert composed.device("slow").name == "slow"
+
+    def chosen(name, selection="a,b,c"):
+        monkeypatch.setenv("CAIRN_DEVICE", name)
+        return startup.device_offer(compose(selection)).name
+
+    assert (chosen(""), chosen("slow")) == ("fast", "slow")
     with pytest.raises(StartupError, match="Did you mean 'fast'"):
-        composed.device("fsat")
+        chosen("fsat")
     with pytest.raises(StartupError, match=r"No plugin provides a device.*vllm-cairn-cpu"):
-        compose("c").device("")
+        chosen("", "c")
 
 
 def test_the_plugins_command(install_plugin, monkeypatch, capsys):
@@ -204,3 +218,32 @@ def test_doctor_reports_a_broken_plugin_and_a_plugins_findings(install_plugin, m
         monkeypatch.setenv("CAIRN_PLUGINS", selection)
         assert main(["doctor"]) == 1
         assert advice in capsys.readouterr().out
+
+
+def test_a_hook_of_a_later_core_may_be_optional(install_plugin, compose):
+    install_plugin("a", "@hookimpl(optionalhook=True)\ndef cairn_teleport(where): ...")
+    assert compose("a").hooks_of("a") == ["cairn_teleport"]
+
+
+def test_a_plugin_adds_a_command_and_a_flag(install_plugin, monkeypatch, capsys):
+    commands = """
+        from vllm_cairn import Command
+
+        @hookimpl
+        def cairn_commands():
+            size = lambda parser: parser.add_argument("size", type=int)
+            return [
+                Command("stack", "", lambda options: options.size, size),
+                Command("doctor --fan", "", lambda options: 9),
+            ]
+    """
+    install_plugin("a", commands)
+    install_plugin("broken", "import libfoo")
+    monkeypatch.setenv("CAIRN_PLUGINS", "broken")
+    assert (main(["stack", "7"]), main(["doctor", "--fan"])) == (7, 9)
+    install_plugin("b", commands)
+    assert main(["stack", "7"]) == 1
+    assert "vllm-cairn-a and vllm-cairn-b both provide the command" in capsys.readouterr().err
+    monkeypatch.setenv("CAIRN_PLUGINS", "-b,-devtools")
+    assert (main(["stack", "7"]), main(["new-plugin"])) == (7, 1)
+    assert "vllm-cairn-devtools" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from vllm_cairn import ops
-from vllm_cairn._engine.sampler import noise_keys
+from vllm_cairn.ops import noise_keys
 from vllm_cairn_testkit.reference import fit_of
 
 
@@ -31,7 +31,7 @@ def test_truncation_matches_transformers(temperature, min_p, top_k, top_p):
         expected = warper(None, expected)
     floats = np.ones(16, np.float32)
     cutoffs = ops.Cutoffs(temperature * floats, min_p * floats, np.full(16, top_k), top_p * floats)
-    ops.truncate.portable(logits, cutoffs)
+    ops.top_k_top_p.portable(logits, cutoffs)
     torch.testing.assert_close(logits, expected)
 
 
@@ -42,7 +42,7 @@ def test_the_shift_without_a_shift_is_exact():
 
 
 def draws(logits, keys):
-    return ops.draw.portable(logits.expand(len(keys), -1), torch.tensor(keys))
+    return ops.gumbel_sample.portable(logits.expand(len(keys), -1), torch.tensor(keys))
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])

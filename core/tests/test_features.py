@@ -7,7 +7,7 @@ import pytest
 import vllm
 from vllm.config import VllmConfig
 
-from vllm_cairn._adapter import features
+from vllm_cairn import features
 
 
 def has_path(config_class, path):
@@ -23,4 +23,10 @@ def has_path(config_class, path):
 def test_each_feature_watches_a_setting_that_exists(feature):
     """A setting that vLLM renamed would read as off, and its flag would be ignored."""
     is_early = feature.name in ("kv_checksum", "model_share") and vllm.__version__ < "0.36"
-    assert has_path(VllmConfig, feature.setting) != is_early
+    source, _, name = feature.setting.partition(".")
+    if source == "env":
+        assert name in vllm.envs.environment_variables
+    elif source == "request":
+        assert hasattr(vllm.SamplingParams(), name) or hasattr(vllm.PoolingParams(), name)
+    else:
+        assert has_path(VllmConfig, feature.setting) != is_early

@@ -1,10 +1,10 @@
 """`--additional-config`."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from vllm_cairn import StartupError
-from vllm_cairn._compose import composition
-from vllm_cairn._compose.options import read_options
+from vllm_cairn import StartupError, startup
 
 PLUGIN = """
     from typing import Literal
@@ -32,7 +32,12 @@ PLUGIN = """
 def read(install_plugin, monkeypatch):
     install_plugin("a", PLUGIN)
     monkeypatch.setenv("CAIRN_PLUGINS", "a")
-    return lambda given: next(iter(read_options(composition.current(), given).values()))
+
+    def options(given):
+        settings = startup.settings_of(startup.compose(), SimpleNamespace(additional_config=given))
+        return next(iter(settings._options.values()))
+
+    return options
 
 
 def test_values_and_defaults(read):

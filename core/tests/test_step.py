@@ -7,13 +7,13 @@ from vllm import SamplingParams
 from vllm_cairn.caches import CacheLayout, CacheShape, lay_out_pages
 from vllm_cairn.checks import row_over
 from vllm_cairn.indexes import PageIndex
-from vllm_cairn.ledger import Arrival, Ledger, Progress, Schedule
+from vllm_cairn.ledger import Ledger, NewRequest, RequestUpdate, Schedule, StepResult
 from vllm_cairn.step import Batch
 from vllm_cairn_testkit.devices import plain_device
 
 
 def arrival(name, tokens, **params):
-    return Arrival(name, SamplingParams(**params), tokens, len(tokens), 0, [[1]])
+    return NewRequest(name, SamplingParams(**params), tokens, len(tokens), 0, [[1]])
 
 
 @pytest.fixture
@@ -25,10 +25,10 @@ def test_a_commit_takes_effect_when_its_request_next_runs(device):
     ledger = Ledger(device)
     ledger.admit(Schedule({}, [arrival("a", [5, 6])]))
     request = ledger["a"]
-    ledger.commit([request], torch.tensor([7]))
+    ledger.commit(StepResult([request], torch.tensor([7])))
     assert request.length == 2
 
-    ledger.admit(Schedule({"a": 1}, progress=[Progress("a", 2, [[9]])]))
+    ledger.admit(Schedule({"a": 1}, progress=[RequestUpdate("a", 2, [[9]])]))
     assert (request.length, request.computed, request.blocks[0].tolist()) == (3, 2, [1, 9])
     assert ledger.tokens[request.row, :3].tolist() == [5, 6, 7]
 
@@ -39,9 +39,11 @@ def test_a_result_for_a_row_that_was_reused_is_dropped(device, successor):
     ledger.admit(Schedule({}, [arrival("a", [5])]))
     old = ledger["a"]
     ledger.admit(Schedule({}, [arrival(successor, [1, 2, 3])], departures=["a"]))
-    ledger.commit([old], torch.tensor([99]))
+    ledger.commit(StepResult([old], torch.tensor([99])))
     new = ledger[successor]
-    ledger.commit([new], torch.tensor([4]))  # Results go in by age, so this brings the stale one.
+    ledger.commit(
+        StepResult([new], torch.tensor([4]))
+    )  # Results go in by age, so this brings the stale one.
     ledger.admit(Schedule({successor: 1}))
 
     assert new.row == old.row
@@ -53,7 +55,7 @@ def test_a_result_is_not_waited_for_until_it_is_needed_or_old(device):
     ledger.admit(Schedule({}, [arrival("a", [5]), arrival("b", [6])]))
 
     def commit(name):
-        ledger.commit([ledger[name]], torch.tensor([7]), [lambda: waited.append(name)])
+        ledger.commit(StepResult([ledger[name]], torch.tensor([7]), [lambda: waited.append(name)]))
 
     commit("a")
     ledger.admit(Schedule({"b": 1}))
@@ -102,7 +104,7 @@ def test_the_index_splits_scheduler_blocks_into_kernel_blocks(device):
 def test_keys_and_values_cover_their_pages_without_overlap(apart):
     shape = CacheShape(heads=2, key_width=3, value_width=5, dtype=torch.float32)
     pages = torch.zeros(3, 8 * 2 * 8 * 4, dtype=torch.uint8)
-    layout = CacheLayout(4, key_order="thw" if apart else "hwt", apart=apart)
+    layout = CacheLayout(4, key_order="thw" if apart else "hwt", separate_kv=apart)
     keys, values = lay_out_pages(pages, shape, layout, block_size=8)
     assert (keys.shape, values.shape) == ((6, 4, 2, 3), (6, 4, 2, 5))
 

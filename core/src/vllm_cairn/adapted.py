@@ -1,6 +1,14 @@
-"""Parts of vLLM that plugins need, and that lie among its workers or differ between versions."""
+"""What plugins need of the adapter to vLLM, in order to load and run a second model."""
 
-from vllm_cairn._adapter.differences import CacheHolder, guards_fp16
+from vllm_cairn._adapter.loading import load_model, read_checkpoint
+from vllm_cairn._adapter.model import forward_context
 from vllm_cairn._adapter.speculation import method_config
+from vllm_cairn._builtin.layers import pack_float_weights
 
-__all__ = ["CacheHolder", "guards_fp16", "method_config"]
+__all__ = [
+    "forward_context",
+    "load_model",
+    "method_config",
+    "pack_float_weights",
+    "read_checkpoint",
+]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -13,12 +14,14 @@ import torch
 from vllm_cairn.caches import PagedLayer
 from vllm_cairn.capture import outside_graph
 
+__all__ = ["Attention", "AttentionShape", "as_attention", "attention_outside_graphs"]
+
 _breaks_graphs = ContextVar("attention_breaks_graphs", default=False)
 
 
 @attrs.frozen
 class AttentionShape:
-    """One attention layer, as the model declared it.
+    """One attention layer on this rank, as the model declared it.
 
     A query sees the latest `window` tokens, its own among them. With a `soft_cap`, each scaled
     score s becomes `soft_cap * tanh(s / soft_cap)`. Unless it is `causal`, it sees its whole row.
@@ -34,19 +37,47 @@ class AttentionShape:
     soft_cap: float | None = None
     causal: bool = True
 
+    alibi_slopes: tuple[float, ...] | None = None
+    """For each head, what a score loses for each token between the query and the key."""
+    sinks: torch.Tensor | None = attrs.field(default=None, eq=False)
+    """[heads]: one more score in each softmax, which has no value. It is loaded later."""
+    kv_source: Attention | None = None
+    """The earlier layer whose cache this one reads. It declares and writes none of its own."""
+    extras: Mapping[str, Any] = attrs.field(factory=dict, eq=False)
+    """Other arguments of vLLM's layer by their names, and a subclass's layer by its class name."""
+
+    @property
+    def variants(self) -> set[str]:
+        """The names of all that makes it more than plain attention: these fields, and `extras`."""
+        own = "alibi_slopes", "sinks", "kv_source"
+        return {name for name in own if getattr(self, name) is not None}.union(self.extras)
+
 
 class Attention(PagedLayer, ABC):
-    """The computation of one of vLLM's attention layers."""
+    """The computation of one of vLLM's attention layers. It is made from an `AttentionShape`."""
+
+    priority: ClassVar[int] = 0
+    """Of the providers that accept a layer, that with the highest gets it."""
+    supports: ClassVar[Set[str]] = frozenset()
+    """The `AttentionShape.variants` that it implements. It is offered no layer with another."""
+
+    @classmethod
+    def accepts(cls, shape: AttentionShape) -> bool:
+        """Whether it wants a layer whose variants it supports."""
+        return True
 
     @abstractmethod
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, out: torch.Tensor
     ) -> None:
-        """Cache the step's keys and values, and fill `out`. All are [tokens, heads, width]."""
+        """Cache the step's keys and values, and fill `out`. All are [tokens, heads, width].
+
+        It may be captured in a graph. A padding row's result need only be finite.
+        """
 
 
 def as_attention(function: Callable[..., None], *arguments: object) -> None:
-    """Call `function(*arguments)`: inside a full graph, but between the pieces of another."""
+    """Call `function(*arguments)` so that a full graph holds it, and a piecewise one does not."""
     if _breaks_graphs.get():
         outside_graph(function, *arguments)
     else:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+__all__ = ["Graph", "GraphPool", "outside_graph"]
+
 _pool: ContextVar[GraphPool | None] = ContextVar("capturing_pool", default=None)
 
 
@@ -34,7 +36,7 @@ class GraphPool(ABC):
 
     @abstractmethod
     def record(self, work: Callable[[], torch.Tensor]) -> Graph:
-        """The device's part of `capture`."""
+        """Run `work` once, and return a graph of it. `capture` calls this."""
 
     @abstractmethod
     def record_callback(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:

@@ -12,14 +12,14 @@ from vllm.model_executor.model_loader.weight_utils import maybe_download_from_mo
 
 from vllm_cairn.errors import StartupError
 
-__all__ = ["StoredTensor", "checkpoint_folder", "stored_tensors", "tensors_in"]
+__all__ = ["StoredTensor", "checkpoint_folder", "stored_tensors"]
 
 _REMEDY = "Download or copy the file again."
 
 
 @attrs.frozen
 class StoredTensor:
-    """`dtype` is safetensors' name, such as "BF16" or "I8"."""
+    """A tensor in a checkpoint's file. `dtype` is safetensors' name, such as "BF16" or "I8"."""
 
     file: Path
     dtype: str
@@ -47,13 +47,19 @@ def checkpoint_folder(config: VllmConfig) -> Path:
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Those of all its safetensors files, by name. A damaged file is a `StartupError`."""
-    files = sorted(folder.glob("*.safetensors"))
-    return {name: tensor for file in files for name, tensor in tensors_in(file).items()}
+    """The tensors of its safetensors files, by name. A `StartupError` names the damaged files."""
+    tensors, faults = dict[str, StoredTensor](), []
+    for file in sorted(folder.glob("*.safetensors")):
+        try:
+            tensors |= tensors_in(file)
+        except StartupError as fault:
+            faults.append(fault)
+    StartupError.raise_all(faults)
+    return tensors
 
 
 def tensors_in(file: Path) -> dict[str, StoredTensor]:
-    """Those of one safetensors file, by name. If it is damaged, that is a `StartupError`."""
+    """The tensors of one safetensors file, by name. If it is damaged, that is a `StartupError`."""
     header, room = _header(file)
     tensors = {}
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):

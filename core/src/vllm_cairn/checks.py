@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,17 +10,24 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import SamplingParams
-from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn.collectives import Group
-from vllm_cairn.device import Device, PlainDevice
-from vllm_cairn.kernels import Kernel, other_kernels
+from vllm_cairn.device import Device
+from vllm_cairn.kernels import Operation
 from vllm_cairn.ledger import Request
-from vllm_cairn.settings import Settings
 from vllm_cairn.step import Kind, Row
 
-# The largest error as a share of the largest value: a few roundings of the dtype.
-_LIMITS = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+__all__ = [
+    "Example",
+    "Scenario",
+    "Trial",
+    "cut_down",
+    "noise",
+    "random_model",
+    "randomized",
+    "row_over",
+    "sized",
+]
 
 
 @attrs.frozen
@@ -38,7 +43,7 @@ class Example:
     prepare: Callable[[Device], Callable[[], torch.Tensor]]
 
     dtype: torch.dtype | None = attrs.field(default=None, kw_only=True)
-    """What the device's settings give as theirs, if not the engine's."""
+    """What `Settings.dtype` is while it runs, if that is not the engine's."""
 
     tolerance: float = attrs.field(default=0.0, kw_only=True)
     """The error that is allowed if the dtype's own limit is lower."""
@@ -51,50 +56,6 @@ class Example:
     )
     """For an exchange: like `prepare`, but it works this rank's result out without the others."""
 
-    @contextmanager
-    def prepared(
-        self, device: Device, kernels: Iterable[Kernel]
-    ) -> Iterator[Callable[[], torch.Tensor]]:
-        """What runs it within the block, where these are the only kernels."""
-        roomy = copy.copy(device)
-        given = attrs.asdict(device.settings, recurse=False).values()
-        roomy.settings = _Roomy(*given, own_dtype=self.dtype or device.settings.dtype)
-        with (
-            other_kernels(kernels),
-            torch.no_grad(),
-            # It may be run while a model is loading, under that model's defaults.
-            torch.device("cpu"),
-            set_default_torch_dtype(torch.float32),
-            torch.random.fork_rng([]),
-        ):
-            torch.default_generator.manual_seed(0)
-            yield self.prepare(roomy)
-
-    def error(self, result: torch.Tensor, settings: Settings) -> float:
-        """How far `result` is from the host's portable one, as a share of its largest value."""
-        oracle = attrs.evolve(self, prepare=self.alone or self.prepare)
-        with oracle.prepared(PlainDevice(settings, 0), []) as run:
-            expected = run()
-        if result.shape != expected.shape:
-            return float("inf")
-        scale = expected.abs().max() if expected.is_floating_point() else 1
-        return float((result.cpu().double() - expected.double()).abs().max() / scale)
-
-    def limit(self, settings: Settings) -> float:
-        """The largest `error` that is right."""
-        return max(self.tolerance, _LIMITS.get(self.dtype or settings.dtype, 0.0))
-
-
-@attrs.frozen
-class _Roomy(Settings):
-    own_dtype: torch.dtype = attrs.field(kw_only=True)
-    max_length = max_tokens = 512
-    max_requests, max_drafts, max_rows = 8, 0, 9
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.own_dtype
-
 
 @attrs.frozen
 class Trial:
@@ -103,28 +64,28 @@ class Trial:
     `examples` takes the arguments of a call, and returns examples of their widths and dtypes. It
     keeps no tensor, and each `case` states all that was taken over: a case is tried only once.
 
-    If the operation packs weights, `readers` names those that use them. The examples run both, and
+    If the operation packs weights, `readers` are those that use them. The examples run both, and
     the kernels of all pass or fail together.
     """
 
-    operation: str
+    operation: Operation[..., Any]
     examples: Callable[..., Iterable[Example]]
-    readers: tuple[str, ...] = ()
+    readers: tuple[Operation[..., Any], ...] = ()
 
 
 @attrs.frozen
 class Scenario:
     """An engine that `cairn check` starts on a tiny model, and compares with transformers.
 
-    The model is a `random_model` of `model_type`, with `config` over the check's own sizes.
+    The model is a `random_model` of `model_type`, by default a dense one, changed by `config`.
     `arguments` takes its folder, and returns more arguments for `vllm.LLM`. `evidence` names an
     operation or a counter in the worker's statistics, which shows that the feature was used. It is
-    left out unless the features that it `needs` of other plugins are there.
+    left out unless the plugins that it `needs` are in use.
     """
 
     name: str
     evidence: str
-    model_type: str = "qwen3"
+    model_type: str | None = None
     config: Mapping[str, Any] = attrs.Factory(dict)
     arguments: Callable[[str], Mapping[str, Any]] = lambda folder: {}
     needs: tuple[str, ...] = ()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
@@ -18,7 +17,6 @@ from vllm.distributed import (
     get_pcp_group,
     get_pp_group,
     get_tp_group,
-    get_world_group,
     model_parallel_is_initialized,
 )
 
@@ -29,7 +27,6 @@ __all__ = [
     "Group",
     "TokenShards",
     "all_gather",
-    "all_ranks_arrive",
     "all_reduce",
     "all_to_all",
     "from_every_rank",
@@ -46,9 +43,9 @@ _Result = TypeVar("_Result")
 
 @attrs.frozen
 class Group:
-    """This process is `rank` of `size`. By default it is alone. `handle` is torch's group.
+    """A process group, in which this process is `rank` of `size`. `handle` is torch's group.
 
-    In an exchange, every rank's tensors have the same shapes.
+    By default it is alone. Every rank must make the same calls, with tensors of the same shapes.
     """
 
     rank: int = 0
@@ -57,36 +54,36 @@ class Group:
 
     @classmethod
     def of(cls, group: GroupCoordinator) -> Self:
-        """One of vLLM's groups."""
+        """Wrap one of vLLM's groups."""
         return cls(group.rank_in_group, group.world_size, group.device_group)
 
-    def summed(self, x: Tensor) -> Tensor:
-        """The sum of every rank's `x`, which may be overwritten."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Return the sum of every rank's `x`, which may be overwritten."""
         if self.size > 1:
             all_reduce(x := x.contiguous(), self)
         return x
 
-    def scattered(self, x: Tensor) -> Tensor:
-        """This rank's equal run of the rows of that sum."""
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks, and return this rank's slice of dimension 0."""
         if self.size == 1:
             return x
         out = x.new_empty(len(x) // self.size, *x.shape[1:])
         reduce_scatter(x.contiguous(), self, out)
         return out
 
-    def joined(self, x: Tensor, dim: int = 0) -> Tensor:
-        """Every rank's `x`, concatenated along `dim` in the order of the ranks."""
+    def all_gather(self, x: Tensor, dim: int = 0) -> Tensor:
+        """Return every rank's `x`, concatenated along `dim` in the order of the ranks."""
         if self.size == 1:
             return x
         stack, dim = x.new_empty(self.size, *x.shape), dim % x.dim()
         all_gather(x.contiguous(), self, stack.flatten(0, 1))
         return stack.movedim(0, dim).flatten(dim, dim + 1)
 
-    def joined_rows(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """`joined` for several tensors of equal length, in one exchange."""
-        return tensors if self.size == 1 else _as_one(self.joined, tensors)
+    def all_gather_rows(self, *tensors: Tensor) -> Sequence[Tensor]:
+        """Gather several tensors of equal length along dimension 0, in one exchange."""
+        return tensors if self.size == 1 else _as_one(self.all_gather, tensors)
 
-    def exchanged(self, *tensors: Tensor) -> Sequence[Tensor]:
+    def all_to_all(self, *tensors: Tensor) -> Sequence[Tensor]:
         """Send row i of each tensor to rank i. Row i of each result came from there."""
 
         def exchange(x: Tensor) -> Tensor:
@@ -109,7 +106,7 @@ def _as_one(exchange: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> 
 
 
 def padded(x: Tensor, rows: int, value: int = 0) -> Tensor:
-    """`x`, with as many rows of `value` after it as make `rows`."""
+    """Return `x` with rows of `value` appended, so that it has `rows` in all."""
     if len(x) == rows:
         return x
     return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), value)])
@@ -148,21 +145,6 @@ def on_every_rank(step: Callable[[], _Result], failure: str) -> _Result:
     return result
 
 
-def all_ranks_arrive(patience: timedelta | None) -> bool:
-    """Wait on the host for every rank of every engine, unless that takes longer than `patience`.
-
-    A rank whose exchange raised may have left the others in it. After False, it can only exit.
-    """
-    meeting = dist.barrier(get_world_group().cpu_group, async_op=True)
-    try:
-        meeting.wait(patience) if patience else meeting.wait()
-    except RuntimeError:
-        if not patience:
-            raise
-        return False
-    return True
-
-
 class TokenShards(Group):
     """A slot: the ranks that each hold a share of the tokens between attention blocks.
 
@@ -174,25 +156,25 @@ class TokenShards(Group):
 
 @Composite
 def all_reduce(x: Tensor, group: Group) -> None:
-    """Replace `x` by its sum over the ranks. Here and below, all tensors are contiguous."""
+    """Replace `x` by its sum over the ranks. It must be contiguous."""
     outside_graph(partial(dist.all_reduce, group=group.handle), x)
 
 
 @Composite
 def all_gather(x: Tensor, group: Group, out: Tensor) -> None:
-    """Fill `out` with the rows of each rank's `x` in turn."""
+    """Fill `out` with every rank's `x`, along dimension 0. Both must be contiguous."""
     outside_graph(partial(dist.all_gather_into_tensor, group=group.handle), out, x)
 
 
 @Composite
 def reduce_scatter(x: Tensor, group: Group, out: Tensor) -> None:
-    """Fill `out` with this rank's run of the rows of the sum."""
+    """Fill `out` with this rank's slice of dimension 0 of the sum. Both must be contiguous."""
     outside_graph(partial(dist.reduce_scatter_tensor, group=group.handle), out, x)
 
 
 @Composite
 def all_to_all(x: Tensor, group: Group, out: Tensor) -> None:
-    """Fill `out` with this rank's run of the rows of each rank's `x` in turn."""
+    """Fill `out` with this rank's slice of dimension 0 of every rank's `x`. Both are contiguous."""
     outside_graph(partial(dist.all_to_all_single, group=group.handle), out, x)
 
 

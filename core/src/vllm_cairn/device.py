@@ -10,9 +10,11 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from vllm_cairn.caches import CacheLayout, CacheShape
+from vllm_cairn._shapes import CacheLayout, CacheShape
 from vllm_cairn.capture import GraphPool
 from vllm_cairn.settings import Settings
+
+__all__ = ["Device", "PlainDevice"]
 
 
 class Device(ABC):
@@ -57,7 +59,7 @@ class Device(ABC):
 
     @classmethod  # noqa: B027
     def prepare_process(cls) -> None:
-        """Runs in each process as vLLM is imported: the place for environment defaults."""
+        """Runs in each process as vLLM is imported. It is the place for environment defaults."""
 
     @classmethod  # noqa: B027
     def select(cls, device: torch.device) -> None:
@@ -72,12 +74,12 @@ class Device(ABC):
 
     @abstractmethod
     def cache_budget(
-        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+        self, utilization: float | None, one_context: int, dummy_run: Callable[[], None]
     ) -> int:
         """Bytes for the caches, when the user gave no `--kv-cache-memory-bytes`.
 
         `utilization` is `--gpu-memory-utilization`, if given. `one_context` is what a single
-        request of full length needs. `rehearse` warms the stages up, graphs included, and runs
+        request of full length needs. `dummy_run` warms the stages up, graphs included, and runs
         the largest step, so that the device can measure what they take.
         """
 
@@ -154,7 +156,7 @@ class PlainDevice(Device):
         return "no kernels"
 
     def cache_budget(
-        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+        self, utilization: float | None, one_context: int, dummy_run: Callable[[], None]
     ) -> int:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return one_context if utilization is None else int(utilization * memory)

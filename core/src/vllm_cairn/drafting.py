@@ -45,42 +45,44 @@ class Advance:
     request: Request
 
     row: Row
-    """What it computed, without the drafts that failed."""
+    """The tokens that the step computed for it, less the drafts that were rejected."""
 
     first: int
-    """Where that starts among the step's tokens."""
+    """The index of that row's first token among the step's, and so in the `features`."""
 
     tokens: Sequence[int]
-    """What it gained, which is nothing while it reads its prompt. The ledger has them."""
+    """The new output tokens, which the ledger has too. Empty while it reads its prompt."""
 
     @property
     def length(self) -> int:
-        """With those tokens. The request's own is still that of before."""
+        """The request's length with `tokens`. Its own `length` does not include them yet."""
         return self.request.length + len(self.tokens)
 
 
 @attrs.frozen
 class Drafts:
+    """What `Drafter.draft` wrote into the ledger."""
+
     counts: Sequence[int]
-    """For each advance with tokens."""
+    """Number of draft tokens proposed for each request that sampled a token."""
 
     confidences: Tensor | None = None
-    """fp32 [those with drafts, depth]: each one's chance to stand if those before it do."""
+    """fp32 [requests with drafts, depth]: a draft's chance of acceptance, given those before."""
 
 
 class Workshop(ABC):
-    """What a drafter is made with."""
+    """What a `Drafter` is made with: the worker's parts, and a way to load a draft model."""
 
     device: Device
     ledger: Ledger
     sampler: Sampler
 
     settings: Settings
-    """Those of the draft model. The target's are the device's."""
+    """The draft model's settings. The target's are `device.settings`."""
 
     @abstractmethod
     def load(self, borrowing: Borrowing) -> Any:
-        """The draft model, built and loaded. Its layers get their caches before the first step."""
+        """Load the draft model, and return it. Its layers get caches before the first step."""
 
     @abstractmethod
     def new_pass(
@@ -91,15 +93,18 @@ class Workshop(ABC):
         token_shift: int = 0,
         row_length: int | None = None,
     ) -> Pass:
-        """Put `forward(tokens, positions, features)`, which calls that model, inside its stages."""
+        """Put `forward(tokens, positions, features)`, which calls that model, inside its stages.
+
+        The last three arguments are those of `Model`, with the width of its `input_buffer`.
+        """
 
 
 class Drafter(ABC):
-    """It runs on every rank that has the target's head, and must guess the same on all of them."""
+    """Proposes tokens. Each rank with the target's head has one, and all must propose the same."""
 
     @classmethod
     def taps(cls, settings: Settings) -> Taps:
-        """Without any, its features are the final hidden states."""
+        """The hidden states that `draft` needs as features. By default it gets the final ones."""
         return Taps()
 
     @abstractmethod
@@ -109,5 +114,6 @@ class Drafter(ABC):
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:
         """Write up to `depth` drafts into the ledger, from each `Advance.length` on.
 
-        `features` has a row for each of the step's tokens. An idle step has neither.
+        It is called after each step's tokens are drawn. `features` is [the step's tokens, width].
+        An idle step has no advances and no features.
         """

@@ -1,12 +1,18 @@
-"""The error that ends start-up."""
+"""The error that ends start-up, and help with its remedy."""
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Iterable
+
+__all__ = ["StartupError", "suggest"]
 
 
 class StartupError(RuntimeError):
-    """The engine cannot start as asked. `vllm serve` prints it without a traceback."""
+    """The engine cannot start as asked. `vllm serve` prints it without a traceback.
+
+    `cause` and `remedy` are whole sentences: what is wrong, and what the user can do about it.
+    """
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause, remedy)
@@ -35,3 +41,11 @@ class _Several(StartupError):
 
     def __str__(self) -> str:
         return self.cause
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A remedy that offers the nearest of the `known` names, or else lists them."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from vllm import SamplingParams
 
-from vllm_cairn._engine.filters import apply_grammars
-from vllm_cairn._engine.prompt_scores import PromptScorer
+from vllm_cairn._builtin.filters import apply_grammars
+from vllm_cairn._builtin.prompt_scores import PromptScorer
 from vllm_cairn.ledger import Request
 from vllm_cairn.outputs import Fault, Outcome, StepOutput
 from vllm_cairn.runner import Runner, RunnerParts
 from vllm_cairn.sampling import Draw, Logprobs
 from vllm_cairn.step import Batch
 
-__all__ = ["GenerationRunner", "Sampled", "faults_of"]
+__all__ = ["GenerationRunner", "Sampled", "apply_grammars", "faults_of"]
 
 
 class Sampled(NamedTuple):
-    """A token for each draw, and whether it is one."""
+    """The int64 token of each draw, with what is needed to report it and to check it."""
 
     tokens: Tensor
     logprobs: Logprobs | None
@@ -31,7 +31,7 @@ class Sampled(NamedTuple):
 
 
 def faults_of(draws: Sequence[Draw], checks: np.ndarray) -> dict[str, Fault]:
-    """By request, for those of `draws` that `Sampled.checks` rules out."""
+    """The fault of each request for which one of `draws` has `Sampled.checks` that fail."""
     finite = np.isfinite(checks)
     if finite.all():
         return {}
@@ -42,7 +42,7 @@ def faults_of(draws: Sequence[Draw], checks: np.ndarray) -> dict[str, Fault]:
 
 
 class GenerationRunner(Runner):
-    """It draws a token at every position of the batch that has none for certain."""
+    """Samples a token after each request's last known token, and after each of its drafts."""
 
     def __init__(self, parts: RunnerParts) -> None:
         super().__init__(parts)

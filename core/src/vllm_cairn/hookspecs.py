@@ -4,8 +4,12 @@ A plugin is a module named by an entry point in the group `vllm_cairn`. It marks
 `hookimpl`, and each takes only those of the hook's arguments that it needs. The module imports
 neither torch nor vLLM at its top: the hooks import what they hand over.
 
-Hooks run at start-up, never per token, and the order of plugins has no effect. Where a hook fills
-one role, a plugin's answer replaces core's, and two plugins that answer are an error.
+Hooks run at start-up, never per token, and the order of plugins has no effect. A *role* has one
+owner: a plugin's answer replaces core's, and two plugins that answer are an error. A *provider*
+says what it accepts, and the one with the highest `priority` that accepts is used. The default is
+0, and a tie between packages is an error.
+
+`hookimpl(optionalhook=True)` marks a hook that an older core may lack. Hook wrappers are refused.
 """
 
 from __future__ import annotations
@@ -17,20 +21,24 @@ import attrs
 import pluggy
 
 if TYPE_CHECKING:
+    from argparse import ArgumentParser, Namespace
+
     from vllm_cairn.attention import Attention, AttentionShape
+    from vllm_cairn.cache_kinds import CacheKind
     from vllm_cairn.checks import Example, Scenario, Trial
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
     from vllm_cairn.ledger import Ledger
-    from vllm_cairn.loading import ModelEdit, WeightLoader
+    from vllm_cairn.loading import ModelEdit, Tensors, WeightLoader, WeightTransform
     from vllm_cairn.model import Model
+    from vllm_cairn.quantization import QuantScheme
     from vllm_cairn.runner import Runner, RunnerParts
     from vllm_cairn.sampling import LogitsFilter, Sampler
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
 
-__all__ = ["DeviceOffer", "Finding", "hookimpl"]
+__all__ = ["Command", "DeviceOffer", "Finding", "hookimpl"]
 
 hookimpl = pluggy.HookimplMarker("cairn")
 _hookspec = pluggy.HookspecMarker("cairn")
@@ -59,6 +67,19 @@ class Finding:
     remedy: str | None = None
 
 
+@attrs.frozen
+class Command:
+    """A subcommand of `cairn`. `run` takes the parsed arguments, and returns the exit status.
+
+    A `name` such as "doctor --upstream" adds that flag to another command, and runs in its place.
+    """
+
+    name: str
+    help: str
+    run: Callable[[Namespace], int]
+    add_arguments: Callable[[ArgumentParser], object] = lambda parser: None
+
+
 # Called in every process.
 
 
@@ -69,9 +90,10 @@ def cairn_devices() -> Iterable[DeviceOffer]:
 
 @_hookspec
 def cairn_features() -> Iterable[str]:
-    """Names of the vLLM features that this plugin provides, such as "graphs" or "lora".
+    """Names of the vLLM features that this plugin provides, from `features.FEATURES`.
 
     A configuration that asks for a feature which no plugin names is refused. One role per name.
+    A name that is not in that table gets a warning.
     """
 
 
@@ -99,6 +121,15 @@ def cairn_quantizations() -> Mapping[str, str]:
 
 
 @_hookspec
+def cairn_quant_schemes() -> Iterable[QuantScheme]:
+    """Providers of one layer's weight format, for checkpoints that describe their layers.
+
+    The plugin that reads such a description asks for a scheme for each layer, so one checkpoint
+    may mix the schemes of several packages.
+    """
+
+
+@_hookspec
 def cairn_drafters() -> Mapping[str, str]:
     """`Drafter` classes as {method of --speculative-config: "module:Class"}. One role per method.
 
@@ -118,15 +149,26 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
     """
 
 
+@_hookspec
+def cairn_scheduler_mixins(settings: Settings) -> Iterable[str]:
+    """Subclasses of vLLM's `Scheduler` as "module:Class", to mix into the engine's scheduler.
+
+    Each extends a few methods, and calls `super()`. To end a request with an error, it stores the
+    reason in the dictionary `self.failures` under the request's id.
+    """
+
+
 # Called in each worker. Those about a model are called again for a draft model, with its settings,
 # and whenever the weights are reloaded.
 
 
 @_hookspec
 def cairn_kernels(settings: Settings, device: Device) -> Iterable[Kernel]:
-    """Faster implementations of operations. Return none for a device that is not yours.
+    """Providers of operations. Return none for a device that is not yours.
 
-    One role per operation. A plugin's kernels for one operation are tried in the order given.
+    Each call goes to the kernel of the highest priority that accepts it. Those of one plugin and
+    priority are tried in the order given. An unknown operation is an error, unless its package is
+    not in use.
     """
 
 
@@ -143,14 +185,25 @@ def cairn_slots(settings: Settings, device: Device) -> Mapping[type, Callable[..
 def cairn_layers(settings: Settings) -> Mapping[str, type]:
     """Subclasses that take the place of vLLM's pluggable layers, by class name. One role per name.
 
-    Any module of a model gets a cache by being a `PagedLayer` or a `RecurrentLayer`. Its method
+    Any module of a model gets a cache by being a `caches.CachedLayer`. Its method
     `process_weights_after_loading()`, if it has one, runs while the weights are still plain.
     """
 
 
 @_hookspec
 def cairn_attention() -> Mapping[str, Callable[[AttentionShape], Attention]]:
-    """Makers of attention by kind, such as "decoder" for causal attention. One role per kind."""
+    """Providers of attention by vLLM's attention type, such as "decoder" for causal attention.
+
+    Each is an `Attention` class, or a function that makes one. One is chosen for each layer.
+    """
+
+
+@_hookspec
+def cairn_caches() -> Mapping[type, type[CacheKind]]:
+    """Cache kinds, by the class of what a layer declares as its `cache_spec`. One role per class.
+
+    A subclass without a kind of its own gets that of its nearest base. Core has `CacheShape`'s.
+    """
 
 
 @_hookspec
@@ -161,6 +214,11 @@ def cairn_model_edits(settings: Settings, device: Device) -> Iterable[ModelEdit]
 @_hookspec
 def cairn_weight_loader(settings: Settings, device: Device) -> WeightLoader | None:
     """What fills the model with weights, or None to leave that to others. One role."""
+
+
+@_hookspec
+def cairn_weight_transforms(settings: Settings, device: Device) -> Iterable[WeightTransform]:
+    """Wrappers around the weight loader. They nest by `WeightTransform.order`."""
 
 
 @_hookspec
@@ -183,6 +241,15 @@ def cairn_stages(settings: Settings, device: Device, model: Model) -> Iterable[S
 
 
 @_hookspec
+def cairn_draft_parts(parts: RunnerParts, weights: Tensors | None) -> RunnerParts | None:
+    """`parts` with a drafter and its passes added, or None if this rank has none. One role.
+
+    `weights` are those of a reload that was given tensors. Core finds the caches of the passes'
+    models, and gives them the block numbers of the target's.
+    """
+
+
+@_hookspec
 def cairn_runner(parts: RunnerParts) -> Runner | None:
     """What runs the steps, or None to leave that to others. One role."""
 
@@ -201,6 +268,14 @@ def cairn_trials() -> Iterable[Trial]:
 
 
 # Called by the `cairn` command.
+
+
+@_hookspec
+def cairn_commands() -> Iterable[Command]:
+    """Subcommands of `cairn`, and flags of them. One role per name.
+
+    Every installed plugin is asked, unless `CAIRN_PLUGINS` has its name after a minus.
+    """
 
 
 @_hookspec

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_cairn.device import Device
 from vllm_cairn.step import SHORT_ROW, Batch, Row
 
-if TYPE_CHECKING:
-    from vllm_cairn.caches import PagedCache
-    from vllm_cairn.device import Device
-
-__all__ = ["LongRow", "PageIndex", "RowIndex", "TokenIndex"]
+__all__ = ["LongRow", "PageIndex", "RowIndex"]
 
 
 class RowIndex(ABC):
-    """The current step's rows.
+    """Describes the current step's rows to the layers that share a cache's blocks.
 
     An index's tensors are int32 and never move, so a graph can read them. They have room for the
     largest step: the live rows are those before `query_starts` reaches the step's token count.
@@ -47,14 +43,14 @@ class RowIndex(ABC):
         """Describe the step. The runner does this before each forward pass."""
 
     def joined(self, *tensors: Tensor) -> Sequence[Tensor]:
-        """These values for all of the step's tokens, of which other ranks may have some.
+        """Gather [this rank's tokens, ...] tensors into those for the whole batch.
 
-        A layer keeps only what it has joined, in its cache or its state.
+        Without context parallelism it returns them as they are. A layer must cache only these.
         """
         return self._view.split.joined(*tensors) if self._view.split else tensors
 
     def own(self, x: Tensor) -> Tensor:
-        """The other way."""
+        """Select this rank's tokens from a tensor that covers the whole batch."""
         return self._view.split.own(x) if self._view.split else x
 
     def short_rows(self, limit: int) -> int:
@@ -74,16 +70,16 @@ class RowIndex(ABC):
 
 @attrs.frozen
 class LongRow:
-    """A row of the whole step, and what this rank has of it."""
+    """A row that is too long for `PageIndex.attend_short`, and this rank's share of it."""
 
     number: int
-    """A row of the index that has its blocks."""
+    """The row of `PageIndex.blocks` that lists its blocks."""
 
     context: int
-    """Its tokens from earlier steps."""
+    """How many of its tokens earlier steps have cached."""
 
     new: slice
-    """Its tokens among the joined ones."""
+    """Where its new tokens are in what `RowIndex.joined` returns."""
 
     pieces: Sequence[tuple[slice, int]]
     """Runs of this rank's tokens, each with the number of new tokens up to its end."""
@@ -156,15 +152,16 @@ class PageIndex(RowIndex):
 
     @property
     def all_short(self) -> bool:
+        """Whether `attend_short` serves the whole step."""
         return self.longest_row <= self.short_limit and not self._view.split
 
     @property
     def short_tokens(self) -> int:
-        """Those before the first long row. Every rank of a split has them all."""
+        """The number of tokens before the first long row. Every rank has all of them."""
         return next((row.new.start for row in self.long_rows()), self._view.size)
 
     def long_rows(self) -> Iterator[LongRow]:
-        """The whole step's rows, from the first that is not short."""
+        """The whole batch's rows, from the first that has more than `short_limit` tokens."""
         view, whole = self._view, self._view.whole
         spans, piece = view.query_starts.tolist(), 0
         reached = False
@@ -182,9 +179,10 @@ class PageIndex(RowIndex):
                 yield LongRow(number, row.start, slice(start, start + row.count), pieces)
 
     def attend_short(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
-        """Fill `out` by `attend(*queries, out, mass)`, over all that any rank holds of their rows.
+        """Fill `out` with the short rows' attention over their whole cache, on whichever ranks.
 
-        If `mass` is not None, `attend` fills it with the log of each softmax's denominator.
+        `attend(*queries, out, lse)` attends over this rank's part. If `lse` is not None, it fills
+        that fp32 [tokens, heads] with the log of each softmax's denominator.
         """
         if self._causal:
             self.attend_held(attend, out, *queries)
@@ -209,9 +207,14 @@ class PageIndex(RowIndex):
         """`attend_short`, for queries that match the index's rows."""
         attend(*queries, out, None)
 
-    def read(self, cache: PagedCache, row: int, start: int, stop: int) -> Sequence[Tensor]:
-        """The keys and values of a row's positions `start` to `stop`, in any order if sharded."""
-        return cache.held(row, start, stop)
+    def read(
+        self, held: Callable[..., Sequence[Tensor]], row: int, start: int, stop: int
+    ) -> Sequence[Tensor]:
+        """The keys and values of a row's positions `start` to `stop`, in any order if sharded.
+
+        `held` is the method of that name of the layer's `PagedCache`.
+        """
+        return held(row, start, stop)
 
     def _owned(self, batch: Batch) -> np.ndarray:
         """[rows, blocks]: the scheduler's blocks."""
@@ -222,38 +225,3 @@ class PageIndex(RowIndex):
                 blocks = row.request.blocks[self._group][:widest]
                 owned[number, : len(blocks)] = blocks
         return owned
-
-
-class TokenIndex(PageIndex):
-    """For `gathered` caches. One with a rate has `block_size // rate` entries in a block."""
-
-    rows: Tensor
-    """[tokens]: the row of each of this rank's tokens."""
-    seen: Tensor
-    """[tokens]: how many tokens of that row it may see. Padding sees none."""
-
-    def __init__(
-        self, device: Device, group: int, scheduler_block: int, block_size: int, causal: bool = True
-    ) -> None:
-        super().__init__(device, group, scheduler_block, block_size)
-        self._sees_ahead = not causal
-        self._by_token = self._zeros(2, device.settings.max_tokens)
-        self.rows, self.seen = self._by_token
-
-    def update(self, view: Batch) -> None:
-        super().update(view)
-        seen = np.array(self.host_lengths)[view.token_rows]
-        if not self._sees_ahead:
-            seen = np.minimum(seen, view.positions + 1)
-        self._device.upload(np.array([view.token_rows, seen], np.int32), self._by_token)
-
-
-class PassingIndex(PageIndex):
-    """For a cache that is not lasting: the step's rows take its blocks in turn."""
-
-    def _owned(self, batch: Batch) -> np.ndarray:
-        needed = np.array([-(-row.stop // self._scheduler_block) for row in batch.rows])
-        columns = np.arange(max(needed))
-        needed *= [row.request is not None for row in batch.rows]
-        firsts = 1 + np.cumsum(needed) - needed
-        return np.where(columns < needed[:, None], firsts[:, None] + columns, 0).astype(np.int32)

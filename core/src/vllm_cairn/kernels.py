@@ -6,9 +6,13 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import attrs
+
+from vllm_cairn.errors import StartupError, suggest
 
 __all__ = ["Composite", "Kernel", "Operation", "install_kernels", "kernel_calls", "other_kernels"]
 
@@ -16,9 +20,11 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _log = logging.getLogger("vllm.cairn")
+_CORE_MODULES = "vllm_cairn.ops", "vllm_cairn.collectives"
 
 # One table per process, as vLLM's layer registries are.
-_installed: dict[str, list[Kernel]] = {}
+_defined: dict[str, Operation[..., Any]] = {}
+_installed: dict[Operation[..., Any], list[Kernel]] = {}
 _calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
 _objected: set[str] = set()
 _silent = False
@@ -26,34 +32,63 @@ _silent = False
 
 @attrs.frozen
 class Kernel:
-    """A device's implementation of the operation named `operation`.
+    """An implementation of an operation, which the statistics count under `name`.
 
-    `run` and `accepts` take the operation's arguments. What a kernel does not accept goes to the
-    next kernel, and at last to the portable definition. So does a call that it accepts, if its
-    `objection` returns a reason: a setting that the user can change, and the value that would do.
-    That is logged once.
+    `operation` is the `Operation`, or its name: bare for one of core's, and "module:function" for
+    a plugin's. `run` and `accepts` take its arguments. A call that is not accepted goes to the
+    kernel of the next lower `priority`, and at last to the portable definition. A kernel must
+    decline a weight format or an attention variant that it does not know.
+
+    An accepted call is passed on too if `objection` returns a reason for it, which is logged once.
+    That names a setting that the user can change, and the value that would do.
     """
 
-    operation: str
+    operation: str | Operation[..., Any]
     name: str
     run: Callable[..., Any]
     accepts: Callable[..., bool] = lambda *arguments: True
     objection: Callable[..., str | None] | None = None
+    priority: int = attrs.field(default=0, kw_only=True)
+
+    @property
+    def package(self) -> str:
+        """The top-level module in which its operation lies. Nothing is imported to find that."""
+        name = getattr(self.operation, "qualified_name", str(self.operation))
+        return name.replace(":", ".").partition(".")[0] if ":" in name else "vllm_cairn"
+
+    @property
+    def target(self) -> Operation[..., Any]:
+        """The operation that it implements. If there is none, that is a `StartupError`."""
+        if isinstance(name := self.operation, Operation):
+            return name
+        if name not in _defined:
+            for module in [name.partition(":")[0]] if ":" in name else _CORE_MODULES:
+                if find_spec(module):
+                    import_module(module)
+        if name not in _defined:
+            namesakes = (full for full, each in _defined.items() if each.name == name)
+            remedy = suggest(next(namesakes, name), _defined)
+            form = "" if ":" in name else " A plugin's operation is named module:function."
+            raise StartupError(f"There is no operation '{name}'.", remedy + form)
+        return _defined[name]
 
 
 class Operation(Generic[_Arguments, _Result]):
-    """Makes an operation of a plain PyTorch function, which is its portable definition.
+    """A decorator that lets kernels replace a plain PyTorch function, its portable definition.
 
-    The function's name is the operation's name. Callers pass every argument, by position.
+    Callers pass every argument, by position.
     """
 
     def __init__(self, portable: Callable[_Arguments, _Result]) -> None:
         self.portable = portable
-        self.name = portable.__name__
+        self.name = self.qualified_name = portable.__name__
+        if portable.__module__ not in _CORE_MODULES:
+            self.qualified_name = f"{portable.__module__}:{self.name}"
         self.__doc__ = portable.__doc__
+        _defined[self.qualified_name] = self
 
     def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        for kernel in _installed.get(self.name, ()):
+        for kernel in _installed.get(self, ()):
             if not kernel.accepts(*args, **kwargs):
                 continue
             if kernel.objection and (reason := kernel.objection(*args, **kwargs)):
@@ -77,9 +112,9 @@ class Operation(Generic[_Arguments, _Result]):
 
 
 class Composite(Operation[_Arguments, _Result]):
-    """An operation that leaves its arithmetic to others, so that it lacks nothing without a kernel.
+    """An `Operation` that only calls others, so that running it without a kernel is no fall-back.
 
-    A device may still fuse or overlap the parts. Only such calls are counted.
+    A device may still fuse or overlap the parts. Only calls of such a kernel are counted.
     """
 
     def _count_fall_back(self) -> None:
@@ -87,17 +122,18 @@ class Composite(Operation[_Arguments, _Result]):
 
 
 def install_kernels(kernels: Iterable[Kernel]) -> None:
-    """Replace this process's kernels. The worker does it at start-up; a test may too."""
+    """Replace this process's kernels, less those for packages that are not installed."""
     _installed.clear()
     _calls.clear()
     _objected.clear()
-    for kernel in kernels:
-        _installed.setdefault(kernel.operation, []).append(kernel)
+    for kernel in sorted(kernels, key=lambda each: -each.priority):
+        if not isinstance(kernel.operation, str) or find_spec(kernel.package):
+            _installed.setdefault(kernel.target, []).append(kernel)
 
 
 @contextmanager
 def other_kernels(kernels: Iterable[Kernel]) -> Iterator[None]:
-    """Use only these in the block, whose calls are counted apart and never logged."""
+    """Within the block, use only `kernels`. Their calls are counted apart, and never logged."""
     global _installed, _calls, _objected, _silent
     before = _installed, _calls, _objected, _silent
     _installed, _calls, _objected, _silent = {}, defaultdict(Counter), set(), True

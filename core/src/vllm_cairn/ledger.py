@@ -17,16 +17,21 @@ if TYPE_CHECKING:
     from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem
 
     from vllm_cairn.device import Device
-    from vllm_cairn.step import Batch
+
+__all__ = [
+    "Attachments",
+    "BlockIds",
+    "Ledger",
+    "MediaOrders",
+    "NewRequest",
+    "Request",
+    "Schedule",
+    "StepResult",
+    "TransferOrders",
+]
 
 BlockIds = Sequence[Sequence[int]]
 """Scheduler blocks, for each cache group."""
-
-LOADS_IN_DOUBT = -1
-"""Among a report's `invalid_block_ids`: a connector raised, and for whose load is unknown.
-
-Any load that is under way and then fails is recomputed, whatever `kv_load_failure_policy` says.
-"""
 
 
 @attrs.frozen
@@ -56,7 +61,7 @@ class MediaOrders:
 
 @attrs.frozen
 class TransferOrders:
-    """Those about caches that come from elsewhere, or go there."""
+    """The scheduler's decisions about caches that a KV connector loads or saves."""
 
     metadata: Any
     """From the scheduler's side of the KV connector to the worker's."""
@@ -68,7 +73,7 @@ class TransferOrders:
 
 
 @attrs.frozen
-class Arrival:
+class NewRequest:
     """A request that is new to the worker, or that is back after preemption."""
 
     id: str
@@ -81,7 +86,7 @@ class Arrival:
 
 
 @attrs.frozen
-class Progress:
+class RequestUpdate:
     """Where a known request goes on from if no draft in flight fails, and its new blocks."""
 
     id: str
@@ -94,8 +99,8 @@ class Schedule:
     """The scheduler's decisions for one step. `counts` has the tokens to compute, by request."""
 
     counts: Mapping[str, int]
-    arrivals: Sequence[Arrival] = ()
-    progress: Sequence[Progress] = ()
+    arrivals: Sequence[NewRequest] = ()
+    progress: Sequence[RequestUpdate] = ()
     departures: Sequence[str] = ()
 
     drafts: Mapping[str, int] = attrs.Factory(dict)
@@ -110,14 +115,15 @@ class Schedule:
 
 @attrs.define(eq=False)
 class Request:
-    """One stay of a request in the worker. Only the ledger changes it.
+    """A request that the worker is running. Only the ledger changes it.
 
-    Preemption ends the stay, and the request comes back as a new object, so state that is kept
-    in a `WeakKeyDictionary` by request needs no cleaning up.
+    After preemption it comes back as a new object, so state that is kept in a `WeakKeyDictionary`
+    by request needs no cleaning up.
     """
 
     id: str
     row: int
+    """Its row of `Ledger.tokens`, which it keeps until it finishes or is preempted."""
     params: SamplingParams
     seed: int
     prompt_length: int
@@ -128,22 +134,29 @@ class Request:
     computed: int
     """Tokens in the cache when the current step starts."""
     blocks: list[np.ndarray]
+    """For each cache group, its scheduler blocks in the order of its tokens."""
     drafted: int = 0
-    """Drafts that follow its `length` tokens."""
+    """How many draft tokens follow its `length` tokens in the ledger."""
     arrival_tokens: Sequence[int] = ()
+    """Its first `arrival_length` tokens, on the host."""
     attached: Attachments = attrs.Factory(Attachments)
 
 
 @attrs.frozen
-class _Result:
+class StepResult:
+    """The tokens that one step adds to its requests."""
+
     requests: Sequence[Request]
     tokens: torch.Tensor | None
-    waits: Sequence[Callable[[], object]]
-    counts: Callable[[], Sequence[Sequence[int]]] | None
+    """A token for each request, or with `counts` a row. None if `Ledger.write` has stored them."""
+    waits: Sequence[Callable[[], object]] = ()
+    """Called just before `tokens` is read. It must hold its values once they return."""
+    counts: Callable[[], Sequence[Sequence[int]]] | None = None
+    """Returns for each request how many tokens its row begins with, and how many drafts follow."""
 
 
 class Ledger:
-    """Lengths change only in `admit` and through `commit`. Tokens stay on the device."""
+    """A worker's requests and their tokens. Lengths change only in `admit` and through `commit`."""
 
     tokens: torch.Tensor
     """int32 [rows + 1, length]: each request's prompt and output. What follows may be written."""
@@ -161,7 +174,7 @@ class Ledger:
         self._width = shape[1]
         self._free_rows = list(reversed(range(settings.max_requests)))
         self._requests: dict[str, Request] = {}
-        self._uncommitted: deque[_Result] = deque()
+        self._uncommitted: deque[StepResult] = deque()
         self._failures: dict[str, str] = {}
         self._in_flight: int = settings.vllm_config.max_concurrent_batches
         config = settings.vllm_config
@@ -177,7 +190,7 @@ class Ledger:
         return self._requests.get(request_id)
 
     def __contains__(self, request: Request) -> bool:
-        """Whether this stay goes on."""
+        """False once the request has finished or been preempted."""
         return self._requests.get(request.id) is request
 
     def __len__(self) -> int:
@@ -198,20 +211,9 @@ class Ledger:
             for group, gained in enumerate(progress.new_blocks or ()):
                 request.blocks[group] = np.append(request.blocks[group], np.array(gained, np.int32))
 
-    def commit(
-        self,
-        requests: Sequence[Request],
-        tokens: torch.Tensor | None,
-        waits: Sequence[Callable[[], object]] = (),
-        counts: Callable[[], Sequence[Sequence[int]]] | None = None,
-    ) -> None:
-        """Append a token to each request before it runs again, unless it has left by then.
-
-        Only then are the `waits` called, after which `tokens` must hold its values. With
-        `counts`, it has a row for each request: that many tokens, then that many drafts, then junk.
-        It is None if `write` has already put them in their places.
-        """
-        self._uncommitted.append(_Result(requests, tokens, waits, counts))
+    def commit(self, result: StepResult) -> None:
+        """Queue `result`. A request gets its tokens before it runs again, unless it has left."""
+        self._uncommitted.append(result)
 
     def fail(self, request: Request, reason: str) -> None:
         """End a request of the current step with an error, and keep its blocks from any other.
@@ -225,23 +227,17 @@ class Ledger:
         failures, self._failures = self._failures, {}
         return failures
 
-    def rows_of(self, view: Batch) -> np.ndarray:
-        """For each of its tokens, the row here."""
-        rows = np.array([row.request.row if row.request else self.spare_row for row in view.rows])
-        by_token: np.ndarray = rows[view.token_rows]
-        return by_token
-
     def read(self, rows: np.ndarray, positions: np.ndarray) -> torch.Tensor:
-        """The tokens at these places."""
+        """The int32 token at each pair of a row and a position, on the device."""
         return self._flat.index_select(0, self._device.upload(rows * self._width + positions))
 
     def write(self, rows: np.ndarray, positions: np.ndarray, tokens: torch.Tensor) -> None:
-        """Put `tokens` at these places, which are beyond their requests' lengths."""
+        """Store `tokens` at these pairs of a row and a position, beyond the requests' lengths."""
         # Not `scatter_`, for which some devices copy the whole table.
         self._flat[self._device.upload(rows * self._width + positions)] = tokens.int()
 
     def settle(self, running: Container[str]) -> None:
-        """Apply results, by age, until these requests have all theirs. Others may stay pending."""
+        """Apply committed results, oldest first, until none is pending for the `running` ids."""
         queue = self._uncommitted
         while len(queue) > self._in_flight or any(
             request.id in running and request in self
@@ -250,7 +246,7 @@ class Ledger:
         ):
             self._append(queue.popleft())
 
-    def _append(self, result: _Result) -> None:
+    def _append(self, result: StepResult) -> None:
         for wait in result.waits:
             wait()
         requests, tokens = result.requests, result.tokens
@@ -268,7 +264,7 @@ class Ledger:
             places, tokens = np.add.outer(places, range(tokens.shape[1])).ravel(), tokens.flatten()
         self._flat[self._device.upload(places)] = tokens.int()
 
-    def _seat(self, arrival: Arrival) -> Request:
+    def _seat(self, arrival: NewRequest) -> Request:
         row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed
         tokens = np.array(arrival.tokens, np.int64)
         # A kernel would embed another token. The server may not know this model's vocabulary.

@@ -1,7 +1,5 @@
 """What a plugin supplies to load weights in its own way, or to change the model around them."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 
@@ -9,7 +7,10 @@ import torch
 
 from vllm_cairn.ops import Weight
 
+__all__ = ["ModelEdit", "Tensors", "WeightLoader", "WeightTransform", "float_weight", "towers"]
+
 Tensors = Iterable[tuple[str, torch.Tensor]]
+"""Tensors with the names that they have in the checkpoint."""
 
 
 class WeightLoader(ABC):
@@ -25,20 +26,38 @@ class WeightLoader(ABC):
         """
 
 
+class WeightTransform(ABC):
+    """Wraps the weight loader. One with a lower `order` is further out, and nearer to the files."""
+
+    order: int = 0
+
+    @abstractmethod
+    def load(
+        self,
+        model: torch.nn.Module,
+        read_checkpoint: Callable[[], Tensors],
+        proceed: Callable[[Callable[[], Tensors]], None],
+    ) -> None:
+        """Call `proceed` once, with `read_checkpoint` or a function that yields other tensors.
+
+        It may prepare `model` before that, and finish it afterwards. Dummy weights are not read.
+        """
+
+
 class ModelEdit:
     """Changes the model's modules, by hooks or by swapping them. A lower `order` goes first."""
 
     order: int = 0
 
     def built(self, model: torch.nn.Module) -> None:
-        """The model has no weights yet, so this is the time to refuse it or to resize them."""
+        """Called before the weights load: the time to refuse the model, or to resize parameters."""
 
     def loaded(self, model: torch.nn.Module) -> None:
-        """Its weights are in their final formats."""
+        """Called once the weights are loaded and packed into their final formats."""
 
 
 def float_weight(layer: torch.nn.Module) -> Weight | None:
-    """The matrix of a loaded linear layer, if all that the layer does is multiply by it."""
+    """The packed matrix of a loaded linear layer, or None if it is quantized or has an adapter."""
     weight = getattr(getattr(layer, "quant_method", None), "weight", None)
     return weight if isinstance(weight, Weight) else None
 

@@ -12,6 +12,22 @@ from torch.nn import functional
 
 from vllm_cairn.kernels import Operation
 
+__all__ = [
+    "Activation",
+    "Cutoffs",
+    "Weight",
+    "act_and_mul",
+    "add_rms_norm",
+    "embed",
+    "gumbel_sample",
+    "linear",
+    "noise_keys",
+    "pack_weight",
+    "rms_norm",
+    "rope",
+    "top_k_top_p",
+]
+
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -72,7 +88,7 @@ def _normalize(x: torch.Tensor, scale: torch.Tensor | None, epsilon: float) -> t
 
 
 @Operation
-def rotate(
+def rope(
     x: torch.Tensor, positions: torch.Tensor, angles: torch.Tensor, adjacent: bool
 ) -> torch.Tensor:
     """Rotary position embedding of `x`, which is [tokens, heads, width].
@@ -93,7 +109,7 @@ def rotate(
 
 
 @Operation
-def gate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+def act_and_mul(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     """The activation of the first half of the last dimension, times the second half."""
     control, value = x.float().chunk(2, dim=-1)
     if activation == "silu":
@@ -117,7 +133,7 @@ class Cutoffs:
 
 
 @Operation
-def truncate(logits: torch.Tensor, cutoffs: Cutoffs) -> None:
+def top_k_top_p(logits: torch.Tensor, cutoffs: Cutoffs) -> None:
     """Divide fp32 `logits` by the temperature, then apply min-p, top-k and top-p, in place.
 
     Tokens that tie with one that is kept are kept.
@@ -139,7 +155,7 @@ def truncate(logits: torch.Tensor, cutoffs: Cutoffs) -> None:
 
 
 @Operation
-def draw(logits: torch.Tensor, keys: torch.Tensor | None) -> torch.Tensor:
+def gumbel_sample(logits: torch.Tensor, keys: torch.Tensor | None) -> torch.Tensor:
     """An int64 token for each row of fp32 `logits`: the best after Gumbel noise is added.
 
     The noise is a function of the token and of the row's two `keys` (int64, below 2**32), and of
@@ -168,3 +184,15 @@ def _scramble(bits: torch.Tensor) -> torch.Tensor:
 def _shifted(bits: torch.Tensor, places: int) -> torch.Tensor:
     """`bits >> places`, which not every vector unit can do. What remains fits fp32 exactly."""
     return (bits & -(1 << places)).float().mul(2.0**-places).long()
+
+
+def noise_keys(seed: int, position: int) -> tuple[int, int]:
+    """The keys of `gumbel_sample` for one position of one request."""
+    return divmod(_splitmix64(_splitmix64(seed) + position), 2**32)
+
+
+def _splitmix64(state: int) -> int:
+    state = (state + 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ (state >> 27)) * 0x94D049BB133111EB % 2**64
+    return state ^ (state >> 31)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vllm_cairn.ledger import Request
 
+__all__ = ["Fault", "HostLogprobs", "Outcome", "StepOutput"]
+
 HostLogprobs = Sequence[np.ndarray]
 """The tokens, values and ranks of a `Logprobs`."""
 
@@ -52,7 +54,7 @@ class Outcome:
     """Waits for the device, perhaps after the next step has started."""
 
     requests: Sequence[Request] = ()
-    """Those that gain tokens."""
+    """The requests that gain tokens."""
 
     tokens: Tensor | None = None
-    """What was drawn for them. A rank without the model's head has none."""
+    """The int64 token drawn for each of them. A rank without the model's head has none."""

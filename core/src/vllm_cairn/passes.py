@@ -8,17 +8,17 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from vllm_cairn._service import Service
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.model import Model
-from vllm_cairn.services import Service
 from vllm_cairn.step import Batch, Stage
 
 __all__ = ["Pass"]
 
 
 class Pass:
-    """The `stages` are sorted, outermost first. The model's tokens come from the ledger."""
+    """A model inside its `stages`, outermost first. It reads a batch's tokens from the ledger."""
 
     def __init__(
         self,
@@ -38,9 +38,9 @@ class Pass:
         self._inputs = cache(lambda size: buffers[:, :size].unbind())
 
     def run(self, batch: Batch, features: Tensor | None = None) -> Tensor:
-        """What the model gives for each token, valid until the next run.
+        """Return the model's output as [tokens, width]. It is valid until the next run.
 
-        `features` has a row for each token, for the model's `inlet`.
+        `features` has a row for each token, for the model's `input_buffer`.
         """
         run: Callable[[Batch], Tensor] = partial(self._forward, features)
         for stage in reversed(self.stages):
@@ -48,6 +48,7 @@ class Pass:
         return run(batch)
 
     def idle(self) -> None:
+        """Run one row of padding, with all the exchanges of a real step."""
         self.run(Batch().padded([self.model.row_length or 1]))
 
     def warm_up(self) -> None:
@@ -56,6 +57,7 @@ class Pass:
             stage.warm_up(self.run)
 
     def rehearse_largest(self) -> Tensor:
+        """Run the largest step, all of padding, so that its memory can be measured."""
         settings = self._device.settings
         full_rows, rest = divmod(settings.max_tokens, self.model.row_length or settings.max_length)
         counts = [self.model.row_length or settings.max_length] * full_rows
@@ -67,10 +69,11 @@ class Pass:
         model, ledger = self.model, self._ledger
         tokens, positions = self._inputs(view.size)
         self._device.upload(view.positions, positions)
-        tokens.copy_(ledger.read(ledger.rows_of(view), view.positions + model.token_shift))
-        if features is not None and model.inlet is not None:
+        rows = view.ledger_rows(ledger.spare_row)
+        tokens.copy_(ledger.read(rows, view.positions + model.token_shift))
+        if features is not None and model.input_buffer is not None:
             own = view.split.own(features) if view.split else features
-            model.inlet[: len(own)] = own
+            model.input_buffer[: len(own)] = own
         for index in model.indexes:
             index.update(view)
         inputs = {"tokens": tokens, "positions": positions}

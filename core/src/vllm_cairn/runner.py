@@ -11,18 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_cairn.ledger import Ledger, Schedule, StepResult
 from vllm_cairn.outputs import Outcome, StepOutput
 from vllm_cairn.step import Batch, Kind, Row
 
 if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
 
+    from vllm_cairn._service import Service
     from vllm_cairn.device import Device
     from vllm_cairn.drafting import Drafter, Drafts
-    from vllm_cairn.ledger import Ledger, Schedule
     from vllm_cairn.passes import Pass
     from vllm_cairn.sampling import Sampler
-    from vllm_cairn.services import Service
+
+__all__ = ["Runner", "RunnerParts"]
 
 
 @attrs.frozen
@@ -39,7 +41,7 @@ class RunnerParts:
 
 
 class Runner(ABC):
-    """A subclass says how to `sample`, and may change the other phases."""
+    """Runs an engine's steps. A subclass says how to `sample`, and may change the other phases."""
 
     def __init__(self, parts: RunnerParts) -> None:
         self.parts = parts
@@ -48,7 +50,7 @@ class Runner(ABC):
     # The step. It comes in two calls, so that vLLM can work out grammars during the forward pass.
 
     def start(self, schedule: Schedule) -> KVConnectorOutput | None:
-        """Returns a service's report on transfers. If the step has tokens, `finish` follows."""
+        """Admit, plan and forward. Return any report on transfers. `finish` follows any tokens."""
         self.parts.ledger.admit(schedule)
         for service in self.parts.services:
             service.begin(schedule)
@@ -60,7 +62,7 @@ class Runner(ABC):
         return next(filter(None, reports), None)
 
     def finish(self, grammars: Mapping[str, np.ndarray]) -> Callable[[], StepOutput]:
-        """The function returned waits for the device."""
+        """Sample, draft and commit. The function returned waits for the step's output."""
         assert self._started is not None, "finish() follows a start() with tokens"
         (batch, hidden), self._started = self._started, None
         outcome = self.sample(batch, hidden, grammars)
@@ -72,6 +74,7 @@ class Runner(ABC):
     # Its phases.
 
     def plan(self, schedule: Schedule) -> Batch:
+        """Make a row of each scheduled request, and decide its kind."""
         rows = []
         for request_id, count in schedule.counts.items():
             request = self.parts.ledger[request_id]
@@ -85,7 +88,7 @@ class Runner(ABC):
 
     @abstractmethod
     def sample(self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]) -> Outcome:
-        """Every rank is asked. The next step may overwrite `hidden`.
+        """Turn `hidden`, which is [tokens, width] and lasts one step, into results, on every rank.
 
         For some requests, `grammars` has a row of int32 words for each token to be drawn, with a
         bit set for each token allowed.
@@ -101,7 +104,7 @@ class Runner(ABC):
             where = self.parts.device.torch_device
             tokens = torch.empty(len(outcome.requests), dtype=torch.int64, device=where)
         waits = [stage.share(tokens) for stage in self.parts.target.stages]
-        self.parts.ledger.commit(outcome.requests, tokens, waits)
+        self.parts.ledger.commit(StepResult(outcome.requests, tokens, waits))
 
     # Steps of padding.
 
@@ -140,7 +143,7 @@ class Runner(ABC):
         return ("generate",)
 
     def drafts(self) -> Mapping[str, list[int]]:
-        """Those that the latest step's requests have now. It may wait for the device."""
+        """The draft tokens of the latest step's requests, by id. It may wait for the device."""
         return {}
 
     def statistics(self) -> Mapping[str, int]:

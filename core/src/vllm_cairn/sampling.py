@@ -14,6 +14,8 @@ from vllm_cairn.ledger import Request
 if TYPE_CHECKING:
     from vllm import SamplingParams
 
+__all__ = ["Draw", "LogitsFilter", "Logprobs", "Sampler"]
+
 
 @attrs.frozen
 class Draw:
@@ -51,7 +53,7 @@ class LogitsFilter(ABC):
 
     @abstractmethod
     def wanted_by(self, params: SamplingParams) -> bool:
-        """Whether a request needs this filter. It is asked once for each stay in the worker."""
+        """Whether a request needs this filter. It is asked once, and again after preemption."""
 
     @abstractmethod
     def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:

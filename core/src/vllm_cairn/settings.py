@@ -7,22 +7,29 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import attrs
 
+from vllm_cairn._compose.composition import Composition
+
 if TYPE_CHECKING:
     import torch
     from vllm.config import VllmConfig
+
+__all__ = ["Settings"]
 
 _Options = TypeVar("_Options")
 
 
 @attrs.frozen
 class Settings:
-    """vLLM's configuration and Cairn's options."""
+    """What one model of an engine runs with: vLLM's configuration, the options and the plugins."""
 
     vllm_config: VllmConfig
     _options: Mapping[type, Any]
 
     is_draft: bool = False
     """Whether they are a draft model's. `vllm_config` then has that model, and no pipeline."""
+
+    plugins: Composition = attrs.field(kw_only=True, default=None)
+    """The plugins in use, through which one plugin can call a hook of the others."""
 
     def options(self, declared: type[_Options]) -> _Options:
         """The user's values for a class that a plugin declared in `cairn_options`."""
@@ -36,11 +43,12 @@ class Settings:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the model's activations."""
         return cast("torch.dtype", self.vllm_config.model_config.dtype)
 
     @property
     def is_recurrent(self) -> bool:
-        """Whether any of the model's layers is."""
+        """Whether any of the model's layers keeps a recurrent state."""
         model = self.vllm_config.model_config
         return bool(model.is_hybrid or model.is_attention_free)
 
@@ -74,7 +82,7 @@ class Settings:
 
     @property
     def max_rows(self) -> int:
-        """The most rows in a view. Ranks may cut a row in two, and missing drafts need padding."""
+        """The most rows in a batch. Ranks may cut a row in two, and missing drafts need padding."""
         split = self.vllm_config.parallel_config.prefill_context_parallel_size > 1
         return self.max_requests * (2 if split or self.max_drafts else 1) + 1
 

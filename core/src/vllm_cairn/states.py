@@ -1,26 +1,14 @@
-"""Recurrent state: what a layer declares, and where a step's rows keep theirs."""
-
-from __future__ import annotations
+"""Recurrent state: what a layer declares, and how to read and write it by block."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import attrs
-import numpy as np
 import torch
 
-from vllm_cairn.caches import contiguous_pieces
-from vllm_cairn.indexes import RowIndex
-from vllm_cairn.step import Batch, Kind, Row
+from vllm_cairn.caches import CachedLayer, contiguous_pieces
 
-if TYPE_CHECKING:
-    from vllm_cairn.device import Device
-    from vllm_cairn.ledger import Request
-
-# Bounds the memory that moving states takes, for which no rehearsal leaves room.
-_MOVED_AT_ONCE = 32 << 20
+__all__ = ["RecurrentLayer", "StatePart", "StateShape", "read_blocks", "write_blocks"]
 
 
 @attrs.frozen
@@ -36,144 +24,35 @@ class StatePart:
 
 
 @attrs.frozen
-class States:
-    """One layer's parts, each as [blocks, *shape]. A block is contiguous; the blocks may not be.
+class StateShape:
+    """The spec of a cache whose block holds one state, however many tokens have gone into it."""
 
-    So take several at once by `read_blocks` and `write_blocks`.
-    """
+    parts: tuple[StatePart, ...]
 
-    parts: tuple[torch.Tensor, ...]
-    index: StateIndex
+
+class RecurrentLayer(CachedLayer):
+    """A `CachedLayer` that keeps a state for each request. A plugin supplies its cache kind."""
+
+    state_parts: tuple[StatePart, ...]
+    """Set it in the constructor, with the largest part first."""
+
+    @property
+    def cache_spec(self) -> StateShape:
+        return StateShape(tuple(self.state_parts))
+
+    @property
+    def states(self) -> Any:
+        """Its `cache`, which has the `parts` as [blocks, *shape], and the step's `index`."""
+        return self.cache
 
 
 def read_blocks(part: torch.Tensor, blocks: torch.Tensor) -> torch.Tensor:
-    """`part[blocks]`, at a cost that does not grow with the cache if the blocks lie apart."""
+    """Return `part[blocks]`, at a cost that does not grow with a cache that is not contiguous."""
     pieces, numbers = contiguous_pieces(part, blocks.long())
     return pieces[numbers].view(len(blocks), *part.shape[1:])
 
 
 def write_blocks(part: torch.Tensor, blocks: torch.Tensor, values: torch.Tensor) -> None:
-    """`part[blocks] = values`, likewise."""
+    """Do `part[blocks] = values`, at a cost that does not grow with the cache."""
     pieces, numbers = contiguous_pieces(part, blocks.long())
     pieces[numbers] = values.reshape(*numbers.shape, *pieces.shape[1:])
-
-
-class RecurrentLayer:
-    """Gives a module of the model a state for each request."""
-
-    state_parts: tuple[StatePart, ...]
-    """Set it in the constructor, with the largest part first."""
-
-    states: States
-    """Core sets it before the first step."""
-
-
-class StateIndex(RowIndex):
-    """Where the current step's rows keep their state, for one group of layers.
-
-    A row's state is in the block of its first token: zeros at the start of a request, and otherwise
-    the state after its earlier tokens. The state after a token goes to that token's block. They are
-    all the same block, except in a row with drafts, any of which may turn out to be its last.
-    The rows are those of the whole step, so the layer works on `joined` tokens.
-    """
-
-    blocks: torch.Tensor
-    """int32 [tokens], which never moves. Padding has block 0, and must leave it as it is."""
-
-    host_blocks: list[int]
-    """That of each row's first token."""
-
-    short_limit: int
-    """The most tokens in a row that `token_by_token` serves. No longer row has drafts."""
-
-    def __init__(
-        self, device: Device, group: int, block_size: int, memory: Sequence[torch.Tensor]
-    ) -> None:
-        """`memory` has the parts of all the group's layers, each as [blocks, layers, *shape]."""
-        settings = device.settings
-        super().__init__(device, settings.max_rows)
-        self._group = group
-        self._block_size = block_size
-        self._memory = memory
-        self.blocks = self._zeros(settings.max_tokens)
-        self.host_blocks = []
-        self.short_limit = 1 + settings.max_drafts
-        self._spans = self._zeros(2, settings.max_requests)
-        self._with_drafts: WeakKeyDictionary[Request, dict[int, int]] = WeakKeyDictionary()
-
-    def update(self, view: Batch) -> None:
-        rows = view.whole
-        self._take_rows(view, rows)
-        blocks = np.zeros(rows.size, np.int32)
-        moves = []
-        for first, row in zip(self.host_query_starts, rows.rows, strict=False):
-            if row.request is None:
-                continue
-            owned = row.request.blocks[self._group]
-            earlier = self._with_drafts.pop(row.request, {}).get(row.start - 1)
-            if row.kind is Kind.VERIFY:
-                own = owned[self._columns(row)].tolist()
-                self._with_drafts[row.request] = dict(enumerate(own, row.start))
-            else:
-                # A state lies in the block of its latest token. When it moves on, the copy that
-                # stays behind is what the prefix cache keeps.
-                own = [int(owned[(row.stop - 1) // self._block_size])]
-            blocks[first : first + row.count] = own
-            if row.start == 0:
-                for part in self._memory:
-                    part[own[0]].zero_()
-            elif (earlier := earlier or owned[(row.start - 1) // self._block_size]) != own[0]:
-                moves.append((earlier, own[0]))
-
-        upload = self._device.upload
-        if moves:
-            self._move(moves)
-        upload(blocks, self.blocks)
-        self.host_blocks = blocks[rows.query_starts[:-1]].tolist()
-        if self.short_limit > 1:
-            spans = np.zeros(self._spans.shape, np.int32)
-            edges = rows.query_starts[: spans.shape[1] + 1]
-            spans[:, : len(edges) - 1] = edges[:-1], edges[1:]
-            upload(spans, self._spans)
-
-    def token_by_token(
-        self, advance: Callable[..., torch.Tensor], out: torch.Tensor, *inputs: torch.Tensor
-    ) -> None:
-        """Fill `out` for the step's first rows, which are short, in a way that a graph can hold.
-
-        `advance(sources, targets, *inputs)` takes one token of each row from a block to a block,
-        and returns its result. Without `sources` they are the `targets`.
-        """
-        count = len(out)
-        if (depth := min(self.longest_row, self.short_limit)) == 1:
-            out.copy_(advance(None, self.blocks[:count], *inputs))
-            return
-        first, stop = self._spans[:, :count].long()
-        results, sources = out.new_zeros(count + 1, *out.shape[1:]), None
-        for offset in range(depth):
-            live = (first + offset < stop) & (stop <= count)
-            tokens = (first + offset) * live
-            targets = self.blocks[tokens] * live
-            earlier = None if sources is None else sources * live
-            result = advance(earlier, targets, *(x[tokens] for x in inputs))
-            results[torch.where(live, tokens, count)], sources = result.to(out.dtype), targets
-        out.copy_(results[:count])
-
-    def _move(self, moves: Sequence[tuple[int, int]]) -> None:
-        """Copy the states of all layers from the first block of each pair to the second."""
-        for part in self._memory:
-            layers = range(part.shape[1])
-            table = np.array([(*move, layer) for move in moves for layer in layers], np.int64)
-            step = max(1, _MOVED_AT_ONCE // part[0, 0].nbytes)
-            for sources, targets, own in self._device.upload(table.T.copy()).split(step, dim=1):
-                pieces, numbers = contiguous_pieces(part, sources, own)
-                pieces[contiguous_pieces(part, targets, own)[1]] = pieces[numbers]
-
-    def _columns(self, row: Row) -> list[int]:
-        """The scheduler gives a spare column for each draft. A token that ends a block gets that
-        block's own, so that the prefix cache finds its state there whatever comes next."""
-        first, offset = divmod(row.start, self._block_size)
-        columns = list(range(first + 1, first + row.count))
-        edge = self._block_size - 1 - offset
-        columns.insert(edge if edge < row.count else 0, first)
-        return columns

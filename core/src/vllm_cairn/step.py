@@ -13,6 +13,8 @@ import torch
 
 from vllm_cairn.ledger import Request
 
+__all__ = ["SHORT_ROW", "Batch", "Extent", "Kind", "Row", "Split", "Stage"]
+
 SHORT_ROW = 16
 """Rows of up to this many tokens come first in a batch, and a layer may run them together."""
 
@@ -43,10 +45,10 @@ class Row:
 
 @attrs.frozen
 class Extent:
-    """What ranks must agree on if they exchange tokens, and their batches differ."""
+    """The largest step among ranks whose batches differ, but which must make the same exchanges."""
 
     tokens: int = 0
-    """The most that any has."""
+    """The most tokens in any rank's batch."""
 
     longest_row: int = 0
 
@@ -68,11 +70,11 @@ class Split(ABC):
 
     @abstractmethod
     def joined(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        """From tensors with a row for each token of the view, those for the whole batch."""
+        """Gather tensors that have a row for each token of the view into those for the batch."""
 
     @abstractmethod
     def own(self, x: torch.Tensor) -> torch.Tensor:
-        """The other way."""
+        """Select the view's tokens from a tensor that covers the whole batch."""
 
 
 @attrs.frozen(slots=False)
@@ -93,11 +95,12 @@ class Batch:
 
     @property
     def whole(self) -> Batch:
+        """The batch of which this is a rank's share, or else itself."""
         return self.split.whole if self.split else self
 
     @cached_property
     def extent(self) -> Extent:
-        """Of this batch and its `peers` together."""
+        """The extent of this batch and its `peers` together."""
         peers, rows = self.peers, self.rows
         return Extent(
             max(peers.tokens, self.size),
@@ -120,6 +123,12 @@ class Batch:
     def token_rows(self) -> np.ndarray:
         """For each token, the index of its row."""
         return np.repeat(np.arange(len(self.rows)), [row.count for row in self.rows])
+
+    def ledger_rows(self, spare_row: int) -> np.ndarray:
+        """For each token, its request's row in the ledger. Padding has `spare_row`."""
+        rows = np.array([row.request.row if row.request else spare_row for row in self.rows])
+        by_token: np.ndarray = rows[self.token_rows]
+        return by_token
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -162,8 +171,8 @@ class Stage:
         """
         return lambda: None
 
-    def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
-        """Prepare for serving, once the caches exist. `rehearse` runs a step of padding rows."""
+    def warm_up(self, dummy_run: Callable[[Batch], object]) -> None:
+        """Prepare for serving, once the caches exist. `dummy_run` runs a step of padding rows."""
 
     def reset(self) -> None:
         """Drop what `warm_up` made. It ran on stand-in caches for measuring, and runs again."""

@@ -13,6 +13,8 @@ from vllm.lora.request import LoRARequest
 
 from vllm_cairn_testkit.reference import Reference
 
+__all__: list[str] = []
+
 
 def tiny_adapter(
     folder: Path, model: str, number: int, **config: Any

@@ -15,6 +15,8 @@ from vllm_cairn_testkit.moonshot import tiny_k3
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import CRAMPED, errors_at_state_edges, errors_by_scenario
 
+__all__ = ["check_architecture", "tiny_architecture"]
+
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 40}
 _LATENT = {

@@ -10,6 +10,8 @@ from transformers.models.auto.auto_mappings import CONFIG_MAPPING_NAMES
 
 from vllm_cairn.checks import random_model
 
+__all__ = ["SIZES", "byte_tokenizer", "tiny_checkpoint"]
+
 END_OF_TEXT = 256
 VOCABULARY = 257
 

@@ -13,6 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from vllm_cairn.checks import randomized
 from vllm_cairn_testkit.checkpoints import END_OF_TEXT, VOCABULARY, byte_tokenizer
 
+__all__: list[str] = []
+
 _TINY: dict[str, Any] = {
     **{"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 4, "num_hash_layers": 3},
     **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 48, "sliding_window": 12},

@@ -19,6 +19,8 @@ from vllm_cairn_testkit._v41_attention import Attention, Shared, linear
 from vllm_cairn_testkit._v41_engram import Engram, bucket_counts, token_classes
 from vllm_cairn_testkit.checkpoints import END_OF_TEXT, VOCABULARY, byte_tokenizer
 
+__all__: list[str] = []
+
 _TINY: dict[str, Any] = {
     **{"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 6, "rms_norm_eps": 1e-20},
     **{"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32, "sliding_window": 12},

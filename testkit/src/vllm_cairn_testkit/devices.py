@@ -6,6 +6,8 @@ from typing import Any
 from vllm_cairn.device import PlainDevice
 from vllm_cairn.settings import Settings
 
+__all__: list[str] = []
+
 
 def plain_device(
     max_requests: int, max_tokens: int, max_length: int, max_drafts: int = 0

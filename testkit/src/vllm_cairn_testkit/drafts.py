@@ -21,6 +21,8 @@ from vllm_cairn_testkit.transcripts import (
     plain_transcript,
 )
 
+__all__: list[str] = []
+
 
 @attrs.frozen
 class TinyDraft:

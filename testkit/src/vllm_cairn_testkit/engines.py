@@ -18,6 +18,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_cairn import StartupError
 
+__all__ = ["engine", "generate", "refusal", "statistics"]
+
 _PATIENCE = 600
 _BACKEND = "vllm.model_executor.models.transformers.base"
 

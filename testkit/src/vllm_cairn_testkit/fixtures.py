@@ -13,6 +13,15 @@ import pytest
 
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
+__all__ = [
+    "install_drafter",
+    "install_plugin",
+    "scripted",
+    "tiny_llama",
+    "tiny_qwen3",
+    "tiny_windowed",
+]
+
 
 def pytest_configure() -> None:
     os.environ.update(PRIVATE_ENVIRONMENT)

@@ -19,6 +19,8 @@ from vllm_cairn_testkit.architectures import DELTA_NET
 from vllm_cairn_testkit.checkpoints import SIZES, byte_tokenizer
 from vllm_cairn_testkit.moonshot import moonshot_module, tiny_k3
 
+__all__: list[str] = []
+
 _library: Any = transformers  # mypy does not follow it into its models.
 
 _VOCABULARY = 272

@@ -15,6 +15,8 @@ from vllm_cairn_testkit.reference import Reference
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.transcripts import SHORT_PROMPTS, Ask
 
+__all__: list[str] = []
+
 NOISE = 1.0
 """The limit for `typical_error`, which only tells gross faults: another model is off by about 5.
 

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+__all__ = ["arguments_for"]
+
 _SIZES = {
     "TP": "tensor_parallel_size",
     "PP": "pipeline_parallel_size",

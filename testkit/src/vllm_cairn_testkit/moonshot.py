@@ -21,6 +21,8 @@ from torch import Tensor, nn
 from vllm_cairn.checks import randomized
 from vllm_cairn_testkit.checkpoints import SIZES, byte_tokenizer
 
+__all__: list[str] = []
+
 _TINY: dict[str, Any] = SIZES | {
     "num_hidden_layers": 5,
     "linear_attn_config": {

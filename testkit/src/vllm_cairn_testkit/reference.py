@@ -8,6 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from vllm import RequestOutput
 
+__all__ = ["TOLERANCE", "Reference"]
+
 TOLERANCE = 2e-3
 
 

@@ -7,9 +7,11 @@ from unittest import mock
 import torch
 from vllm import LLM, SamplingParams
 
-from vllm_cairn.states import RecurrentLayer, StateIndex
+from vllm_cairn.states import RecurrentLayer
 from vllm_cairn_testkit.engines import generate, preemptions
 from vllm_cairn_testkit.reference import Reference
+
+__all__ = ["CRAMPED", "errors_by_scenario"]
 
 _CHUNK = 48
 
@@ -63,6 +65,8 @@ def errors_at_state_edges(llm: LLM, reference: Reference) -> dict[str, float]:
 
     Turn prefix caching off: with it, vLLM cuts chunks at the edges of blocks.
     """
+    from vllm_cairn_mamba.states import StateIndex  # The test kit does not require it.
+
     params = SamplingParams(max_tokens=5, ignore_eos=True, logprobs=5, seed=0)
     # The lengths of the prompts, and the start of the last one's row of one token.
     cases = {

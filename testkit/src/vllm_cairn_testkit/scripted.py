@@ -11,6 +11,8 @@ from vllm import RequestOutput
 from vllm_cairn.drafting import Advance, Drafter, Drafts, Workshop
 from vllm_cairn.ledger import Request
 
+__all__: list[str] = []
+
 
 def script(outputs: Sequence[RequestOutput], drafts: int) -> dict[str, Any]:
     """The `speculative_config` with which it drafts these answers. Use the fixture `scripted`."""

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
+__all__: list[str] = []
+
 _PATIENCE = 600
 
 

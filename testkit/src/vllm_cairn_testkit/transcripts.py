@@ -13,6 +13,8 @@ from vllm_cairn_testkit.engines import Engines, engine, engines, generate
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.scenarios import random_prompt
 
+__all__ = ["LONG_PROMPT", "check_drafts", "check_transcript"]
+
 Ask = Callable[[Sequence[Sequence[int]], Sequence[SamplingParams]], list[RequestOutput]]
 
 CHUNKED: dict[str, Any] = {

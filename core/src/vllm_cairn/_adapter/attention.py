@@ -8,12 +8,9 @@ from typing import Any
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 
-from vllm_cairn._compose import composition
 from vllm_cairn.attention import Attention, AttentionShape, as_attention
 from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
-
-_PACKAGES = {"decoder": "vllm-cairn-paged", "encoder_only": "vllm-cairn-pooling"}
 
 
 class CairnBackend(AttentionBackend):
@@ -51,10 +48,10 @@ class CairnImpl(AttentionImpl[Any]):
         kv_sharing_target_layer_name: str | None = None,
         **extras: Any,
     ) -> None:
-        extras |= {"ALiBi": alibi_slopes, "another layer's cache": kv_sharing_target_layer_name}
-        for name, value in extras.items():
-            if value is not None and value is not False:
-                raise _unsupported(name)
+        extras["kv_cache_dtype"] = kv_cache_dtype != "auto" and kv_cache_dtype
+        self.extras = {k: v for k, v in extras.items() if v is not None and v is not False}
+        self.slopes = None if alibi_slopes is None else tuple(alibi_slopes)
+        self.source = kv_sharing_target_layer_name
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
@@ -77,44 +74,42 @@ class CairnImpl(AttentionImpl[Any]):
         return output
 
 
-def attach_attention(settings: Settings, replacements: Collection[type]) -> dict[str, Attention]:
-    """Give each attention layer of the model just built its plugin. Returns them by layer name."""
+def attach_attention(settings: Settings, replacements: Collection[type]) -> None:
+    """Give each attention layer of the model just built the provider that is best for it."""
     from vllm.model_executor.layers.attention import Attention as VllmAttention
     from vllm.model_executor.layers.attention import EncoderOnlyAttention
 
-    makers = composition.current().roles("cairn_attention", "'{}' attention")
-    attentions = {}
-    for name, layer in settings.vllm_config.compilation_config.static_forward_context.items():
-        if type(layer) in replacements:
-            continue
-        # A subclass masks or caches in a way of its own, which the shape below cannot express.
+    plugins, offers = settings.plugins, list(settings.plugins.call("cairn_attention"))
+    layers = settings.vllm_config.compilation_config.static_forward_context
+    for layer in (each for each in layers.values() if type(each) not in replacements):
+        if not isinstance(impl := getattr(layer, "impl", None), CairnImpl):
+            raise _unsupported(type(layer).__name__, None)
+        extras = dict(impl.extras)
         if type(layer) not in (VllmAttention, EncoderOnlyAttention):
-            raise _unsupported(type(layer).__name__)
-        kind = getattr(layer.attn_type, "value", layer.attn_type)
-        if kind not in makers:
-            raise StartupError(
-                f"The model needs '{kind}' attention, which no plugin in use provides.",
-                composition.how_to_get(_PACKAGES[kind])
-                if kind in _PACKAGES
-                else "Serve another model.",
-            )
-        impl = layer.impl
+            extras[type(layer).__name__] = layer  # It masks or caches in a way of its own.
         shape = AttentionShape(
-            heads=impl.num_heads,
-            kv_heads=impl.num_kv_heads,
-            key_width=impl.head_size,
-            value_width=layer.head_size_v,
-            scale=impl.scale,
-            dtype=settings.dtype,
-            window=layer.sliding_window,
-            soft_cap=impl.soft_cap,
+            *(impl.num_heads, impl.num_kv_heads, impl.head_size, layer.head_size_v),
+            *(impl.scale, settings.dtype, layer.sliding_window, impl.soft_cap),
+            alibi_slopes=impl.slopes,
+            sinks=extras.pop("sinks", None),
+            kv_source=layers[impl.source].impl.attention if impl.source else None,
+            extras=extras,
         )
-        attentions[name] = impl.attention = makers[kind](shape)
-    return attentions
+        kind = getattr(layer.attn_type, "value", layer.attn_type)
+        takers = [(p, own[kind]) for p, own in offers if kind in own and _takes(own[kind], shape)]
+        variants = " and ".join(sorted(shape.variants))
+        what = f"'{kind}' attention" + f" with {variants}" * bool(variants)
+        if (maker := plugins.best(takers, what)) is None:
+            raise _unsupported(what, None if variants else plugins.hint("attention", kind))
+        impl.attention = maker(shape)
 
 
-def _unsupported(what: str) -> StartupError:
-    return StartupError(
-        f"The model uses {what}, which no plugin in use implements.",
-        "Serve another model.",
-    )
+def _takes(maker: Any, shape: AttentionShape) -> bool:
+    """A maker may be a plain function, which takes plain attention."""
+    is_supported = shape.variants <= set(getattr(maker, "supports", ()))
+    return is_supported and getattr(maker, "accepts", Attention.accepts)(shape)
+
+
+def _unsupported(what: str, remedy: str | None) -> StartupError:
+    cause = f"The model uses {what}, which no plugin in use implements."
+    return StartupError(cause, remedy or "Serve another model.")

@@ -8,7 +8,7 @@ from vllm.sequence import IntermediateTensors
 from vllm_cairn.device import Device
 
 
-class Inlet:
+class StageInputs:
     """The buffer from which a stage reads its inputs. Each stage's may have another width."""
 
     def __init__(self, module: Any, device: Device, tap_width: int) -> None:

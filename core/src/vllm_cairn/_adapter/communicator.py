@@ -22,10 +22,10 @@ _SET_TIMER_SLACK = 29
 
 class CairnCommunicator(DeviceCommunicatorBase):
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
-        return self._group().summed(input_)
+        return self._group().all_reduce(input_)
 
     def all_gather(self, input_: torch.Tensor, dim: int = -1) -> torch.Tensor:
-        return self._group().joined(input_, dim)
+        return self._group().all_gather(input_, dim)
 
     def _group(self) -> Group:
         return Group(self.rank_in_group, self.world_size, self.device_group)

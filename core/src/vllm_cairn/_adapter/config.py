@@ -3,63 +3,33 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
+from vllm_cairn import startup
 from vllm_cairn._adapter import damage, features, layouts, loopback
-from vllm_cairn._compose import composition
-from vllm_cairn._compose.options import read_options, review_options
-from vllm_cairn.device import Device
+from vllm_cairn._compose.composition import Composition
+from vllm_cairn._compose.options import read_options
 from vllm_cairn.errors import StartupError
-from vllm_cairn.hookspecs import DeviceOffer
 from vllm_cairn.settings import Settings
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
-
-# vLLM itself writes these into additional_config.
-_VLLM_KEYS = {"gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend"}
+    from vllm.config import VllmConfig
 
 _SCHEDULERS = "vllm_cairn._adapter.scheduler."
+_VLLM_SCHEDULERS = "scheduler:Scheduler", "async_scheduler:AsyncScheduler"
 
 
-def device_offer() -> DeviceOffer:
-    return composition.current().device(os.environ.get("CAIRN_DEVICE", ""))
-
-
-def device_class() -> type[Device]:
-    offer = device_offer()
-    try:
-        return offer.load()
-    except ImportError as error:
-        raise StartupError(
-            f"The device '{offer.name}' failed to import: {error}.",
-            "Repair its package, or choose another device with CAIRN_DEVICE.",
-        ) from error
-
-
-def check_installation() -> None:
+def check_installation(plugins: Composition) -> None:
     """Raise what is wrong with the plugins themselves, whatever the model and the flags."""
-    composed = composition.current()
-    device_class()
-    composed.features()
-    composed.quantizations()
-    composed.drafters()
-    composed.roles("cairn_models", "model '{}'")
+    startup.device_class(plugins)
+    plugins.features()
+    for hook in "quantization", "drafter", "model":
+        plugins.roles(f"cairn_{hook}s", f"{hook} '{{}}'")
 
 
-def settings_of(config: VllmConfig) -> Settings:
-    return Settings(config, read_options(composition.current(), _own_keys(config)))
-
-
-def _own_keys(config: VllmConfig) -> dict[str, object]:
-    given = cast(dict[str, object], config.additional_config)
-    return {key: value for key, value in given.items() if key not in _VLLM_KEYS}
-
-
-def apply_defaults(config: VllmConfig) -> None:
+def apply_defaults(config: VllmConfig, plugins: Composition) -> None:
     """Refuse what cannot work, and let the plugins choose defaults before vLLM does."""
     from vllm.config import CUDAGraphMode
 
@@ -69,7 +39,7 @@ def apply_defaults(config: VllmConfig) -> None:
         return
     faults: list[StartupError] = []
     with _unset_as_none(config.compilation_config):
-        for review in _reviews(config, faults):
+        for review in _reviews(config, plugins, faults):
             try:
                 review()
             except StartupError as fault:
@@ -83,7 +53,7 @@ def apply_defaults(config: VllmConfig) -> None:
         StartupError.raise_all([*faults, *damage.in_local_weights(config)])
 
     loopback.confine_engines(Settings(config, {}))
-    device, scheduler = device_class(), config.scheduler_config
+    device, scheduler = startup.device_class(plugins), config.scheduler_config
     if not config.cache_config.user_specified_block_size:
         config.cache_config.block_size = device.block_size
     cuts = scheduler.enable_chunked_prefill and not scheduler.disable_chunked_mm_input
@@ -103,56 +73,55 @@ def _unset_as_none(section: object) -> Iterator[None]:
     fields.update({key: mark for key, mark in unset.items() if fields[key] is None})
 
 
-def _reviews(config: VllmConfig, faults: list[StartupError]) -> Iterator[Callable[[], object]]:
+def _reviews(
+    config: VllmConfig, plugins: Composition, faults: list[StartupError]
+) -> Iterator[Callable[[], object]]:
     """Each may change `config` or raise a `StartupError`. All run, so that one message has all."""
-    from vllm_cairn._adapter import speculation
+    from vllm_cairn._adapter import registry, speculation
 
-    composed = composition.current()
     if not isinstance(config.additional_config, dict):
         raise StartupError("--additional-config is not a JSON object.", 'Write {"key": value}.')
+    options, wrong = read_options(plugins, config.additional_config)
+    settings, device = Settings(config, options, plugins=plugins), startup.device_class(plugins)
+    if config.parallel_config.worker_cls == "auto":  # Later, vLLM will have filled much in.
+        yield lambda: features.warn_of_unused(settings)
     yield lambda: damage.review(config.model_config)
+    yield lambda: registry.review(settings)
     if config.speculative_config:
-        yield lambda: speculation.review(config)
-        yield lambda: damage.review(cast(Any, config.speculative_config).draft_model_config)
-    yield lambda: StartupError.raise_all(features.absent(config, composed.features()))
-    yield lambda: _choose_scheduler(config)
-    yield lambda: _review_quantization(config.model_config)
+        yield lambda: speculation.review(settings)
+    yield lambda: StartupError.raise_all([*features.absent(settings), *wrong])
+    yield lambda: _choose_scheduler(settings)
+    yield lambda: _review_quantization(config.model_config, plugins)
     yield lambda: layouts.refuse_misfit(config.model_config, config.parallel_config)
-    if config.parallel_config.use_ray and not device_class().ray_resource:
-        cause = f"Ray has no resource for the device '{device_offer().name}'."
+    if config.parallel_config.use_ray and not device.ray_resource:
+        cause = f"Ray has no resource for the device '{startup.device_offer(plugins).name}'."
         faults.append(StartupError(cause, "Start without Ray. For several hosts, use --nnodes."))
-    options, wrong = review_options(composed, _own_keys(config))
-    faults += wrong
-    site = {"settings": Settings(config, options), "device_class": device_class()}
-    yield from (review for _, review in composed.implementations("cairn_configure", **site))
+    reviews = plugins.implementations("cairn_configure", settings=settings, device_class=device)
+    yield from (review for _, review in reviews)
 
 
-def _review_quantization(model: ModelConfig) -> None:
-    method, provided = model.quantization, composition.current().quantizations()
-    if not method or method in provided:
-        return
-    if method in ("ascend", "compressed-tensors", "w8a8"):
-        remedy = composition.how_to_get("vllm-cairn-w8a8")
-    elif model.model_arch_config.quantization_config:
-        remedy = "Serve a checkpoint in floats or in W8A8."
-    else:
+def _review_quantization(model: Any, plugins: Composition) -> None:
+    method = model.quantization
+    if method and method not in plugins.roles("cairn_quantizations", "quantization method '{}'"):
         remedy = "Start without --quantization."
-    cause = f"The model is quantized by '{method}', which no plugin in use provides."
-    raise StartupError(cause, remedy)
+        if model.model_arch_config.quantization_config:
+            remedy = "Serve a checkpoint in floats, or in a format that a plugin provides."
+        cause = f"The model is quantized by '{method}', which no plugin in use provides."
+        raise StartupError(cause, plugins.hint("quantizations", method) or remedy)
 
 
-def _choose_scheduler(config: VllmConfig) -> None:
-    scheduler = config.scheduler_config
-    name = "AsyncCairnScheduler" if scheduler.async_scheduling else "CairnScheduler"
-    piped_drafts = config.speculative_config and config.parallel_config.pipeline_parallel_size > 1
-    if piped_drafts and not scheduler.async_scheduling:
-        name = "PatientScheduler"
-    if scheduler.scheduler_cls is None:
-        scheduler.scheduler_cls = _SCHEDULERS + name
+def _choose_scheduler(settings: Settings) -> None:
+    config: Any = settings.vllm_config.scheduler_config
+    offers = settings.plugins.offers("cairn_scheduler_mixins", settings=settings)
+    mixins = [name for _, name in offers]
+    if config.scheduler_cls is None or str(config.scheduler_cls).startswith(_SCHEDULERS):
+        # By name, so that only the engine's process imports the scheduler.
+        base = f"vllm.v1.core.sched.{_VLLM_SCHEDULERS[bool(config.async_scheduling)]}"
+        config.scheduler_cls = _SCHEDULERS + "+".join(["", *mixins, base]).replace(".", "/")
         return
     from vllm_cairn._adapter.scheduler import around
 
-    scheduler.scheduler_cls = around(scheduler.scheduler_cls, name)
+    config.scheduler_cls = around(config.scheduler_cls, mixins)
 
 
 # vLLM warns of any scheduler but its own, and users can do nothing about this one.

@@ -2,10 +2,9 @@
 
 import os
 from pkgutil import resolve_name
-from typing import Any
 
+from vllm_cairn import startup
 from vllm_cairn._adapter import versions
-from vllm_cairn._compose import composition
 from vllm_cairn.errors import StartupError
 
 _PLATFORM = "vllm_cairn._adapter.platform"
@@ -50,9 +49,10 @@ def register_models() -> None:
     if type(current_platform).__module__ != _PLATFORM:
         return
     try:
-        models = composition.current().roles("cairn_models", "model '{}'")
-        methods = composition.current().quantizations()
-        drafters = composition.current().drafters()
+        plugins = startup.compose()
+        models = plugins.roles("cairn_models", "model '{}'")
+        methods = plugins.roles("cairn_quantizations", "quantization method '{}'")
+        drafters = plugins.roles("cairn_drafters", "speculative method '{}'")
     except StartupError:
         return  # The platform raises it when an engine is asked for; `vllm --help` still works.
     for architecture, model_class in models.items():
@@ -60,19 +60,3 @@ def register_models() -> None:
     for method, config_class in methods.items():
         register_quantization_config(method)(resolve_name(config_class))
     register_methods(drafters)
-    _default_the_position_type()
-
-
-def _default_the_position_type() -> None:
-    """vLLM's defaults for XLM-RoBERTa read a key that transformers no longer writes."""
-    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, JinaRobertaModelConfig
-
-    class Defaults(JinaRobertaModelConfig):
-        @staticmethod
-        def verify_and_update_model_config(model_config: Any) -> None:
-            if hasattr(model_config.hf_config, "position_embedding_type"):
-                JinaRobertaModelConfig.verify_and_update_model_config(model_config)
-
-    for architecture, defaults in MODELS_CONFIG_MAP.items():
-        if defaults is JinaRobertaModelConfig:
-            MODELS_CONFIG_MAP[architecture] = Defaults

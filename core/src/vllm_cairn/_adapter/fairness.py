@@ -10,7 +10,7 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_cairn._adapter.config import device_class
+from vllm_cairn import startup
 
 # How vLLM names the prompts of one HTTP call, and the `n` choices of a prompt.
 _OF_A_CALL = re.compile(r"(?:\d+_)?((?:chat)?cmpl-.+?)[-_]\d+(?:-\w{8})?|\d+_(.+)")
@@ -24,7 +24,8 @@ class SharingSteps(Scheduler):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._budget, config = self.max_num_scheduled_tokens, self.scheduler_config
-        is_default = config.long_prefill_token_threshold == device_class().prompt_chunk
+        device = startup.device_class(startup.compose())
+        is_default = config.long_prefill_token_threshold == device.prompt_chunk
         self._chunk = config.long_prefill_token_threshold if is_default else 0
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:

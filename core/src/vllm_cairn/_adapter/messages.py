@@ -17,7 +17,14 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
-from vllm_cairn.ledger import Arrival, Attachments, MediaOrders, Progress, Schedule, TransferOrders
+from vllm_cairn.ledger import (
+    Attachments,
+    MediaOrders,
+    NewRequest,
+    RequestUpdate,
+    Schedule,
+    TransferOrders,
+)
 from vllm_cairn.outputs import Fault, StepOutput
 
 _NO_SAMPLING = SamplingParams()
@@ -29,7 +36,7 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
     for new in message.scheduled_new_reqs:
         assert new.prefill_token_ids is not None
         arrivals.append(
-            Arrival(
+            NewRequest(
                 id=new.req_id,
                 params=new.sampling_params or _NO_SAMPLING,
                 tokens=new.prefill_token_ids,
@@ -47,7 +54,9 @@ def read_schedule(message: SchedulerOutput) -> Schedule:
     return Schedule(
         counts=message.num_scheduled_tokens,
         arrivals=arrivals,
-        progress=list(map(Progress, known.req_ids, known.num_computed_tokens, known.new_block_ids)),
+        progress=list(
+            map(RequestUpdate, known.req_ids, known.num_computed_tokens, known.new_block_ids)
+        ),
         # Sorted, so that every rank frees its rows in the same order.
         departures=sorted({*message.finished_req_ids, *(message.preempted_req_ids or ())}),
         drafts={name: len(each) for name, each in message.scheduled_spec_decode_tokens.items()},

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from vllm_cairn import startup
 from vllm_cairn._adapter import config, refusals, reporting, server_end
-from vllm_cairn._compose import composition
 from vllm_cairn.errors import StartupError
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class CairnPlatform(Platform):
 
     # validate_request is not told the model, so this is the largest that the process has seen.
     _vocabulary = 0
+    _features: Set[str] = frozenset()
 
     def __init__(self) -> None:
         # Both hide every GPU, but an empty list makes vLLM take Triton for usable.
@@ -34,7 +36,7 @@ class CairnPlatform(Platform):
             os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         try:
-            device = config.device_class()
+            device = startup.device_class(startup.compose())
         except StartupError:
             return  # pre_register_and_update raises it again.
         device.prepare_process()
@@ -53,7 +55,7 @@ class CairnPlatform(Platform):
         os.environ["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"
         os.environ.setdefault("VLLM_COMPUTE_NANS_IN_LOGITS", "1")  # For vllm:corrupted_requests.
         if parser is None:
-            config.check_installation()
+            config.check_installation(startup.compose())
         else:
             reporting.print_startup_errors_plainly()
             server_end.add_to_server(parser)
@@ -62,7 +64,8 @@ class CairnPlatform(Platform):
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         # vLLM also builds an empty configuration, to read defaults from.
         if vllm_config.model_config is not None:
-            config.apply_defaults(vllm_config)
+            config.apply_defaults(vllm_config, plugins := startup.compose())
+            cls._features = plugins.features()
             server_end.watch_the_server()
             cls._vocabulary = max(cls._vocabulary, vllm_config.model_config.get_vocab_size())
 
@@ -74,7 +77,7 @@ class CairnPlatform(Platform):
     def validate_request(cls, processed_inputs: Any, params: Any) -> None:
         from vllm.exceptions import VLLMValidationError
 
-        provided, vocabulary = composition.current().features(), cls._vocabulary
+        provided, vocabulary = cls._features, cls._vocabulary
         for parameter, why in refusals.objections(processed_inputs, params, vocabulary, provided):
             raise VLLMValidationError(why, parameter=parameter)
 
@@ -90,7 +93,7 @@ class CairnPlatform(Platform):
 
     @classmethod
     def get_kv_cache_config_builder_cls(cls, vllm_config: VllmConfig) -> str:
-        return "vllm_cairn._adapter.cache_builder.CacheBuilder"
+        return "vllm_cairn._adapter.cache_planning.CacheBuilder"
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -98,7 +101,7 @@ class CairnPlatform(Platform):
 
     @classmethod
     def import_ir_kernels(cls) -> None:
-        from vllm_cairn._engine.layers import register_norms
+        from vllm_cairn._builtin.layers import register_norms
 
         register_norms()
 
@@ -111,11 +114,11 @@ class CairnPlatform(Platform):
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
-        return config.device_offer().name
+        return startup.device_offer(startup.compose()).name
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        config.device_class().select(device)
+        startup.device_class(startup.compose()).select(device)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:

@@ -37,7 +37,9 @@ def cover_context(model: Any, settings: Settings) -> None:
             is_by_position = own != config.get_vocab_size() or last == "wpe" or "pos" in last
             if is_by_position and 0 <= own - trained <= _MOST_RESERVED:
                 rows = int(trained)
-            if last == "position_embeddings":  # RoBERTa's positions follow its padding token.
+            if (
+                last == "position_embeddings"
+            ):  # Some encoders' positions follow their padding token.
                 padding = getattr(model.get_submodule(owner), "padding_idx", None)
                 rows = rows if padding is None else min(rows, own - padding - 1)
         if rows < length:

@@ -5,14 +5,9 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from vllm_cairn._adapter import request_size
+from vllm_cairn.features import FEATURES
 
-# Parameters of requests, and the feature that each needs.
-_PARAMETERS = {
-    "late_interaction_params": "late_interaction",
-    "thinking_token_budget": "thinking_budget",
-    "trace_decode_token_ids": "trace_replay",
-    "watermarking": "watermark",
-}
+_PARAMETERS = {f.what: f.name for f in FEATURES if f.setting.startswith("request.")}
 
 
 def objections(

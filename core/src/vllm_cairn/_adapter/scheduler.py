@@ -1,6 +1,7 @@
 """vLLM's schedulers, with the few things that Cairn needs of them."""
 
 import logging
+from collections.abc import Sequence
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
@@ -8,14 +9,11 @@ from typing import Any
 import torch
 from vllm.outputs import RequestError
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_cairn._adapter.fairness import SharingSlots, SharingSteps
-from vllm_cairn._adapter.lost_loads import RecoveringLoads
 from vllm_cairn._adapter.outdating import Outdating
 from vllm_cairn._adapter.sleep_check import CheckingSleep
 from vllm_cairn.errors import StartupError
@@ -23,13 +21,16 @@ from vllm_cairn.errors import StartupError
 _log = logging.getLogger("vllm.cairn")
 
 
-class CairnScheduler(CheckingSleep, Outdating, RecoveringLoads, SharingSlots, SharingSteps):
+class CairnScheduler(CheckingSleep, Outdating, SharingSlots, SharingSteps):
     """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
 
     It also keeps salts apart beyond the prefix cache.
     """
 
-    _soiled: tuple[int, ...] = ()
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self.failures: dict[str, str] = {}  # For the plugins' mixins, which are built next.
+        self._soiled: tuple[int, ...] = ()
+        super().__init__(*arguments, **options)
 
     def add_request(self, request: Request) -> None:
         for item in request.mm_features if request.cache_salt else ():
@@ -47,7 +48,8 @@ class CairnScheduler(CheckingSleep, Outdating, RecoveringLoads, SharingSlots, Sh
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         endings = []
-        failures = self._take_refused() | getattr(model_runner_output, "failures", {})
+        failures = self.failures | getattr(model_runner_output, "failures", {})
+        self.failures.clear()
         for name, reason in failures.items():
             if (request := self.requests.get(name)) is None or request.is_finished():
                 continue
@@ -78,74 +80,32 @@ class CairnScheduler(CheckingSleep, Outdating, RecoveringLoads, SharingSlots, Sh
         self._soiled += tuple(b.block_id for b in blocks if b.ref_cnt == 1 and not b.is_null)
 
 
-class AsyncCairnScheduler(CairnScheduler, AsyncScheduler):
-    pass
-
-
-class PatientScheduler(CairnScheduler):
-    """Keeps drafts back until the token before them is there.
-
-    In a pipeline, vLLM's synchronous scheduler learns of a step's drafts before it has that step's
-    output, and would run them.
-    """
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._kept_back: dict[str, list[int]] = {}
-
-    def update_draft_token_ids(self, draft_token_ids: DraftTokenIds) -> None:
-        drafts = zip(draft_token_ids.req_ids, draft_token_ids.draft_token_ids, strict=True)
-        self._kept_back.update(drafts)
-        self._hand_over()
-
-    def update_from_output(self, *arguments: Any, **options: Any) -> Any:
-        outputs = super().update_from_output(*arguments, **options)
-        self._hand_over()
-        return outputs
-
-    def _hand_over(self) -> None:
-        for name in list(self._kept_back):
-            request = self.requests.get(name)
-            if request is None or request.status != RequestStatus.RUNNING:
-                del self._kept_back[name]
-            elif request.num_computed_tokens < request.num_tokens:
-                super().update_draft_token_ids(DraftTokenIds([name], [self._kept_back.pop(name)]))
-
-
-_OWN = {each.__name__: each for each in (CairnScheduler, AsyncCairnScheduler, PatientScheduler)}
-
-
-def around(given: str | type, name: str) -> str | type:
-    """A `scheduler_cls` that is the one `given`, and has what the scheduler of this `name` adds."""
+def around(given: str | type, mixins: Sequence[str]) -> type:
+    """A `scheduler_cls` that has Cairn's additions and the `mixins` around the one `given`."""
     try:
         base = resolve_obj_by_qualname(given) if isinstance(given, str) else given
     except (AttributeError, ImportError, ValueError) as error:
         raise StartupError(
             f"--scheduler-cls {given} failed to import: {error}.", "Give it as module.Class."
         ) from error
-    if base in _OWN.values():  # vLLM asks more than once.
-        return f"{__name__}.{name}"
     if not (isinstance(base, type) and issubclass(base, Scheduler)):
         raise StartupError(
             f"--scheduler-cls {given} is not a subclass of vLLM's Scheduler, so Cairn could not "
             "end a request that fails.",
             "Subclass vllm.v1.core.sched.async_scheduler.AsyncScheduler.",
         )
-    own = PatientScheduler if _OWN[name] is PatientScheduler else CairnScheduler
-    if issubclass(base, own):
-        return given
-    return f"{__name__}.{own.__name__}" if base is Scheduler else _mixed(own, base)
+    # vLLM asks more than once.
+    return base if issubclass(base, CairnScheduler) else _mixed(*map(resolve_name, mixins), base)
 
 
 @cache
-def _mixed(own: type, base: type) -> type:
-    name = f"{own.__name__}+{base.__module__}:{base.__qualname__}".replace(".", "/")
-    return type(name, (own, base), {"__module__": __name__})
+def _mixed(*bases: type) -> type:
+    name = "".join(f"+{base.__module__}:{base.__qualname__}" for base in bases).replace(".", "/")
+    return type(name, (CairnScheduler, *bases), {"__module__": __name__})
 
 
 def __getattr__(name: str) -> type:
-    """Lets pickle find a mixed class by its name, in an engine's own process too."""
-    own, mixed, base = name.partition("+")
-    if not mixed:
+    """Lets vLLM and pickle find a mixed class by its name, in an engine's own process too."""
+    if not name.startswith("+"):
         raise AttributeError(name)
-    return _mixed(_OWN[own], resolve_name(base.replace("/", ".")))
+    return _mixed(*map(resolve_name, name.replace("/", ".").split("+")[1:]))

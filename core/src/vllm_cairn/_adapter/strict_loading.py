@@ -23,7 +23,7 @@ from vllm_cairn._adapter import damage
 from vllm_cairn.checkpoints import checkpoint_folder, stored_tensors
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
-from vllm_cairn.loading import Tensors, WeightLoader
+from vllm_cairn.loading import Tensors
 
 _MISFITS = AssertionError, AttributeError, LookupError, RuntimeError, ValueError
 _FILLS = torch.ops.aten.fill_, torch.ops.aten.zero_
@@ -36,9 +36,12 @@ _DISPENSABLE = re.compile(
 
 
 def load_strictly(
-    loader: WeightLoader, model: torch.nn.Module, read: Callable[[], Tensors], config: VllmConfig
+    load: Callable[..., None],
+    model: torch.nn.Module,
+    read: Callable[[], Tensors],
+    config: VllmConfig,
 ) -> None:
-    """Run `loader`, and refuse a tensor that is missing, extra or misshapen."""
+    """Run `load` on what `read` gives, and refuse a tensor that is missing, extra or misshapen."""
     watch = _Watch(model)
     remedy = "Check that the files are whole, and that config.json belongs to them."
     if method := config.model_config.quantization:
@@ -54,7 +57,7 @@ def load_strictly(
     with _failing_together(sharing):
         try:
             with watch:
-                loader.load(model, lambda: watch.one_by_one(_once_each(read(), config)))
+                load(lambda: watch.one_by_one(_once_each(read(), config)))
         except Exception as error:
             with suppress(OSError, ValueError):  # The weights may not come from a folder.
                 StartupError.raise_all(damage.in_weights(checkpoint_folder(config)))

@@ -20,13 +20,14 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from vllm_cairn._adapter import assembly, config, messages
+from vllm_cairn import startup
+from vllm_cairn._adapter import assembly, messages
 from vllm_cairn._adapter.communicator import join_groups
 from vllm_cairn._adapter.profiler import Profiler
 from vllm_cairn._adapter.reporting import in_vllms_process, startup_phase
-from vllm_cairn._adapter.rig import Rig
+from vllm_cairn._adapter.state import WorkerState
 from vllm_cairn._adapter.watchdog import Watchdog
-from vllm_cairn._engine.layers import register_norms
+from vllm_cairn._builtin.layers import register_norms
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
 from vllm_cairn.kernels import kernel_calls
@@ -34,11 +35,12 @@ from vllm_cairn.kernels import kernel_calls
 _log = logging.getLogger("vllm.cairn")
 
 
-def _refused(what: str, remedy: str) -> Callable[..., Any]:
-    def refuse() -> NoReturn:
+def _refused(call: str, what: str, otherwise: str) -> Callable[..., Any]:
+    def refuse(worker: "CairnWorker") -> NoReturn:
+        remedy = worker._device.settings.plugins.hint("calls", call) or otherwise
         raise RuntimeError(f"No plugin in use provides {what}. {remedy}")
 
-    return lambda worker, *_, **__: worker._answering(refuse)()
+    return lambda worker, *_, **__: worker._answering(refuse)(worker)
 
 
 def _failing_once(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,13 +76,13 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def init_device(self) -> None:
-        kind = config.device_class()
+        kind = startup.device_class(plugins := startup.compose())
         if kind.torch_type != current_platform.device_type:
             raise StartupError(
-                f"vLLM chose its platform before '{config.device_offer().name}' could be loaded.",
+                f"vLLM chose its platform before the device '{kind.torch_type}' could be loaded.",
                 "Set CAIRN_DEVICE before vLLM is imported.",
             )
-        self._device = kind(config.settings_of(self.vllm_config), self._place())
+        self._device = kind(startup.settings_of(plugins, self.vllm_config), self._place())
         self.device = self._device.torch_device
         self._profiler = Profiler(self._device, self.rank)
         join_groups(self._device.settings, self.rank, self.local_rank, self.distributed_init_method)
@@ -96,27 +98,27 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        rig = self._rig = Rig.approved(self._device)
-        vars(self).update({name: self._answering(call) for name, call in rig.calls.items()})
-        _log.info("%s", assembly.summary(rig.runner, rig.parts))
+        state = self._state = WorkerState.approved(self._device)
+        vars(self).update({name: self._answering(call) for name, call in state.calls.items()})
+        _log.info("%s", assembly.summary(state.runner))
 
     def _answering(self, call: Callable[..., Any]) -> Callable[..., Any]:
         queued = self.parallel_config.distributed_executor_backend == "mp"
         return _failing_once(call) if queued else call
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        return self._rig.caches.describe()
+        return self._state.caches.describe()
 
     def get_supported_kv_cache_layouts(self) -> list[str]:
         return ["LBHNC"]  # A contiguous region per layer. The device arranges what is inside.
 
     @startup_phase()
     def determine_available_memory(self) -> int:
-        cache, needed = self.cache_config, self._rig.caches.one_context()
+        cache, needed = self.cache_config, self._state.caches.one_context()
         budget: int = cache.kv_cache_memory_bytes or self._device.cache_budget(
-            cache.gpu_memory_utilization, needed, self._rig.rehearse
+            cache.gpu_memory_utilization, needed, self._state.dummy_run
         )
-        self._rig.drop_caches()
+        self._state.drop_caches()
         # vLLM fits a length of -1 to the budget, and a block count overrides the budget.
         fixed = self.model_config.original_max_model_len != -1 and not cache.num_gpu_blocks_override
         if fixed and budget < needed:
@@ -127,7 +129,7 @@ class CairnWorker(WorkerBase):
                 f"Lower --max-model-len, {'raise --gpu-memory-utilization, ' if shared else ''}"
                 f"or give --kv-cache-memory-bytes {needed} or more.",
             )
-        return self._rig.caches.for_the_planner(budget)
+        return self._state.caches.for_the_planner(budget)
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len
@@ -135,15 +137,15 @@ class CairnWorker(WorkerBase):
     @startup_phase()
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         self.cache_config.num_gpu_blocks = kv_cache_config.num_blocks
-        self._rig.cache_plan = kv_cache_config
-        self._rig.allocate_caches()
-        for service in self._rig.services:
+        self._state.cache_plan = kv_cache_config
+        self._state.allocate_caches()
+        for service in self._state.services:
             service.start()
 
     @startup_phase()
     def compile_or_warm_up_model(self) -> CompilationTimes:
         started = time.perf_counter()
-        self._rig.warm_up()
+        self._state.warm_up()
         if in_vllms_process() or self.parallel_config.use_ray:
             watched, parallel = {self._name: os.getpid()}, self.parallel_config
             parent = multiprocessing.parent_process()
@@ -153,22 +155,22 @@ class CairnWorker(WorkerBase):
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
     def shutdown(self) -> None:
-        for service in self._rig.services if hasattr(self, "_rig") else ():
+        for service in self._state.services if hasattr(self, "_state") else ():
             service.close()
 
     # Steps.
 
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        rig = self._rig
+        state = self._state
         self._profiler.step()
         if blocks := scheduler_output.new_block_ids_to_zero:
-            rig.caches.zero(blocks)
+            state.caches.zero(blocks)
         for copy in scheduler_output.kv_cache_block_copies or ():
-            rig.caches.copy(copy.src_block_id, copy.dst_block_id)
+            state.caches.copy(copy.src_block_id, copy.dst_block_id)
         with self._stepping():
             schedule = messages.read_schedule(scheduler_output)
-            self._transfers = rig.runner.start(schedule)
+            self._transfers = state.runner.start(schedule)
         if not schedule.counts:
             return messages.without_tokens(self._transfers)
         # vLLM does not ask a pooling model a second time.
@@ -176,17 +178,17 @@ class CairnWorker(WorkerBase):
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> messages.PendingOutput:
-        rig = self._rig
+        state = self._state
         with self._stepping():
-            wait = rig.runner.finish(messages.read_grammars(grammar_output))
-            failures = rig.ledger.take_failures()
-            outdated, rig.is_outdated = rig.is_outdated, False
+            wait = state.runner.finish(messages.read_grammars(grammar_output))
+            failures = state.ledger.take_failures()
+            outdated, state.is_outdated = state.is_outdated, False
             return messages.PendingOutput(wait, failures, self._transfers, outdated)
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
         with self._stepping():
-            drafts = self._rig.runner.drafts()
+            drafts = self._state.runner.drafts()
         return DraftTokenIds(list(drafts), list(drafts.values()))
 
     @contextmanager
@@ -213,8 +215,8 @@ class CairnWorker(WorkerBase):
 
     @torch.inference_mode()
     def _idle(self) -> None:
-        if self._rig.has_caches:
-            self._rig.runner.idle()
+        if self._state.has_caches:
+            self._state.runner.idle()
 
     def probe_forward(self) -> str | None:
         try:
@@ -234,20 +236,20 @@ class CairnWorker(WorkerBase):
 
     def cairn_statistics(self) -> dict[str, Any]:
         """For `collective_rpc`: kernel calls by operation, and each stage's counters."""
-        counters = dict(self._rig.runner.statistics())
-        for service in self._rig.services:
+        counters = dict(self._state.runner.statistics())
+        for service in self._state.services:
             counters.update(service.statistics())
-        for each in self._rig.passes:
-            prefix = "" if each is self._rig.parts.target else "draft_"
+        for each in self._state.passes:
+            prefix = "" if each is self._state.parts.target else "draft_"
             for name, count in (item for s in each.stages for item in s.statistics().items()):
                 counters[prefix + name] = counters.get(prefix + name, 0) + count
         return {"kernels": kernel_calls(), **counters}
 
     def get_model(self) -> torch.nn.Module:
-        return self._rig.parts.target.model.module
+        return self._state.parts.target.model.module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return tuple(self._rig.runner.tasks())
+        return tuple(self._state.runner.tasks())
 
     def synchronize_device(self) -> None:
         self._device.synchronize()
@@ -259,15 +261,15 @@ class CairnWorker(WorkerBase):
 
     def check_sleep(self, level: int) -> None:
         """Raise what `sleep` would be refused with, before vLLM aborts any request for it."""
-        if "sleep" not in self._rig.calls:
+        if "sleep" not in self._state.calls:
             self.sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
         """vLLM takes a worker that refused `discard` for asleep."""
 
-    sleep = discard = _refused("sleep mode", "Install vllm-cairn-sleep.")
-    reload_weights = _refused("reloading weights", "Install vllm-cairn-sleep.")
-    reset_weights = update_config = _refused("this change to a model", "Start a new engine.")
+    sleep = discard = _refused("sleep", "sleep mode", "Stop the engine instead.")
+    reload_weights = _refused("reload_weights", "reloading weights", "Start a new engine.")
+    reset_weights = update_config = _refused("", "this change to a model", "Start a new engine.")
     save_sharded_state = compute_weight_checksums = checkpoint_prepare = _refused(
-        "reading the weights back", "Use the checkpoint that was loaded."
+        "", "reading the weights back", "Use the checkpoint that was loaded."
     )

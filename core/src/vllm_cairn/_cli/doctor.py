@@ -1,6 +1,5 @@
 """`cairn doctor`. It never imports torch itself, which may be what is broken."""
 
-import os
 import platform
 import subprocess
 import sys
@@ -9,15 +8,14 @@ from collections.abc import Iterator
 import importlib_metadata
 from packaging.requirements import Requirement
 
-from vllm_cairn._cli.tables import print_table
-from vllm_cairn._compose import composition
+from vllm_cairn import startup
 from vllm_cairn._compose.discovery import CORE
 from vllm_cairn.errors import StartupError
-from vllm_cairn.hookspecs import Finding
+from vllm_cairn.hookspecs import Command, Finding
+from vllm_cairn.tables import print_table
 
 
-def diagnose() -> bool:
-    """Print the findings, and return whether all is well."""
+def _diagnose(options: object) -> int:
     findings = [*_versions(), _torch_import(), *_plugins()]
     print_table([("PROBLEM" if f.remedy else "ok", f.subject, f.found) for f in findings])
     problems = [finding for finding in findings if finding.remedy]
@@ -25,7 +23,10 @@ def diagnose() -> bool:
         print("\nWhat to do:")
     for problem in problems:
         print(f"- {problem.subject}: {problem.remedy}")
-    return not problems
+    return int(bool(problems))
+
+
+COMMAND = Command("doctor", "show versions, devices, problems and remedies", _diagnose)
 
 
 def _versions() -> Iterator[Finding]:
@@ -71,15 +72,17 @@ def _torch_import() -> Finding:
 
 def _plugins() -> Iterator[Finding]:
     try:
-        composed = composition.current()
-        names = ", ".join(f"{plugin.name} {plugin.version}" for plugin in composed.plugins)
+        composed = startup.compose()
+        names = ", ".join(
+            f"{plugin.name} {plugin.version}" for plugin in composed.selection.plugins
+        )
         yield Finding("plugins", names or "none")
-        for plugin, absence in composed.stranded.items():
+        for plugin, absence in composed.selection.stranded.items():
             yield Finding(plugin.name, f"is off: {absence.cause}", absence.remedy)
         for _, findings in composed.call("cairn_findings"):
             yield from findings
-        chosen = composed.device(os.environ.get("CAIRN_DEVICE", "")).name
-        others = ", ".join(name for name in composed.devices() if name != chosen)
+        chosen = startup.device_offer(composed).name
+        others = ", ".join(name for name in startup.device_offers(composed) if name != chosen)
         yield Finding("device", chosen + (f" (CAIRN_DEVICE may also be: {others})" * bool(others)))
     except StartupError as error:
         yield Finding("start-up", error.cause, error.remedy)

@@ -1,45 +1,40 @@
 """The selected plugins, and the rules by which their answers combine."""
 
 import functools
-import os
-import sys
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from importlib.resources import files
+from types import ModuleType
+from typing import Any, TypeVar
 
 import pluggy
 
-from vllm_cairn import hookspecs
-from vllm_cairn._compose import discovery
 from vllm_cairn._compose.discovery import CORE, Plugin, Selection
-from vllm_cairn._compose.spelling import suggest
-from vllm_cairn.errors import StartupError
-from vllm_cairn.hookspecs import DeviceOffer
+from vllm_cairn.errors import StartupError, suggest
 
-_HOOKS = [name for name in vars(hookspecs) if name.startswith("cairn_")]
+_Provider = TypeVar("_Provider")
 
 
 class Composition:
-    """Calls hooks. No result depends on the order in which plugins were installed."""
+    """The plugins in use. It calls their hooks, and no result depends on the order of installing.
 
-    def __init__(self, selection: Selection, defaults: object) -> None:
-        plugins = self.plugins = selection.plugins
-        self.stranded = selection.stranded
+    A `noun` names a role in messages, and is formatted with the role's key.
+    """
+
+    def __init__(self, selection: Selection, specs: ModuleType, builtin: ModuleType) -> None:
+        self.selection = selection
         self._manager = pluggy.PluginManager("cairn")
-        self._manager.add_hookspecs(hookspecs)
-        self._manager.register(defaults, CORE)
-        self._packages = {CORE: CORE, **{plugin.name: plugin.package for plugin in plugins}}
-        for plugin in plugins:
+        self._manager.add_hookspecs(specs)
+        self._manager.register(builtin, CORE)
+        self._hooks = [name for name in vars(specs) if name.startswith("cairn_")]
+        self._packages = {CORE: CORE} | {each.name: each.package for each in selection.plugins}
+        for plugin in selection.plugins:
             self._register(plugin)
 
-    def hooks_of(self, plugin: Plugin) -> list[str]:
-        callers = self._manager.get_hookcallers(self._manager.get_plugin(plugin.name))
+    def hooks_of(self, name: str) -> list[str]:
+        """The hooks that the plugin of this name implements."""
+        callers = self._manager.get_hookcallers(self._manager.get_plugin(name))
         return sorted(caller.name for caller in callers or ())
-
-    def call(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
-        """Each answer that is not None, with the package that gave it. Core's comes first."""
-        for package, ask in self.implementations(hook, **arguments):
-            if (answer := ask()) is not None:
-                yield package, answer
 
     def implementations(
         self, hook: str, **arguments: object
@@ -50,24 +45,37 @@ class Composition:
             taken = (arguments[name] for name in each.argnames)
             yield self._packages[each.plugin_name], functools.partial(each.function, *taken)
 
+    def call(self, hook: str, **arguments: object) -> Iterator[tuple[str, Any]]:
+        """Each answer that is not None, with the package that gave it."""
+        for package, ask in self.implementations(hook, **arguments):
+            if (answer := ask()) is not None:
+                yield package, answer
+
+    def offers(self, hook: str, **arguments: object) -> list[tuple[str, Any]]:
+        """For a hook that returns several objects: each of them, with its package."""
+        answers = sorted(self.call(hook, **arguments), key=lambda answer: answer[0])
+        return [(package, item) for package, answer in answers for item in answer]
+
     def ordered(self, hook: str, **arguments: object) -> tuple[Any, ...]:
-        """Everything that the plugins offer, by its `order` and then by package."""
-        offers = [(p, item) for p, answer in self.call(hook, **arguments) for item in answer]
-        return tuple(item for _, item in sorted(offers, key=lambda o: (o[1].order, o[0])))
+        """The objects of `offers`, sorted by their `order` and then by package."""
+        items = (item for _, item in self.offers(hook, **arguments))
+        return tuple(sorted(items, key=lambda item: item.order))
 
     def roles(
         self,
         hook: str,
         noun: str,
-        by_name: Callable[[Any], Mapping[str, Any]] = dict,
+        by_name: Callable[[Any], Mapping[Any, Any]] = dict,
         **arguments: object,
-    ) -> dict[str, Any]:
-        """The holder of each role. `by_name` turns an answer into {role: holder}."""
-        holders: dict[str, Any] = {}
-        owners: dict[str, str] = {}
+    ) -> dict[Any, Any]:
+        """The holder of each role, of which `by_name` makes a mapping from one answer.
+
+        A plugin's holder replaces core's, and two plugins' are a `StartupError`.
+        """
+        holders, owners = {}, dict[Any, str]()
         for package, answer in self.call(hook, **arguments):
             for role, holder in by_name(answer).items():
-                if owners.get(role, CORE) != CORE:
+                if package != CORE and owners.get(role, CORE) != CORE:
                     first, second = sorted((owners[role], package))
                     raise StartupError(
                         f"{first} and {second} both provide the {noun.format(role)}.",
@@ -78,36 +86,39 @@ class Composition:
         return holders
 
     def one(self, hook: str, noun: str, **arguments: object) -> Any:
-        """The holder of a hook's only role."""
+        """The holder of a hook's only role, or None."""
         return self.roles(hook, noun, lambda answer: {"": answer}, **arguments).get("")
 
+    @staticmethod
+    def best(offers: Iterable[tuple[str, _Provider]], what: str) -> _Provider | None:
+        """The provider with the highest `priority` among these `offers`, or None if there are none.
+
+        If several packages share that priority, the `StartupError` says that they provide `what`.
+        """
+        ranked = [(getattr(item, "priority", 0), package, item) for package, item in offers]
+        highest = max((priority for priority, *_ in ranked), default=0)
+        winners = [(package, item) for priority, package, item in ranked if priority == highest]
+        if len(packages := sorted({package for package, _ in winners})) > 1:
+            raise StartupError(
+                f"{' and '.join(packages)} both provide {what} with priority {highest}.",
+                "Give one of them another priority, or leave it out with CAIRN_PLUGINS.",
+            )
+        return winners[0][1] if winners else None
+
     def features(self) -> set[str]:
+        """The names that the plugins return from `cairn_features`."""
         return set(self.roles("cairn_features", "feature '{}'", dict.fromkeys))
 
-    def quantizations(self) -> dict[str, str]:
-        return self.roles("cairn_quantizations", "quantization method '{}'")
-
-    def drafters(self) -> dict[str, str]:
-        return self.roles("cairn_drafters", "speculative method '{}'")
-
-    def devices(self) -> dict[str, DeviceOffer]:
-        return self.roles("cairn_devices", "device '{}'", _offers_by_name)
-
-    def device(self, name: str) -> DeviceOffer:
-        """The device that `CAIRN_DEVICE` names, or the best one present if `name` is empty."""
-        offers = self.devices()
-        if name in offers:
-            return offers[name]
-        if name and offers:
-            raise StartupError(
-                f"CAIRN_DEVICE names '{name}', which no plugin provides.", suggest(name, offers)
-            )
-        present = [offer for offer in offers.values() if offer.present()]
-        if not present:
-            raise StartupError(
-                "No plugin provides a device that this host has.", how_to_get("vllm-cairn-cpu")
-            )
-        return max(present, key=lambda offer: (offer.priority, offer.name))
+    def hint(self, section: str, name: str) -> str | None:
+        """The remedy for lacking `name`, if one of Cairn's own packages has it in `section`."""
+        if (package := catalogue()[section].get(name)) is None:
+            return None
+        for plugin, absence in self.selection.stranded.items():
+            if plugin.package == package:
+                return f"{package} is installed but cannot be used, because {absence.cause}"
+        for plugin in (each for each in self.selection.left_out if each.package == package):
+            return f"{package} is installed but switched off: let CAIRN_PLUGINS use {plugin.name}."
+        return None if package in self._packages.values() else f"Install {package}."
 
     def _register(self, plugin: Plugin) -> None:
         remedy = f"Repair or uninstall {plugin.package}, or set CAIRN_PLUGINS=-{plugin.name}."
@@ -124,36 +135,23 @@ class Composition:
         except pluggy.PluginValidationError as error:
             detail = " ".join(str(error).split())
             raise StartupError(f"{plugin.package} has a faulty hook: {detail}.", remedy) from None
-        for hook in self.hooks_of(plugin):
-            if hook not in _HOOKS:
+        for hook in self.hooks_of(plugin.name):
+            own = (e for e in getattr(self._manager.hook, hook).get_hookimpls())
+            each = next(each for each in own if each.plugin_name == plugin.name)
+            if hook not in self._hooks and not each.optionalhook:
                 raise StartupError(
                     f"{plugin.package} implements '{hook}', which is not a hook.",
-                    f"{suggest(hook, _HOOKS)} {remedy}",
+                    f"{suggest(hook, self._hooks)} {remedy}",
+                )
+            if each.wrapper or each.hookwrapper:
+                raise StartupError(
+                    f"{plugin.package} wraps '{hook}', but hooks only hand objects over.",
+                    f"Use a stage, a filter or a weight transform to wrap behaviour. {remedy}",
                 )
 
 
-def _offers_by_name(offers: Iterable[DeviceOffer]) -> dict[str, DeviceOffer]:
-    return {offer.name: offer for offer in offers}
-
-
-def how_to_get(package: str) -> str:
-    """The remedy for a plugin that is needed but not in use."""
-    for plugin, absence in current().stranded.items():
-        if plugin.package == package:
-            return f"{package} is installed but cannot be used, because {absence.cause}"
-    for plugin in discovery.installed().values():
-        if plugin.package == package:
-            return f"{package} is installed but switched off: let CAIRN_PLUGINS use {plugin.name}."
-    return f"Install {package}."
-
-
-def current() -> Composition:
-    """The plugins that this process's environment selects."""
-    return _compose(os.environ.get("CAIRN_PLUGINS", ""), tuple(sys.path))
-
-
-@functools.lru_cache(maxsize=1)
-def _compose(selection: str, search_path: tuple[str, ...]) -> Composition:
-    from vllm_cairn import _defaults
-
-    return Composition(discovery.select(discovery.installed(), selection), _defaults)
+@functools.cache
+def catalogue() -> dict[str, Any]:
+    """What Cairn's own packages provide, for hints, and which settings of vLLM have no effect."""
+    table: dict[str, Any] = json.loads((files(__package__) / "catalogue.json").read_bytes())
+    return table

@@ -7,8 +7,7 @@ import importlib_metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_cairn._compose.spelling import suggest
-from vllm_cairn.errors import StartupError
+from vllm_cairn.errors import StartupError, suggest
 
 GROUP = "vllm_cairn"
 CORE = "vllm-cairn"
@@ -33,6 +32,8 @@ class Selection:
     plugins: tuple[Plugin, ...]
     stranded: Mapping[Plugin, StartupError]
     """Those `on_demand` that lack a requirement, with the error for whoever asks for them."""
+    left_out: tuple[Plugin, ...] = ()
+    """Every installed plugin that is not in use, for whatever reason."""
 
 
 class _AbsentError(StartupError):
@@ -89,7 +90,8 @@ def select(plugins: Mapping[str, Plugin], selection: str) -> Selection:
             if wanted or not plugins[name].on_demand:
                 raise
             stranded[plugins[name]] = absence
-    return Selection(tuple(plugins[name] for name in sorted(chosen)), stranded)
+    left_out = tuple(plugin for name, plugin in plugins.items() if name not in chosen)
+    return Selection(tuple(plugins[name] for name in sorted(chosen)), stranded, left_out)
 
 
 def _with_requirements(

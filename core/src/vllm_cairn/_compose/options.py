@@ -4,14 +4,16 @@ import json
 import os
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from vllm_cairn._compose.composition import Composition
-from vllm_cairn._compose.spelling import suggest
-from vllm_cairn.errors import StartupError
+from vllm_cairn.errors import StartupError, suggest
+
+# vLLM itself writes these into additional_config.
+_VLLM_KEYS = {"gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend"}
 
 _JSON_NAMES = {
     bool: "true or false",
@@ -23,19 +25,13 @@ _JSON_NAMES = {
 }
 
 
-def read_options(composition: Composition, given: Mapping[str, Any]) -> dict[type, Any]:
-    """An instance of each declared class, holding the values that the user gave."""
-    options, faults = review_options(composition, given)
-    StartupError.raise_all(faults)
-    return options
-
-
-def review_options(
-    composition: Composition, given: Mapping[str, Any]
+def read_options(
+    plugins: Composition, given: Mapping[str, Any]
 ) -> tuple[dict[type, Any], list[StartupError]]:
-    """As `read_options`, but with defaults in place of the values at fault, and what is wrong."""
-    owners: dict[str, type] = composition.roles("cairn_options", "option '{}'", _by_key)
-    faults = list(_unknown(given, owners, ""))
+    """An instance of each declared class, and the faults, whose values are left at the default."""
+    owners: dict[str, type] = plugins.roles("cairn_options", "option '{}'", _by_key)
+    given = {key: value for key, value in given.items() if key not in _VLLM_KEYS}
+    faults = list(_unknown(given, owners, "", lambda key: plugins.hint("options", key)))
     options = {}
     for declared in dict.fromkeys(owners.values()):
         own = {key: value for key, value in given.items() if owners.get(key) is declared}
@@ -48,19 +44,19 @@ def _by_key(classes: Iterable[type]) -> dict[str, type]:
 
 
 def _unknown(
-    given: Iterable[str], known: Mapping[str, object], prefix: str
+    given: Iterable[str], known: Iterable[str], prefix: str, hint: Callable[[str], str | None]
 ) -> Iterator[StartupError]:
     for key in given:
         if key not in known:
             cause = f"--additional-config has '{prefix}{key}', which no plugin in use reads."
-            yield StartupError(cause, suggest(key, known))
+            yield StartupError(cause, hint(key) or suggest(key, known))
 
 
 def _build(
     declared: type, given: Mapping[str, Any], prefix: str, faults: list[StartupError]
 ) -> Any:
     annotations, fields = typing.get_type_hints(declared), attrs.fields_dict(declared)
-    faults += _unknown(given, fields, prefix)
+    faults += _unknown(given, fields, prefix, lambda key: None)
     values = {}
     for key, field in fields.items():
         annotation = annotations[key]

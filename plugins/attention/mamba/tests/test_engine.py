@@ -6,7 +6,7 @@ import pytest
 from vllm import SamplingParams
 
 from vllm_cairn import StartupError
-from vllm_cairn.states import StateIndex
+from vllm_cairn_mamba.states import StateIndex
 from vllm_cairn_testkit.architectures import check_architecture, check_states, tiny_architecture
 from vllm_cairn_testkit.engines import engine, generate, portable_operations
 from vllm_cairn_testkit.reference import TOLERANCE
@@ -61,9 +61,11 @@ def test_each_draft_token_gets_room_for_a_state(mamba2, prefix_caching):
             with mock.patch.object(
                 type(llm.llm_engine.vllm_config), "num_speculative_tokens", drafts
             ):
-                return llm.collective_rpc(lambda worker: worker._rig.caches.one_context())[0]
+                return llm.collective_rpc(lambda worker: worker._state.caches.one_context())[0]
 
-        (page,) = llm.collective_rpc(lambda worker: worker._rig.caches._shared.bytes)
+        (page,) = llm.collective_rpc(
+            lambda worker: max(p.bytes for p in worker._state.caches._planned.values())
+        )
         assert one_request(3) - one_request(0) == 3 * 2 * page  # Two layers.
 
 

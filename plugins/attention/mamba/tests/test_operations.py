@@ -5,10 +5,10 @@ import torch
 from torch.nn import functional
 
 from vllm_cairn.checks import row_over
-from vllm_cairn.states import StateIndex
 from vllm_cairn.step import Batch, Kind, Row
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_mamba import ops
+from vllm_cairn_mamba.states import StateIndex
 from vllm_cairn_testkit.devices import plain_device
 
 BLOCKS = 3, 1, 4, 2
@@ -47,7 +47,7 @@ def test_convolve(dtype, tolerance, counts, width):
     index, rows = index_of(counts)
     x, windows = torch.randn(sum(counts) + 1, 96).to(dtype), torch.randn(6, width - 1, 80).to(dtype)
     taps, bias, after = torch.randn(width, 80), torch.randn(80), windows.double()
-    result = ops.convolve(x[:, 16:], taps, bias, windows, index)
+    result = ops.causal_conv1d(x[:, 16:], taps, bias, windows, index)
     for block, span in rows:
         seen = torch.cat([after[block], x[span, 16:].double()])
         sums = functional.conv1d(seen.T, taps.T[:, None].double(), bias.double(), groups=80)
@@ -146,7 +146,7 @@ def test_a_row_goes_on_from_its_last_accepted_draft(start, kept):
         for kind, first, count in steps:
             index.update(Batch((Row(kind, request, start + first, count), row_over([8] * 2, 1, 9))))
             x, *rest = (each[first : first + count + 9] for each in inputs)
-            convolved = ops.convolve(x, taps, None, memory[1], index)
+            convolved = ops.causal_conv1d(x, taps, None, memory[1], index)
             recurred = ops.recur(*rest, True, None, memory[0], index)
         return [convolved[0], recurred[0]], [part[1] for part in memory]
 

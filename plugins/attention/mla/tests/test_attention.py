@@ -86,9 +86,9 @@ def check(shape, dtype, tolerance, steps):
 def test_absorbed_and_expanded_rows_in_any_mix(dtype, tolerance, heads):
     steps = [(1, 16, 17), (3, 40, 70), (1, 1, 1), (33, 1, 2), (16, 2, 1), (1, 1, 31)]
     check(LatentShape(heads, 48, 32, 16, 16, 0.3), dtype, tolerance, steps)
-    assert {"latent_attention", "span_attention", "per_head"} <= set(kernel_calls())
+    assert {"latent_attention", "attention_with_lse", "per_head"} <= set(kernel_calls())
 
 
 def test_a_chunk_over_several_spans_of_cached_context():
     check(LatentShape(2, 32, 16, 16, 32, 0.5), torch.float32, 1e-4, [(2100,), (20,), (1,)])
-    assert sum(kernel_calls()["span_attention"].values()) >= 1 + 1 + 3
+    assert sum(kernel_calls()["attention_with_lse"].values()) >= 1 + 1 + 3

@@ -156,7 +156,7 @@ def test_a_portable_span_repeats_no_keys_and_bounds_its_scores(monkeypatch):
             return result
 
     with Watch():
-        out, _ = ops.span_attention.portable(query, key, value, 0.3, True)
+        out, _ = ops.attention_with_lse.portable(query, key, value, 0.3, True)
     assert max(sizes) <= 20_000
     by_head = (x.transpose(0, 1) for x in (query, key, value))
     mask = torch.ones(30, 300, dtype=torch.bool).tril(270)

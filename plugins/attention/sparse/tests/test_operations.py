@@ -6,10 +6,10 @@ import torch
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import row_over
-from vllm_cairn.indexes import TokenIndex
 from vllm_cairn.step import Batch
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_sparse import ops
+from vllm_cairn_sparse.caches import TokenIndex
 from vllm_cairn_sparse.entries import store_entries
 from vllm_cairn_testkit.devices import plain_device
 

@@ -5,10 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_cairn import StartupError
-from vllm_cairn._compose import composition
-from vllm_cairn._compose.options import read_options
-from vllm_cairn.settings import Settings
+from vllm_cairn import StartupError, startup
 from vllm_cairn_ascend import _options
 from vllm_cairn_ascend._options import INERT_KEYS, INERT_VARIABLES, AscendOptions
 
@@ -36,7 +33,7 @@ TUTORIALS = {
 
 def settings_for(given):
     config = SimpleNamespace(additional_config=given)
-    return Settings(config, read_options(composition.current(), given))
+    return startup.settings_of(startup.compose(), config)
 
 
 @pytest.fixture

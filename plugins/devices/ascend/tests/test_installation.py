@@ -5,9 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_cairn import StartupError
+from vllm_cairn import StartupError, startup
 from vllm_cairn._cli import main
-from vllm_cairn._compose import composition
 from vllm_cairn_ascend import _installation
 
 
@@ -37,7 +36,7 @@ def host(tmp_path, monkeypatch):
 
 
 def refusal():
-    offer = composition.current().device("")
+    offer = startup.device_offer(startup.compose())
     assert offer.name == "ascend"
     with pytest.raises(StartupError) as raised:
         offer.load()

@@ -146,15 +146,17 @@ def test_blocks_that_lie_apart_are_read_and_written_without_a_copy():
 def test_a_draw_stays_off_the_aicpu_and_gives_the_hosts_tokens():
     logits, keys = torch.randn(8, 5000), torch.randint(2**32, (8, 2))
     tokens = []
-    assert not counted("aicpu", lambda: tokens.append(ops.draw(logits.to("npu"), keys.to("npu"))))
-    assert tokens[0].tolist() == ops.draw.portable(logits, keys).tolist()
+    assert not counted(
+        "aicpu", lambda: tokens.append(ops.gumbel_sample(logits.to("npu"), keys.to("npu")))
+    )
+    assert tokens[0].tolist() == ops.gumbel_sample.portable(logits, keys).tolist()
 
 
 @pytest.mark.parametrize(
     "work",
     [
         lambda: dispatch.portable(ones(5, 8), longs(5, 2).int(), 4),
-        lambda: ops.rotate.portable(ones(5, 2, 16), longs(5), ones(2, 8), True),
+        lambda: ops.rope.portable(ones(5, 2, 16), longs(5), ones(2, 8), True),
     ],
 )
 def test_portable_definitions_stay_off_the_aicpu(work):

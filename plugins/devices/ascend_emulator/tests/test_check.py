@@ -49,7 +49,7 @@ def test_faults_fail_their_own_lines(install_plugin):
         def cairn_slots():
             import torch, torch_npu
             from vllm_cairn import generation
-            from vllm_cairn._engine import sampler
+            from vllm_cairn._builtin import sampler
 
             generation.apply_grammars = lambda *arguments: None
             keys_of = sampler._keys_of
@@ -92,5 +92,5 @@ def test_a_rank_that_leaves_the_others_stuck_and_a_kernel_that_only_the_trial_fi
     status, lines = check("--cards", "2")
     assert status == 1
     assert lines["tiny qwen3", "2 ranks"][1].startswith("FAILED")
-    assert lines["tiny qwen3", "FULL"][1].endswith("dropped the kernels of gate")
-    assert lines["gate", "silu"] == ("ascend", "ok")
+    assert lines["tiny qwen3", "FULL"][1].endswith("dropped the kernels of act_and_mul")
+    assert lines["act_and_mul", "silu"] == ("ascend", "ok")

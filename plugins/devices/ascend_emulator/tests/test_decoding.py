@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from vllm_cairn._engine.sampler import noise_keys
+from vllm_cairn.ops import noise_keys
 from vllm_cairn_ascend_emulator import counters
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
@@ -36,7 +36,7 @@ def slow(*values):
 
 
 def noise(seed, position, vocabulary):
-    """That of `ops.draw`, in plain 32-bit arithmetic."""
+    """That of `ops.gumbel_sample`, in plain 32-bit arithmetic."""
     bits = np.zeros(vocabulary, np.uint32)
     first, second = map(np.uint32, noise_keys(seed, position))
     for key in np.arange(vocabulary, dtype=np.uint32) + first, second:

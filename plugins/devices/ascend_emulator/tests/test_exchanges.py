@@ -114,7 +114,9 @@ def exchange(group, most, held=2, run=exchange_on_device):
 
 
 def overflows(group, most):
-    (mc2,) = (k for k in collectives.kernels(device_among(2)) if k.operation.startswith("exchange"))
+    (mc2,) = (
+        k for k in collectives.kernels(device_among(2)) if k.target.name.startswith("exchange")
+    )
     with pytest.raises(RuntimeError, match="HCCL_BUFFSIZE is too small"):
         exchange(group, most, run=mc2.run)
 
@@ -231,7 +233,7 @@ def test_the_gathering_product_is_never_fused(on_cards):
 @pytest.mark.parametrize(
     "first",
     [
-        lambda group: group.summed(torch.ones(2, device="npu")),
+        lambda group: group.all_reduce(torch.ones(2, device="npu")),
         lambda group: multiply(linear_scatter, group),
         lambda group: multiply(linear_sum, group, dtype=torch.float32),
     ],
@@ -258,7 +260,7 @@ def test_a_setting_that_rules_the_fused_sum_out(monkeypatch, budget, stored_as, 
     monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
     device, x = device_among(on_host), torch.ones(budget, 256).half()
     device.settings.max_tokens = budget
-    (kernel,) = (k for k in collectives.kernels(device) if k.operation == "linear_sum")
+    (kernel,) = (k for k in collectives.kernels(device) if k.target.name == "linear_sum")
     arguments = x, Weight(x[:32], 32, 256, x.dtype, stored_as), Group(0, 2)
     assert kernel.accepts(*arguments)
     assert remedy in kernel.objection(*arguments)

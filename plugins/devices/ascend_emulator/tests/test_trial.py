@@ -11,9 +11,10 @@ import torch.distributed as dist
 import torch_npu
 from vllm import SamplingParams
 
-from vllm_cairn._adapter import rig
-from vllm_cairn._engine import examples
+from vllm_cairn import startup
+from vllm_cairn._adapter import state
 from vllm_cairn_ascend import _trial
+from vllm_cairn_check import _examples as examples
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.engines import engine, engines, generate, refusal, statistics
@@ -111,15 +112,15 @@ def test_faulty_kernels_are_dropped_and_a_later_start_tries_nothing(
     spoilt = plant("npu_swiglu", too_large), plant("npu_mrope", raises)
     (first,) = serve(wide_heads)
     assert first["kernel_trials"] > 10
-    assert with_kernels(first) & {"gate", "rotate", "paged_attention"} == {"paged_attention"}
+    assert with_kernels(first) & {"act_and_mul", "rope", "paged_attention"} == {"paged_attention"}
     rotation, gate = warnings()
-    assert "rotate (float16, heads 4, width 64," in rotation
+    assert "rope (float16, heads 4, width 64," in rotation
     assert "raised RuntimeError: call aclnn failed, error code is 161002." in rotation
-    assert "gate (float16, width 208, activation silu) is off by 1.0e-01" in gate
+    assert "act_and_mul (float16, width 208, activation silu) is off by 1.0e-01" in gate
     (file,) = verdicts.glob("*.json")
     assert all(words in gate for words in ("report", "torch_npu", "vllm-cairn", str(file)))
 
-    monkeypatch.delattr(rig.Rig, "rehearse_briefly")
+    monkeypatch.delattr(_trial.KernelTrial, "_run_padding")
     (second,) = serve(wide_heads)
     assert (second["kernel_trials"], with_kernels(second)) == (0, with_kernels(first))
     assert [len(each) for each in spoilt] == [1, 1]
@@ -147,7 +148,7 @@ def test_verdicts_hold_for_other_flags_but_not_for_other_versions(
         assert (counted["kernel_trials"], counted["kernels_dropped"]) == (0, 1)
     (counted,) = serve(wide_heads)
     assert counted["kernel_trials"] > 10
-    assert "gate" in with_kernels(counted)
+    assert "act_and_mul" in with_kernels(counted)
     assert len(list(verdicts.glob("*.json"))) == 2
 
 
@@ -174,7 +175,7 @@ def test_a_damaged_file_costs_only_a_trial(wide_heads, verdicts, text):
 def test_verdicts_that_cannot_be_saved_still_count(wide_heads, plant, verdicts, warnings):
     verdicts.touch()
     plant("npu_swiglu", too_large)
-    assert "gate" not in with_kernels(*serve(wide_heads))
+    assert "act_and_mul" not in with_kernels(*serve(wide_heads))
     assert any("Set CAIRN_VERDICTS" in line for line in warnings())
 
 
@@ -185,7 +186,7 @@ def test_faults_that_one_rank_sees_are_dropped_on_all(wide_heads, plant, warning
     plant("npu_swiglu", too_large, rank=1)
     plant("npu_mrope", raises, rank=0)
     for counted in serve(wide_heads, **{layout: 2}):
-        assert with_kernels(counted) & {"gate", "rotate", "rms_norm"} == {"rms_norm"}
+        assert with_kernels(counted) & {"act_and_mul", "rope", "rms_norm"} == {"rms_norm"}
         assert counted["kernels_dropped"] == 2
     assert len(warnings()) == 2
 
@@ -252,16 +253,16 @@ def test_the_first_model_is_gone_before_the_second_loads(plant, monkeypatch, tmp
     plant("npu_grouped_matmul", too_large, when=lambda x, *_, **__: x[0].shape[1] == 48)
     sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 48}
     path, _ = tiny_architecture(tmp_path / "model", "qwen3_moe", **sizes)
-    load, loaded, alive = rig.load_module, [], []
+    load, loaded, alive = state.load_model, [], []
 
     def watched(*args, **kwargs):
         alive.append([each() for each in loaded if each() is not None])
-        module, layers = load(*args, **kwargs)
+        module = load(*args, **kwargs)
         # vLLM keeps the rotary tables until it builds the next model.
         loaded.extend(weakref.ref(m) for name, m in module.named_modules() if "rotary" not in name)
-        return module, layers
+        return module
 
-    monkeypatch.setattr(rig, "load_module", watched)
+    monkeypatch.setattr(state, "load_model", watched)
     serve(path, additional_config={"weight_prefetch_config": {"enabled": True}})
     assert alive == [[], []]
 
@@ -282,10 +283,10 @@ def test_every_kernel_has_a_trial(wide_heads):
     options = {"multistream_overlap_shared_expert": True}
 
     def untried(worker):
-        trials = worker._rig.trials().values()
+        trials = (trial for _, trial in startup.compose().offers("cairn_trials"))
         covered = {name for trial in trials for name in (trial.operation, *trial.readers)}
-        kernels = rig.assembly.kernels(worker._device)
-        return len(kernels), {kernel.operation for kernel in kernels} - covered
+        kernels = startup.kernels_of(worker._device)
+        return len(kernels), {kernel.target for kernel in kernels} - covered
 
     with engine(wide_heads, dtype="float16", enforce_eager=True, additional_config=options) as llm:
         ((count, missing),) = llm.collective_rpc(untried)
@@ -320,7 +321,7 @@ FUSED_SUMS = TP2 | {"additional_config": {"enable_matmul_allreduce": True}}
             "select_entries",
         ),
         ("qwen3_5_moe_text", DELTA_NET, {}, "recur_rows"),
-        ("qwen3_moe", ONE_KV_HEAD, DCP2, "span_attention"),
+        ("qwen3_moe", ONE_KV_HEAD, DCP2, "attention_with_lse"),
         ("qwen3_moe", ONE_KV_HEAD, FUSED_SUMS, "linear_sum"),
     ],
 )
@@ -335,8 +336,8 @@ def test_every_kernel_that_requests_reach_was_tried(
     (file,) = verdicts.glob("*.json")
     cases = json.loads(file.read_text())["cases"]
     tried = {case.split()[0] for case in cases}
-    for trial in rig.assembly.trials().values():
-        if tried & (together := {trial.operation, *trial.readers}):
+    for _, trial in startup.compose().offers("cairn_trials"):
+        if tried & (together := {each.name for each in (trial.operation, *trial.readers)}):
             tried |= together
     assert rarest in used <= tried
     assert (set(cases.values()), warnings()) == ({""}, [])
@@ -382,15 +383,15 @@ def test_a_product_that_fails_for_many_experts(tmp_path, plant):
 @slow
 def test_an_exception_that_only_the_models_own_call_meets_ends_one_start(wide_heads, plant):
     plant("npu_swiglu", raises, when=lambda x: len(x) > 100)
-    assert "gate (at the model's own sizes) raised" in refusal(wide_heads, **SERVING)
-    assert serve(wide_heads)[0]["dropped_gate"]
+    assert "act_and_mul (at the model's own sizes) raised" in refusal(wide_heads, **SERVING)
+    assert serve(wide_heads)[0]["dropped_act_and_mul"]
 
 
 @slow
 def test_a_kernel_that_cannot_be_tried_is_not_used_and_is_tried_next_time(wide_heads, monkeypatch):
     with monkeypatch.context() as once:
         once.setattr(examples, "_gate", lambda *_, **__: raises(None))
-        assert serve(wide_heads)[0]["dropped_gate"]
+        assert serve(wide_heads)[0]["dropped_act_and_mul"]
     (counted,) = serve(wide_heads)
     assert (counted["kernel_trials"], counted["kernels_dropped"]) == (1, 0)
 
@@ -403,4 +404,4 @@ def test_a_sound_replica_does_not_clear_anothers_fault(wide_heads, plant):
     plant("npu_swiglu", too_large)
     serve(wide_heads)
     sound.save(settled=True)  # As if it had begun first, and ended last.
-    assert serve(wide_heads)[0]["dropped_gate"]
+    assert serve(wide_heads)[0]["dropped_act_and_mul"]

@@ -48,19 +48,19 @@ def add_rms_norm(s):
     return s.strided(*shape), s.dense(*shape), s.maybe(torch.randn(shape[1])), 1e-5
 
 
-@case(core.rotate)
+@case(core.rope)
 def rotate(s):
     span, places = 2 * s.width(), s.few()
     x = s.strided(s.tokens, s.few(), span + s.pick(0, 3))
     return x, torch.randint(places, (s.tokens,)), s.dense(places, span), s.flag()
 
 
-@case(core.gate)
+@case(core.act_and_mul)
 def gate(s):
     return s.dense(s.tokens, 2 * s.width()), s.pick("silu", "gelu_tanh")
 
 
-@case(core.truncate)
+@case(core.top_k_top_p)
 def truncate(s):
     vocabulary, (heat, min_p, top_p) = s.width(), torch.rand(3, s.tokens).numpy()
     top_k = torch.randint(vocabulary + 1, (s.tokens,)).numpy()
@@ -68,7 +68,7 @@ def truncate(s):
     return logits, core.Cutoffs(heat + 0.5, min_p * s.pick(0, 0.1), top_k, top_p)
 
 
-@case(core.draw)
+@case(core.gumbel_sample)
 def draw(s):
     return torch.randn(s.tokens, s.width()), s.maybe(torch.randint(2**32, (s.tokens, 2)))
 
@@ -171,8 +171,8 @@ def paged_attention(s):
     return s.paged(shared, *widths), shape, query, out, s.maybe(torch.zeros(s.tokens, heads))
 
 
-@case(paged.span_attention)
-def span_attention(s):
+@case(paged.attention_with_lse)
+def attention_with_lse(s):
     shared, width, keys = s.few(), s.strips(), s.tokens + s.width()
     key, value = s.strided(keys, shared, width), s.strided(keys, shared, s.strips())
     return s.strided(s.tokens, shared * s.few(), width), key, value, 0.2, s.flag()
@@ -222,7 +222,7 @@ def sparse_attention(s):
     return sources, 0.2, s.maybe(torch.randn(heads)), query, rotary if turned else None, out
 
 
-@case(mamba.convolve)
+@case(mamba.causal_conv1d)
 def convolve(s):
     (index, blocks), taps, channels = s.states(), s.few(), s.pick(16, 48, 528)
     weights = torch.randn(taps, channels), s.maybe(torch.randn(channels))

@@ -6,9 +6,10 @@ import torch
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import row_over
-from vllm_cairn.indexes import PageIndex, TokenIndex
-from vllm_cairn.states import StateIndex
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
+from vllm_cairn_mamba.states import StateIndex
+from vllm_cairn_sparse.caches import TokenIndex
 from vllm_cairn_testkit.devices import plain_device
 
 _TOKENS = 5, 0, 1, 2, 17, 3, 37

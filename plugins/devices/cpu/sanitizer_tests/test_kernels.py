@@ -95,8 +95,8 @@ def test_values_that_are_not_finite_give_indexes_in_range(kernels, operation, ma
                 scatter(tensor, odd if seed % 2 else odd[seed % 5, None], (0.02, 0.3, 1)[seed // 7])
         result = natively(operation, arguments)
         assert forms(result) == forms(usual)
-        if operation.name in ("draw", "route"):
-            chosen = result if operation.name == "draw" else result[1]
+        if operation.name in ("gumbel_sample", "route"):
+            chosen = result if operation.name == "gumbel_sample" else result[1]
             assert ((chosen >= 0) & (chosen < arguments[0].shape[1])).all()
         if operation.name == "select_entries":
             *_, cache, _, out = arguments
@@ -117,7 +117,7 @@ def test_wild_indexes_stay_inside_the_memory(kernels, operation, make):
 
 @every_case
 def test_a_misfit_is_refused_or_served_correctly(kernels, operation, make):
-    own, refused = [kernel for kernel in kernels if kernel.operation == operation.name], 0
+    own, refused = [kernel for kernel in kernels if kernel.target.name == operation.name], 0
     for seed in 0, 3, 4:
         for path, tensor in tensors_in(arguments_for(kernels, make, seed)).items():
             usual = arguments_for(kernels, make, seed)
@@ -148,6 +148,6 @@ def test_every_kernel_has_a_case(library, kernels):
 
     for operation, make in CASES.values():
         operation(*arguments_for(map(watched, kernels), make, 0))
-    assert not [kernel.operation for kernel in kernels if kernel not in ran]
+    assert not [kernel.target.name for kernel in kernels if kernel not in ran]
     sources = "".join(file.read_text() for file in Path(__file__).parents[1].glob("csrc/*.cpp"))
     assert set(re.findall(r"CAIRN_KERNEL\((\w+)", sources)) == set(library._kernels)

@@ -24,7 +24,7 @@ def native_layers(x, depth=6):
         hidden = x
         for _ in range(depth):
             wide = ops.linear(ops.rms_norm(hidden, None, 1e-6), weight, None, torch.float32)
-            hidden = ops.gate(wide, "silu").view(-1, 32)
+            hidden = ops.act_and_mul(wide, "silu").view(-1, 32)
         return hidden
 
     return work
@@ -56,7 +56,7 @@ def test_other_operations_become_callbacks(pool):
         normed[1] = torch.add(x[1], x[2], out=torch.empty(0))
         values, places = normed.T.contiguous().sort(dim=0)
         total = torch.zeros(32, 4).add_(values).unsqueeze_(0) + places + torch.tensor(2.0)
-        return ops.gate(total[0].T[order].reshape(8, 16), "silu")
+        return ops.act_and_mul(total[0].T[order].reshape(8, 16), "silu")
 
     graph = pool.capture(work)
     assert graph.callbacks > 5
@@ -73,7 +73,7 @@ def test_outside_graph_sees_the_host_anew_and_counts_once(pool):
     def work():
         hidden = ops.rms_norm(x, None, 1e-6)
         outside_graph(clear, hidden)
-        return ops.gate(hidden, "silu")
+        return ops.act_and_mul(hidden, "silu")
 
     graph = pool.capture(work)
     host["rows"] = 3

@@ -99,7 +99,7 @@ def test_norms(dtype, width):
 @pytest.mark.parametrize(("width", "span"), [(64, 64), (80, 20), (6, 6)])
 def test_rotate(dtype, adjacent, width, span):
     x = torch.randn(70, 6, width).to(dtype)[:, 1:4]
-    check(ops.rotate, x, torch.randint(99, (70,)), torch.randn(99, span).to(dtype), adjacent)
+    check(ops.rope, x, torch.randint(99, (70,)), torch.randn(99, span).to(dtype), adjacent)
 
 
 @every_dtype
@@ -107,7 +107,7 @@ def test_rotate(dtype, adjacent, width, span):
 def test_gate(dtype, activation):
     x = 3 * torch.randn(90, 2 * 101)
     x[0, :4] = torch.tensor([200.0, -200.0, 0.0, -88.0])
-    check(ops.gate, x.to(dtype), activation)
+    check(ops.act_and_mul, x.to(dtype), activation)
 
 
 def test_what_a_kernel_declines_runs_portably_and_is_logged_once(caplog, monkeypatch):
@@ -141,10 +141,10 @@ def test_truncate(vocabulary, texture):
     if texture == "steep":
         logits *= 100
     expected = logits.clone()
-    ops.truncate.portable(expected, cutoffs)
-    ops.truncate(logits, cutoffs)
+    ops.top_k_top_p.portable(expected, cutoffs)
+    ops.top_k_top_p(logits, cutoffs)
     assert torch.equal(logits, expected)
-    assert list(kernel_calls()["truncate"]) == ["cpu"]
+    assert list(kernel_calls()["top_k_top_p"]) == ["cpu"]
 
 
 @pytest.mark.parametrize("vocabulary", [1, 37, 5000])
@@ -153,8 +153,8 @@ def test_draw(vocabulary):
     logits[:100, 1::2] = -torch.inf
     keys = torch.randint(2**32, (500, 2))
     keys[::5] = -1
-    check(ops.draw, logits, keys)
-    check(ops.draw, logits, None)
+    check(ops.gumbel_sample, logits, keys)
+    check(ops.gumbel_sample, logits, None)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
@@ -162,8 +162,8 @@ def test_logits_that_are_not_finite_still_give_a_token_of_the_vocabulary(value):
     logits = torch.randn(2, 50)
     logits[0], logits[1, ::3] = value, value
     half = torch.full((2,), 0.5).numpy()
-    ops.truncate(logits, ops.Cutoffs(half, half, torch.tensor([5, 5]).numpy(), half))
-    tokens = ops.draw(logits, torch.ones(2, 2).long())
+    ops.top_k_top_p(logits, ops.Cutoffs(half, half, torch.tensor([5, 5]).numpy(), half))
+    tokens = ops.gumbel_sample(logits, torch.ones(2, 2).long())
     assert all(0 <= token < 50 for token in tokens)
 
 

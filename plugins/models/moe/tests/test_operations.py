@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from vllm_cairn.ops import gate
+from vllm_cairn.ops import act_and_mul
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.experts import Experts
@@ -61,7 +61,9 @@ def test_a_layer(dtype, tolerance, tokens):
     gates, ups = (torch.randn(2, count, inner, width) / width**0.5).to(dtype)
     downs = (torch.randn(count, width, inner) / inner**0.5).to(dtype)
     stacks = {"g": gates, "u": ups, "d": downs}
-    layer = Experts(count, width, inner, lambda x: gate(x, "silu"), ("g", "u", "d"), None, "")
+    layer = Experts(
+        count, width, inner, lambda x: act_and_mul(x, "silu"), ("g", "u", "d"), None, ""
+    )
     named = ((f"{e}.{n}.weight", stack[e]) for n, stack in stacks.items() for e in range(count))
     assert set(layer.to(dtype).load_weights(named)) == {"w13_weight", "w2_weight"}
     layer.process_weights_after_loading()

@@ -142,7 +142,7 @@ def test_the_memory_of_the_tower_is_rehearsed(tiny):
     model = tiny("internvl")
     measured = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.3}
     with engine(model.path, **SEEING, **measured, num_gpu_blocks_override=32) as llm:
-        assert statistics(llm)["kernels"]["span_attention"]
+        assert statistics(llm)["kernels"]["attention_with_lse"]
 
 
 @SLOW

@@ -40,7 +40,7 @@ def break_once(worker, path):
     if worker.rank != worker.parallel_config.world_size - 1:
         return
     *owners, name = path.split(".")
-    owner = worker._rig
+    owner = worker._state
     for each in owners:
         owner = getattr(owner, each)
     original = getattr(owner, name)

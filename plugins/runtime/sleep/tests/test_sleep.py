@@ -170,7 +170,7 @@ def memory_in_use():
 
 @torch.inference_mode()
 def fill_the_cache(worker):
-    for _, planes in worker._rig.pages().values():
+    for _, planes in worker._state.pages().values():
         for plane in planes:
             plane.zero_()
 

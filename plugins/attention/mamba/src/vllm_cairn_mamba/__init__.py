@@ -33,6 +33,14 @@ def cairn_layers(settings: Settings) -> dict[str, type]:
 
 
 @hookimpl
+def cairn_caches() -> dict[type, type]:
+    from vllm_cairn.states import StateShape
+    from vllm_cairn_mamba._kind import StateKind
+
+    return {StateShape: StateKind}
+
+
+@hookimpl
 def cairn_examples() -> list[Example]:
     from vllm_cairn_mamba._examples import EXAMPLES
 

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from vllm_cairn.checks import Example, Scenario, Trial, noise, row_over, sized
 from vllm_cairn.device import Device
-from vllm_cairn.states import StateIndex
 from vllm_cairn.step import Batch
 from vllm_cairn_mamba import ops
+from vllm_cairn_mamba.states import StateIndex
 
 _HEADS, _WIDTH = 4, 128
 _STEPS = {"decode": (1, 1, 1), "mixed": (1, 2, 100)}
@@ -38,7 +38,9 @@ def _convolve(counts: Sequence[int], device: Device) -> Callable[[], torch.Tenso
     x, windows = noise(device, sum(counts) + 1, 640), noise(device, 5, 3, 576)
     taps, bias = noise(device, 4, 576).float(), noise(device, 576).float()
     index = _index(device, counts)
-    return partial(_with_states, lambda w: ops.convolve(x[:, :576], taps, bias, w, index), windows)
+    return partial(
+        _with_states, lambda w: ops.causal_conv1d(x[:, :576], taps, bias, w, index), windows
+    )
 
 
 def _recur(
@@ -97,7 +99,10 @@ _RULES: dict[str, dict[str, Any]] = {
 }
 
 EXAMPLES = [
-    *(Example("convolve", step, partial(_convolve, counts)) for step, counts in _STEPS.items()),
+    *(
+        Example("causal_conv1d", step, partial(_convolve, counts))
+        for step, counts in _STEPS.items()
+    ),
     Example("gates", "by softplus", partial(_gates, None)),
     Example("gates", "with a floor", partial(_gates, -5.0)),
     *(
@@ -109,11 +114,11 @@ EXAMPLES = [
     Example("gated_norm", "gate first", partial(_norm, "silu_first")),
 ]
 
-TRIALS = [Trial(operation, partial(_recur_like, operation)) for operation in _STEP_OF]
+TRIALS = [Trial(getattr(ops, operation), partial(_recur_like, operation)) for operation in _STEP_OF]
 
 SCENARIO = Scenario(
     "hybrid",
-    evidence="convolve",
+    evidence="causal_conv1d",
     model_type="qwen3_next",  # Qwen3.5 has the same layers, but vLLM's needs torchvision.
     needs=("moe",),
     config={

@@ -18,14 +18,26 @@ from torch.nn import functional
 
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
-from vllm_cairn.states import StateIndex, read_blocks, write_blocks
+from vllm_cairn.states import read_blocks, write_blocks
 from vllm_cairn_mamba import _chunks
+from vllm_cairn_mamba.states import StateIndex
+
+__all__ = [
+    "Forgetting",
+    "Gating",
+    "causal_conv1d",
+    "gated_norm",
+    "gates",
+    "recur",
+    "recur_rows",
+    "recur_tokens",
+]
 
 Gating = Literal["silu", "sigmoid", "silu_first"]
 
 
 @Operation
-def convolve(
+def causal_conv1d(
     x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: StateIndex
 ) -> Tensor:
     """The SiLU of a causal convolution of each channel of `x`, which is [tokens, channels].

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from vllm_cairn.ops import rms_norm
 from vllm_cairn.states import RecurrentLayer, StatePart
 from vllm_cairn_mamba import ops
+from vllm_cairn_mamba.states import States
 
 __all__ = ["DeltaRule", "RecurrenceShape", "SelectiveScan"]
 
@@ -43,7 +44,7 @@ class _Recurrence(nn.Module, RecurrentLayer):
         self._bias = None if bias is None else bias.float()
 
     def _convolve(self, x: Tensor) -> Tensor:
-        return ops.convolve(x, self._taps, self._bias, self.states.parts[1], self.states.index)
+        return ops.causal_conv1d(x, self._taps, self._bias, self.states.parts[1], self.states.index)
 
     def _recur(
         self,
@@ -52,7 +53,8 @@ class _Recurrence(nn.Module, RecurrentLayer):
         corrects: bool,
         skip: Tensor | None,
     ) -> Tensor:
-        heads, states = self._shape.heads, self.states
+        heads = self._shape.heads
+        states: States = self.states
         log_decay = gates[0].unflatten(1, (heads, -1))
         memory, index = states.parts[0], states.index
         return index.own(ops.recur(*vectors, log_decay, gates[1], corrects, skip, memory, index))

@@ -40,19 +40,19 @@ def _attend(
 
     def run() -> Tensor:
         out = torch.empty_like(query)
-        mass = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
-        ops.latent_attention(cache, 0.08, query, rotary, out, mass)
-        return (out if mass is None else torch.cat([out.float(), mass[..., None] / 2], dim=-1))[:-1]
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
+        ops.latent_attention(cache, 0.08, query, rotary, out, lse)
+        return (out if lse is None else torch.cat([out.float(), lse[..., None] / 2], dim=-1))[:-1]
 
     return run
 
 
 def _attend_like(
-    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, mass: Tensor | None
+    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, lse: Tensor | None
 ) -> list[Example]:
     sizes = {"heads": query.shape[1], "widths": (query.shape[2], rotary.shape[2])}
     like = partial(sized, "latent_attention", _attend, query.dtype, **sizes)
-    return [like(step=step, weighed=mass is not None) for step in _STEPS]
+    return [like(step=step, weighed=lse is not None) for step in _STEPS]
 
 
 def _per_head(device: Device, shape: Sequence[int] = (6, _LATENT, _PLAIN)) -> Run:
@@ -115,12 +115,12 @@ EXAMPLES = [
     Example("latent_attention", "decode, 16 heads", partial(_attend, heads=16)),
     Example("latent_attention", "decode, 12 heads", partial(_attend, heads=12)),
     Example("latent_attention", "short rows", partial(_attend, heads=4, step="short rows")),
-    Example("latent_attention", "with its mass", partial(_attend, heads=12, weighed=True)),
+    Example("latent_attention", "with its LSE", partial(_attend, heads=12, weighed=True)),
     Example("preprocess", "decode", _preprocess),
 ]
 
 TRIALS = [
-    Trial("pack_heads", _heads_like, readers=("per_head",)),
-    Trial("latent_attention", _attend_like),
-    Trial("fuse_projections", _projections_like, readers=("preprocess",)),
+    Trial(ops.pack_heads, _heads_like, readers=(ops.per_head,)),
+    Trial(ops.latent_attention, _attend_like),
+    Trial(ops.fuse_projections, _projections_like, readers=(ops.preprocess,)),
 ]

@@ -7,7 +7,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from vllm_cairn import StartupError
-from vllm_cairn.ops import rotate
+from vllm_cairn.ops import rope
 from vllm_cairn.slots import filled
 from vllm_cairn_mla import ops
 from vllm_cairn_mla.attention import LatentAttention, LatentShape, SelectiveAttention
@@ -127,5 +127,5 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         if self._layers.rotary_emb is None:
             return x
-        turned = rotate(x, positions, self._layers.rotary_emb.cos_sin_cache, self._adjacent)
+        turned = rope(x, positions, self._layers.rotary_emb.cos_sin_cache, self._adjacent)
         return ops.unpaired(turned) if self._unpairs else turned

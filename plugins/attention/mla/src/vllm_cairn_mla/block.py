@@ -23,15 +23,15 @@ class LatentBlock(nn.Module):
         self._shape = LatentShape(heads // tensor_group().size, latent, plain, shared, value, scale)
         self._low_rank = rank is not None
         if self._low_rank:
-            self.q_a_proj = make.whole("q_a_proj", hidden, rank)
+            self.q_a_proj = make.replicated("q_a_proj", hidden, rank)
             self.q_a_layernorm = RMSNorm(rank, epsilon)
-            self.q_b_proj = make.widening("q_b_proj", rank, heads * (plain + shared))
+            self.q_b_proj = make.column_parallel("q_b_proj", rank, heads * (plain + shared))
         else:
-            self.q_proj = make.widening("q_proj", hidden, heads * (plain + shared))
-        self.kv_a_proj_with_mqa = make.whole("kv_a_proj_with_mqa", hidden, latent + shared)
+            self.q_proj = make.column_parallel("q_proj", hidden, heads * (plain + shared))
+        self.kv_a_proj_with_mqa = make.replicated("kv_a_proj_with_mqa", hidden, latent + shared)
         self.kv_a_layernorm = RMSNorm(latent, epsilon)
-        self.kv_b_proj = make.widening("kv_b_proj", latent, heads * (plain + value))
-        self.o_proj = make.narrowing("o_proj", heads * value, hidden)
+        self.kv_b_proj = make.column_parallel("kv_b_proj", latent, heads * (plain + value))
+        self.o_proj = make.row_parallel("o_proj", heads * value, hidden)
         self.attention = LatentAttention(self._shape, self.kv_b_proj)
 
     def queries(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,17 @@ from torch.nn import functional
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
-from vllm_cairn.ops import Weight, linear, rms_norm, rotate
-from vllm_cairn_paged.ops import cache_write, span_attention
+from vllm_cairn.ops import Weight, linear, rms_norm, rope
+from vllm_cairn_paged.ops import attention_with_lse, cache_write
+
+__all__ = [
+    "Projections",
+    "fuse_projections",
+    "latent_attention",
+    "pack_heads",
+    "per_head",
+    "preprocess",
+]
 
 
 @Operation
@@ -33,18 +42,18 @@ def per_head(x: Tensor, weight: Weight, out: Tensor) -> None:
 
 @Operation
 def latent_attention(
-    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, mass: Tensor | None
+    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:
     """Fill `out` with each query's weighted mean of its row's latents.
 
     A score is `query` times a latent plus `rotary` times a rotary key. The rest is as in
     `paged_attention`.
     """
-    outside_graph(_attend_rows, cache, scale, query, rotary, out, mass)
+    outside_graph(_attend_rows, cache, scale, query, rotary, out, lse)
 
 
 def _attend_rows(
-    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, mass: Tensor | None
+    cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:
     index, queries = cache.index, torch.cat([query, rotary], dim=-1)
     for row, (start, stop) in enumerate(pairwise(index.host_query_starts)):
@@ -53,10 +62,10 @@ def _attend_rows(
         if length := index.host_lengths[row]:
             latents, keys = cache.held(row, 0, length)
             both = torch.cat([latents, keys], dim=-1)
-            result = span_attention.portable(queries[start:stop], both, latents, scale, True)
+            result = attention_with_lse.portable(queries[start:stop], both, latents, scale, True)
             out[start:stop] = result[0]
-            if mass is not None:
-                mass[start:stop] = result[1]
+            if lse is not None:
+                lse[start:stop] = result[1]
         else:
             out[start:stop] = 0
 
@@ -66,7 +75,7 @@ class Projections:
     """All that lies between a hidden state and its absorbed query, for a device to fuse.
 
     The matrices are [outputs, inputs]. `key_up` is [heads, width without rotation, latent width].
-    `angles` is as for `rotate`, with adjacent pairs. Any other `format` is a device's own.
+    `angles` is as for `rope`, with adjacent pairs. Any other `format` is a device's own.
     """
 
     query_down: Tensor
@@ -104,7 +113,7 @@ def preprocess(
     query = functional.linear(narrow, p.query_up).unflatten(1, (heads, -1))
     compressed = functional.linear(hidden, p.latent_down)[:, None]
     rotary, key = (
-        unpaired(rotate(x, positions, p.angles, True))
+        unpaired(rope(x, positions, p.angles, True))
         for x in (query[..., plain:], compressed[..., rank:])
     )
     cache_write(rms_norm(compressed[..., :rank], p.latent_scale, p.epsilon), key, cache)

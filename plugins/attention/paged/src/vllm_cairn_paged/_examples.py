@@ -66,22 +66,22 @@ def _attend(
 
     def run() -> Tensor:
         out = query.new_empty(*query.shape[:2], shape.value_width)
-        mass = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
-        ops.paged_attention(cache, shape, query, out, mass)
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
+        ops.paged_attention(cache, shape, query, out, lse)
         # Scaled to the results' size, which it would otherwise hide.
-        return (out if mass is None else torch.cat([out.float(), mass[..., None] / 4], dim=-1))[:-1]
+        return (out if lse is None else torch.cat([out.float(), lse[..., None] / 4], dim=-1))[:-1]
 
     return run
 
 
 def _attend_like(
-    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, lse: Tensor | None
 ) -> list[Example]:
     sizes = {
         "heads": (query.shape[1], shape.kv_heads),
         "widths": (shape.key_width, shape.value_width),
         "window": shape.window and min(shape.window, _SHORT_WINDOW),
-        **{"soft_cap": shape.soft_cap, "causal": shape.causal, "weighed": mass is not None},
+        **{"soft_cap": shape.soft_cap, "causal": shape.causal, "weighed": lse is not None},
     }
     return [sized("paged_attention", _attend, query.dtype, step=step, **sizes) for step in _STEPS]
 
@@ -91,15 +91,15 @@ def _span(device: Device, heads: tuple[int, int], widths: tuple[int, int], causa
     value = noise(device, 70, heads[1], widths[1])
 
     def run() -> Tensor:
-        out, mass = ops.span_attention(query, key, value, 0.1, causal)
-        return torch.cat([out.float(), mass[..., None] / 4], dim=-1)
+        out, lse = ops.attention_with_lse(query, key, value, 0.1, causal)
+        return torch.cat([out.float(), lse[..., None] / 4], dim=-1)
 
     return run
 
 
 def _span_like(query: Tensor, key: Tensor, value: Tensor, *_: object) -> list[Example]:
     sizes = {"heads": (query.shape[1], key.shape[1]), "widths": (key.shape[2], value.shape[2])}
-    like = partial(sized, "span_attention", _span, query.dtype, **sizes)
+    like = partial(sized, "attention_with_lse", _span, query.dtype, **sizes)
     return [like(causal=True), like(causal=False)]
 
 
@@ -110,14 +110,14 @@ def _attention(case: str, step: str, width: int = 128, **others: Any) -> Example
 
 def _spanning(case: str, kv_heads: int, widths: tuple[int, int], causal: bool) -> Example:
     prepare = partial(_span, heads=(6, kv_heads), widths=widths, causal=causal)
-    return Example("span_attention", case, prepare)
+    return Example("attention_with_lse", case, prepare)
 
 
 EXAMPLES = [
     Example("cache_write", "with padding", _write),
     *(_attention(f"{s}, width {w}", s, w) for s in _STEPS for w in (64, 128, 192, 256)),
     *(_attention(f"{s}, window of {_SHORT_WINDOW}", s, window=_SHORT_WINDOW) for s in _STEPS),
-    _attention("with its mass", "decode", weighed=True),
+    _attention("with its LSE", "decode", weighed=True),
     _attention("not causal", "mixed", 64, causal=False),
     _spanning("causal, latent widths", 6, (192, 128), True),
     _spanning("earlier tokens, latent widths", 6, (192, 128), False),
@@ -125,7 +125,7 @@ EXAMPLES = [
 ]
 
 TRIALS = [
-    Trial("cache_write", _write_like),
-    Trial("paged_attention", _attend_like),
-    Trial("span_attention", _span_like),
+    Trial(ops.cache_write, _write_like),
+    Trial(ops.paged_attention, _attend_like),
+    Trial(ops.attention_with_lse, _span_like),
 ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from vllm_cairn.caches import CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.checks import row_over
 from vllm_cairn.device import Device
-from vllm_cairn.indexes import PageIndex, TokenIndex
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
 
 __all__ = ["BLOCK", "DECODE", "Spans", "empty_cache", "step_over"]
@@ -20,13 +20,14 @@ DECODE: Spans = (200, 1), (0, 1), (127, 1)
 _OWNED = (5, 2), (1, 6), (4, 3)
 
 
-def empty_cache(device: Device, shape: CacheShape) -> PagedCache:
-    """It has the blocks that `step_over` uses."""
-    entries = BLOCK // shape.rate
+def empty_cache(
+    device: Device, shape: CacheShape, index_class: type[PageIndex] = PageIndex, ratio: int = 1
+) -> PagedCache:
+    """A cache with the blocks that `step_over` uses, and an entry for every `ratio` tokens."""
+    entries = BLOCK // ratio
     layout = device.cache_layout(shape, entries)
     pages = device.allocate(7 * entries * shape.token_bytes).view(7, -1)
-    kind = TokenIndex if shape.gathered else PageIndex
-    index = kind(device, 0, BLOCK, layout.block_size * shape.rate)
+    index = index_class(device, 0, BLOCK, layout.block_size * ratio)
     return PagedCache(*lay_out_pages(pages, shape, layout, entries), index)
 
 

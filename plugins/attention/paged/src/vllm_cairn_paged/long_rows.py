@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_cairn.caches import PagedCache
-from vllm_cairn_paged.ops import span_attention
+from vllm_cairn_paged.ops import attention_with_lse
 
 __all__ = ["attend_long_rows"]
 
@@ -29,15 +29,15 @@ def attend_long_rows(
     for row in cache.index.long_rows():
         keys, values = expand(new[0][row.new], new[1][row.new])
         pieces = [
-            span_attention(query[piece], keys[:seen], values[:seen], scale, True)
+            attention_with_lse(query[piece], keys[:seen], values[:seen], scale, True)
             for piece, seen in row.pieces
         ]
-        result, mass = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
+        result, lse = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
         own = slice(row.pieces[0][0].start, row.pieces[-1][0].stop)
         step = max(len(keys), _SHORTEST_SPAN)
         for start in range(0, row.context, step):
-            span = cache.index.read(cache, row.number, start, min(start + step, row.context))
-            more, more_mass = span_attention(query[own], *expand(*span), scale, False)
-            result = result.float().lerp(more.float(), (more_mass - mass).sigmoid()[..., None])
-            mass = torch.logaddexp(mass, more_mass)
+            span = cache.index.read(cache.held, row.number, start, min(start + step, row.context))
+            more, more_lse = attention_with_lse(query[own], *expand(*span), scale, False)
+            result = result.float().lerp(more.float(), (more_lse - lse).sigmoid()[..., None])
+            lse = torch.logaddexp(lse, more_lse)
         out[own] = result

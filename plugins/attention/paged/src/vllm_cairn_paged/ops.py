@@ -10,6 +10,8 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
 
+__all__ = ["attention_with_lse", "cache_write", "paged_attention"]
+
 # These bound the scores and the gathered keys, for which no rehearsal leaves room.
 _QUERIES_AT_ONCE = 256
 _ELEMENTS_AT_ONCE = 1 << 24
@@ -26,20 +28,22 @@ def cache_write(key: Tensor, value: Tensor, cache: PagedCache) -> None:
 
 @Operation
 def paged_attention(
-    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:
     """Fill `out` with each query's attention over its row of the cache.
 
     The queries may be those of the step's first rows only, and may have more heads than `shape`.
-    `mass` is fp32 [tokens, heads], for the log of each softmax's denominator. Both mean nothing for
+    `lse` is fp32 [tokens, heads], for the log of each softmax's denominator. Both mean nothing for
     a row of length 0, but padding's `out` is finite. Nothing outside a row's length or window may
     affect the result: it can hold anything.
     """
-    outside_graph(_attend_rows, cache, shape, query, out, mass)
+    if shape.variants:
+        raise NotImplementedError(f"paged_attention has no {' or '.join(sorted(shape.variants))}")
+    outside_graph(_attend_rows, cache, shape, query, out, lse)
 
 
 def _attend_rows(
-    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:
     index = cache.index
     for row, (start, stop) in enumerate(pairwise(index.host_query_starts)):
@@ -53,14 +57,14 @@ def _attend_rows(
             own = slice(first, min(first + _QUERIES_AT_ONCE, stop))
             end = length - (stop - own.stop) * shape.causal
             out[own], sums = _attend(query[own], end, row, cache, shape)
-            if mass is not None:
-                mass[own] = sums
+            if lse is not None:
+                lse[own] = sums
 
 
 def _attend(
     query: Tensor, end: int, row: int, cache: PagedCache, shape: AttentionShape
 ) -> tuple[Tensor, Tensor]:
-    """The results and masses of consecutive queries, the last of which sees `end` keys."""
+    """The results and lses of consecutive queries, the last of which sees `end` keys."""
     window, size = shape.window or end, cache.index.block_size
     begin = end - len(query)
     grouped = query.float().unflatten(1, (shape.kv_heads, -1))
@@ -80,15 +84,15 @@ def _attend(
     for_each_key = max(len(query) * query.shape[1], shape.kv_heads * shape.key_width)
     keys = torch.arange(max(0, begin + 1 - window), end, device=query.device)
     spans = map(over, keys.split(max(1, _ELEMENTS_AT_ONCE // for_each_key)))
-    result, mass = next(spans)
-    for more, more_mass in spans:
-        result = result.lerp(more, (more_mass - mass).sigmoid()[..., None])
-        mass = torch.logaddexp(mass, more_mass)
-    return result, mass
+    result, lse = next(spans)
+    for more, more_lse in spans:
+        result = result.lerp(more, (more_lse - lse).sigmoid()[..., None])
+        lse = torch.logaddexp(lse, more_lse)
+    return result, lse
 
 
 @Operation
-def span_attention(
+def attention_with_lse(
     query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
     """Attention over the keys given, and the fp32 log of each softmax's denominator.

@@ -13,7 +13,7 @@ from vllm_cairn.checks import Example, Trial, noise, sized
 from vllm_cairn.device import Device
 from vllm_cairn_paged.examples import DECODE, Spans
 from vllm_cairn_sparse import ops
-from vllm_cairn_sparse.entries import gather, index_of, rate_of, store_entries
+from vllm_cairn_sparse.entries import compress_ratio_of, gather, index_of, store_entries
 from vllm_cairn_sparse.examples import MIXED, filled_cache
 
 Run = Callable[[], Tensor]
@@ -62,7 +62,7 @@ def _select(
 def _select_like(
     query: Tensor, weights: Tensor, cache: PagedCache, shortlist: ops.Shortlist | None, out: Tensor
 ) -> list[Example]:
-    sizes = {"rate": rate_of(cache), "queries": tuple(query.shape[1:])}
+    sizes = {"rate": compress_ratio_of(cache), "queries": tuple(query.shape[1:])}
     like = partial(sized, "select_entries", _select, query.dtype, **sizes)
     # The model's own count may well take all of so few entries.
     counts = {"decode": out.shape[1], "mixed": _COUNT}
@@ -114,7 +114,9 @@ def _attend_like(
 ) -> list[Example]:
     def choosing(most: int) -> Example:
         counts = (0 if s.chosen is None else min(most, s.chosen.shape[1]) for s in sources)
-        own = [(rate_of(s.cache), n, s.window) for s, n in zip(sources, counts, strict=True)]
+        own = [
+            (compress_ratio_of(s.cache), n, s.window) for s, n in zip(sources, counts, strict=True)
+        ]
         widths = query.shape[2], 0 if rotary is None else rotary.shape[2]
         sizes = {"sources": own, "widths": widths, "heads": query.shape[1]}
         return sized("sparse_attention", _attend, query.dtype, **sizes, sinks=sinks is not None)
@@ -140,4 +142,4 @@ EXAMPLES = [
     _compressed("a window and all entries", 32, 0),
 ]
 
-TRIALS = [Trial("select_entries", _select_like), Trial("sparse_attention", _attend_like)]
+TRIALS = [Trial(ops.select_entries, _select_like), Trial(ops.sparse_attention, _attend_like)]

@@ -10,9 +10,10 @@ from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
 from vllm_cairn import StartupError
 from vllm_cairn.attention import as_attention
-from vllm_cairn.ops import rotate
+from vllm_cairn.ops import rope
 from vllm_cairn_mla.attention import LatentShape, SelectiveAttention
 from vllm_cairn_sparse import ops
+from vllm_cairn_sparse.caches import SparseCache
 from vllm_cairn_sparse.entries import Entries
 
 
@@ -34,7 +35,7 @@ class IndexedAttention(SelectiveAttention):
             )
         register = get_current_vllm_config().compilation_config.static_forward_context
         del register[indexer.k_cache.prefix], indexer.k_cache, indexer.indexer_op
-        self.cache_shape = attrs.evolve(self.cache_shape, gathered=True)
+        self.cache_shape = SparseCache(*attrs.astuple(self.cache_shape))
         self.index_keys = Entries(indexer.head_dim)
         self._parts, self._scale = modules, shape.scale
 
@@ -47,7 +48,7 @@ class IndexedAttention(SelectiveAttention):
         key, weights = indexer.wk_weights_proj(x)[0].tensor_split([indexer.head_dim], dim=1)
         query = indexer.wq_b(narrow_query)[0].unflatten(1, (indexer.n_head, -1))
         query, key = (
-            rotate(each, positions, rotary.cos_sin_cache, not rotary.is_neox_style)
+            rope(each, positions, rotary.cos_sin_cache, not rotary.is_neox_style)
             for each in (query, indexer.k_norm(key)[:, None])
         )
         self.index_keys.keep(key)

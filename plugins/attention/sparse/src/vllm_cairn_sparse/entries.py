@@ -7,22 +7,24 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from vllm_cairn.caches import CacheShape, PagedCache, PagedLayer, contiguous_pieces
-from vllm_cairn.indexes import TokenIndex
+from vllm_cairn.caches import PagedCache, PagedLayer, contiguous_pieces
 from vllm_cairn.kernels import Operation
+from vllm_cairn_sparse.caches import SparseCache, TokenIndex
 
-__all__ = ["Entries", "gather", "index_of", "rate_of", "store_entries"]
+__all__ = ["Entries", "compress_ratio_of", "gather", "index_of", "store_entries"]
 
 
 class Entries(nn.Module, PagedLayer):
-    """A vector of `width` for every `rate` tokens. The other arguments are `CacheShape`'s."""
+    """A module with a `SparseCache` of vectors of `width`. The other arguments are that spec's."""
+
+    cache_shape: SparseCache
 
     def __init__(
-        self, width: int, window: int | None = None, rate: int = 1, causal: bool = True
+        self, width: int, window: int | None = None, compress_ratio: int = 1, causal: bool = True
     ) -> None:
         super().__init__()
         dtype = torch.get_default_dtype()
-        self.cache_shape = CacheShape(1, width, 0, dtype, window, causal, gathered=True, rate=rate)
+        self.cache_shape = SparseCache(1, width, 0, dtype, window, causal, compress_ratio)
 
     def keep(self, x: Tensor) -> None:
         """Of this rank's [tokens, 1, width], keep those of the tokens that complete an entry."""
@@ -34,14 +36,14 @@ def index_of(cache: PagedCache) -> TokenIndex:
     return cast(TokenIndex, cache.index)
 
 
-def rate_of(cache: PagedCache) -> int:
+def compress_ratio_of(cache: PagedCache) -> int:
     return cache.index.block_size // cache.keys.shape[1]
 
 
 @Operation
 def store_entries(x: Tensor, cache: PagedCache) -> None:
     """Store the vector of each token that completes an entry. Others may go to block 0."""
-    rate, each = rate_of(cache), cache.keys.shape[1]
+    rate, each = compress_ratio_of(cache), cache.keys.shape[1]
     slots = cache.index.slots[: len(x)].long()
     places = slots // rate * ((slots >= 0) & (slots % rate == rate - 1))
     pieces, numbers = contiguous_pieces(cache.keys, places // each, places % each)

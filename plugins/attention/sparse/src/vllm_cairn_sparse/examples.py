@@ -1,9 +1,10 @@
 """Filled caches, for examples and tests of operations."""
 
-from vllm_cairn.caches import CacheShape, PagedCache
+from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import noise
 from vllm_cairn.device import Device
 from vllm_cairn_paged.examples import Spans, empty_cache, step_over
+from vllm_cairn_sparse.caches import SparseCache, TokenIndex
 
 __all__ = ["MIXED", "filled_cache"]
 
@@ -14,8 +15,8 @@ def filled_cache(
     device: Device, spans: Spans, width: int, value_width: int = 0, rate: int = 1
 ) -> tuple[PagedCache, int]:
     """A cache full of noise, indexed for these rows and one of padding, and their tokens."""
-    shape = CacheShape(1, width, value_width, device.settings.dtype, gathered=True, rate=rate)
-    cache = empty_cache(device, shape)
+    shape = SparseCache(1, width, value_width, device.settings.dtype, compress_ratio=rate)
+    cache = empty_cache(device, shape, TokenIndex, rate)
     for part in cache.keys, cache.values:
         part.copy_(noise(device, *part.shape))
     return cache, step_over(cache, spans).size

@@ -1,7 +1,7 @@
 """The portable definitions of selecting entries, and of attending to them.
 
-Every cache is `gathered`, with one head. Entries are numbered from the start of their request, and
-a token may see those that are complete once it is.
+Every cache is a `SparseCache`, with one head. Entries are numbered from the start of their
+request, and a token may see those that are complete once it is.
 """
 
 from __future__ import annotations
@@ -17,7 +17,9 @@ from torch.nn import functional
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
-from vllm_cairn_sparse.entries import gather, index_of, rate_of
+from vllm_cairn_sparse.entries import compress_ratio_of, gather, index_of
+
+__all__ = ["Shortlist", "Source", "select_entries", "sparse_attention"]
 
 # Bounds the pairs of a token and an entry in memory, which would grow with the square of a prompt.
 _PAIRS_AT_ONCE = 1 << 17
@@ -60,7 +62,7 @@ def select_entries(
 def _select_by_rows(
     query: Tensor, weights: Tensor, cache: PagedCache, shortlist: Shortlist | None, out: Tensor
 ) -> None:
-    index, rate = index_of(cache), rate_of(cache)
+    index, rate = index_of(cache), compress_ratio_of(cache)
     for (start, stop), length in zip(
         pairwise(index.host_query_starts), index.host_lengths, strict=True
     ):
@@ -146,14 +148,16 @@ def _attend(
 def _most_entries(source: Source) -> int:
     if source.chosen is not None:
         return source.chosen.shape[1]
-    return source.window or max(1, max(source.cache.index.host_lengths) // rate_of(source.cache))
+    return source.window or max(
+        1, max(source.cache.index.host_lengths) // compress_ratio_of(source.cache)
+    )
 
 
 def _numbers(source: Source, own: slice) -> Tensor:
     """Those of these tokens' entries. The negative ones stand for none."""
     if source.chosen is not None:
         return source.chosen[own]
-    visible = index_of(source.cache).seen[own, None] // rate_of(source.cache)
+    visible = index_of(source.cache).seen[own, None] // compress_ratio_of(source.cache)
     return visible + torch.arange(-_most_entries(source), 0, device=visible.device)
 
 

@@ -6,7 +6,7 @@ together.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
@@ -19,16 +19,20 @@ from vllm.distributed import get_world_group
 
 from vllm_cairn import StartupError
 from vllm_cairn.checks import Example, Trial
-from vllm_cairn.collectives import all_ranks_arrive, from_every_rank
+from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.device import Device
-from vllm_cairn.kernels import Kernel
+from vllm_cairn.kernels import Kernel, Operation, other_kernels
 from vllm_cairn.services import Service, Worker
+from vllm_cairn.step import Batch, Extent
 from vllm_cairn_ascend._verdicts import Verdicts
+from vllm_cairn_check.running import all_ranks_arrive, error_of, limit_of, prepared
 
 _log = logging.getLogger("vllm.cairn.ascend")
 
 # For the other ranks, after an exchange has failed on this one.
 _PATIENCE = timedelta(seconds=120)
+# Beyond the steps that count as decoding, for which some exchanges and kernels differ.
+_LONG_ROW = 264
 _AGAIN = "Start again: the fault has been noted, and that kernel will not be used."
 
 # A worker makes its services anew when it loads again.
@@ -47,6 +51,7 @@ class KernelTrial(Service):
         if not self._watching:
             self._dropped.update(item for each in settled for item in each.items())
         self._kernels: Sequence[Kernel] = ()
+        self._watched: Sequence[Kernel] = ()
         self._seen: set[str] = set()
         self._packed: set[str] = set()
         self._exchanges: dict[tuple[str, str], dict[tuple[int, ...], Example]] = {}
@@ -54,14 +59,19 @@ class KernelTrial(Service):
 
     def screen(self, kernels: Sequence[Kernel]) -> Sequence[Kernel]:
         if not self._watching:
-            return [each for each in kernels if each.operation not in self._dropped]
+            return [
+                k for k in kernels if k.target.name not in self._dropped or not self._trial_of(k)
+            ]
         self._kernels = kernels
         for trial in self._trials.values():
             self._drop(trial, self._verdicts.cases.get(self._in_this_model(trial)))
-        return [
+        self._watched = [
             attrs.evolve(each, run=partial(self._run, each), accepts=partial(self._admits, each))
+            if self._trial_of(each)
+            else each
             for each in kernels
         ]
+        return self._watched
 
     def approves(self) -> bool:
         if self._watching:
@@ -69,10 +79,10 @@ class KernelTrial(Service):
             # Nothing else can read weights that a dropped kernel has packed.
             if any(_from_all(bool(self._packed & self._dropped.keys()))):
                 return False
-            self._worker.rehearse_briefly()
+            self._run_padding()
             self._agree()
             self._try_exchanges()
-            self._watching, self._kernels = False, ()
+            self._watching, self._kernels, self._watched = False, (), ()
             self._verdicts.save(settled=all(_from_all(self._verdicts.conclusive)))
         if get_world_group().is_first_rank:
             self._report()
@@ -84,10 +94,36 @@ class KernelTrial(Service):
 
     @cached_property
     def _trials(self) -> Mapping[str, Trial]:
-        return self._worker.trials()
+        def by_name(trials: Iterable[Trial]) -> dict[str, Trial]:
+            return {each.operation.name: each for each in trials}
+
+        return self._device.settings.plugins.roles("cairn_trials", "trial of '{}'", by_name)
+
+    @torch.inference_mode()
+    def _run_padding(self) -> None:
+        """A short and a long row through each model, and a draw."""
+        worker, settings = self._worker, self._device.settings
+        target, longest = (
+            worker.parts.target,
+            min(_LONG_ROW, settings.max_tokens, settings.max_length),
+        )
+        worker.allocate_padding_caches()
+        with other_kernels(self._watched):  # The statistics are those of the kernels that stay.
+            for service in worker.parts.services:
+                service.rehearse_largest()
+            for each in target, *worker.parts.draft_passes:
+                each.idle()
+                like_a_prompt = Batch(peers=Extent(prompts=each is target))
+                hidden = each.run(like_a_prompt.padded([each.model.row_length or longest]))
+                if each is target and each.model.has_head:
+                    worker.runner.rehearse_sample(hidden[:1])
+        worker.drop_caches()
+
+    def _trial_of(self, kernel: Kernel) -> Trial | None:
+        return next((t for t in self._trials.values() if kernel.target in _covered(t)), None)
 
     def _admits(self, kernel: Kernel, *args: Any, **kwargs: Any) -> bool:
-        accepted, name = kernel.accepts(*args, **kwargs), kernel.operation
+        accepted, name = kernel.accepts(*args, **kwargs), kernel.target.name
         trial = self._trials.get(name) if self._watching else None
         # Another step may be accepted where this one is not, but no weight is packed later.
         if trial and (accepted or not trial.readers):
@@ -109,18 +145,15 @@ class KernelTrial(Service):
         try:
             return kernel.run(*args, **kwargs)
         except Exception as error:
-            own = (
-                t for t in self._trials.values() if kernel.operation in (t.operation, *t.readers)
-            )
-            if not self._watching or _is_no_fault(error) or not (trial := next(own, None)):
+            if not self._watching or _is_no_fault(error) or not (trial := self._trial_of(kernel)):
                 raise
-            fault = f"{kernel.operation} (at the model's own sizes){_raised(error)}"
+            fault = f"{kernel.target.name} (at the model's own sizes){_raised(error)}"
             self._verdicts.cases[self._in_this_model(trial)] = fault
             self._verdicts.save()
             raise StartupError(f"{fault}.", _AGAIN) from error
 
     def _in_this_model(self, trial: Trial) -> str:
-        return f"{trial.operation} (start {self._verdicts.start})"
+        return f"{trial.operation.name} (start {self._verdicts.start})"
 
     def _try_exchanges(self) -> None:
         """In one order on all ranks, and within a case by their groups, so none waits in vain."""
@@ -164,10 +197,10 @@ class KernelTrial(Service):
             reached.append(kernel)
             return kernel.run(*args, **kwargs)
 
-        own = [k for k in self._kernels if k.operation in (trial.operation, *trial.readers)]
+        own = [k for k in self._kernels if k.target in _covered(trial)]
         noting = [attrs.evolve(kernel, run=partial(run, kernel)) for kernel in own]
         try:
-            with example.prepared(self._device, noting) as work:
+            with prepared(example, self._device, noting) as work:
                 result = work().cpu()
         except Exception as error:
             if not reached or _is_no_fault(error):
@@ -176,7 +209,7 @@ class KernelTrial(Service):
         if not reached:
             return None
         settings = self._device.settings
-        wrong, limit = example.error(result, settings), example.limit(settings)
+        wrong, limit = error_of(example, result, settings), limit_of(example, settings)
         if wrong <= limit:
             return ""
         return f" is off by {wrong:.1e} of its largest value, where {limit:.0e} is allowed"
@@ -190,7 +223,7 @@ class KernelTrial(Service):
 
     def _drop(self, trial: Trial, fault: str | None) -> None:
         if fault:
-            self._dropped.update(dict.fromkeys((trial.operation, *trial.readers), fault))
+            self._dropped.update({each.name: fault for each in _covered(trial)})
 
     def _agree(self) -> None:
         self._dropped.update(item for each in _from_all(self._dropped) for item in each.items())
@@ -204,6 +237,10 @@ class KernelTrial(Service):
                 ", ".join(name for name, own in self._dropped.items() if own == fault),
                 *(fault, self._verdicts.stack, self._verdicts.file),
             )
+
+
+def _covered(trial: Trial) -> tuple[Operation[..., Any], ...]:
+    return trial.operation, *trial.readers
 
 
 def _is_no_fault(error: Exception) -> bool:

@@ -28,7 +28,7 @@ class FusionReport(Stage):
                 "attention, in bfloat16, with a --block-size that is a multiple of 128."
             )
 
-    def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
-        rehearse(Batch().padded([1]))
+    def warm_up(self, dummy_run: Callable[[Batch], object]) -> None:
+        dummy_run(Batch().padded([1]))
         for operation in self.warnings.keys() - kernel_calls().keys():
             _log.warning(self.warnings.pop(operation))

@@ -90,7 +90,7 @@ class AscendDevice(Device):
         return f"{name}; torch_npu {torch_npu.__version__}"
 
     def cache_budget(
-        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+        self, utilization: float | None, one_context: int, dummy_run: Callable[[], None]
     ) -> int:
         total = torch_npu.npu.mem_get_info()[1]
         allowed = int(total * (utilization or _DEFAULT_UTILIZATION))
@@ -102,7 +102,7 @@ class AscendDevice(Device):
             )
         torch_npu.npu.empty_cache()
         torch_npu.npu.reset_peak_memory_stats()
-        rehearse()
+        dummy_run()
         self.synchronize()
         # Asked of the card, as torch's allocator sees neither HCCL's buffers nor the graphs' tasks.
         held = self._free_at_start - torch_npu.npu.mem_get_info()[0]
@@ -128,7 +128,7 @@ class AscendDevice(Device):
         torch_npu.npu.empty_cache()
 
     def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
-        return CacheLayout(block_size if block_size % BLOCK else BLOCK, apart=True)
+        return CacheLayout(block_size if block_size % BLOCK else BLOCK, separate_kv=True)
 
     def upload(self, values: np.ndarray, into: torch.Tensor | None = None) -> torch.Tensor:
         return self._transfers.upload(values, into)

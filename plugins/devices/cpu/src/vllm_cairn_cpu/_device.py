@@ -64,14 +64,14 @@ class CpuDevice(Device):
         return f"{self._instruction_set}, {self._threads} thread{'s' * (self._threads > 1)}"
 
     def cache_budget(
-        self, utilization: float | None, one_context: int, rehearse: Callable[[], None]
+        self, utilization: float | None, one_context: int, dummy_run: Callable[[], None]
     ) -> int:
         if utilization is None:
             # The machine has other work, and a processor serves few requests at once anyway.
             available = _host.available_memory() // self._ranks
             modest = min(_DEFAULT_CACHE_LIMIT // self._ranks, available // 4)
             return max(modest, min(one_context, available * 3 // 4))
-        rehearse()
+        dummy_run()
         return int(utilization * _host.total_memory()) // self._ranks - _host.peak_memory()
 
     def allocate(self, size: int) -> torch.Tensor:

@@ -21,11 +21,6 @@ _MODELS = {
 
 
 @hookimpl
-def cairn_features() -> list[str]:
-    return ["deepseek_v4"]
-
-
-@hookimpl
 def cairn_models() -> dict[str, str]:
     return {name: f"vllm_cairn_deepseek_v4.{where}" for name, where in _MODELS.items()}
 

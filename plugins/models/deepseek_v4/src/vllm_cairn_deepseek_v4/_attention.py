@@ -27,23 +27,23 @@ class Attention(nn.Module):
         self._config, self._plan, make = config, plan, Linears(engine, prefix)
         hidden, heads, width = config.hidden_size, config.num_attention_heads, config.head_dim
         groups, rank = config.o_groups, config.o_lora_rank
-        self.wq_a = make.whole("wq_a", hidden, config.q_lora_rank)
+        self.wq_a = make.replicated("wq_a", hidden, config.q_lora_rank)
         self.q_norm = RMSNorm(config.q_lora_rank, config.rms_norm_eps)
-        self.wq_b = make.widening("wq_b", config.q_lora_rank, heads * width)
-        self.wkv = make.whole("wkv", hidden, width)
+        self.wq_b = make.column_parallel("wq_b", config.q_lora_rank, heads * width)
+        self.wkv = make.replicated("wkv", hidden, width)
         self.kv_norm = RMSNorm(width, config.rms_norm_eps)
         self.attn_sink = split_vector(heads)
-        self.wo_a = make.widening("wo_a", heads * width // groups, groups * rank)
+        self.wo_a = make.column_parallel("wo_a", heads * width // groups, groups * rank)
         # Each group of heads has its own rows of it, so a quantizer leaves it in floats.
         self.wo_a.requires_unquantized_input = True
-        self.wo_b = make.narrowing("wo_b", groups * rank, hidden)
+        self.wo_b = make.row_parallel("wo_b", groups * rank, hidden)
         self._groups = groups // tensor_group().size
         self.register_buffer("ones", torch.ones(width), persistent=False)
         self.rotary_emb = config.rotary(plan)
         self.recent = Entries(width, config.sliding_window + plan.block, causal=not plan.block)
         if plan.compresses:
             self.compressor = Compressor(config, plan, engine, f"{prefix}.compressor", width)
-            self.entries = Entries(width, rate=plan.rate)
+            self.entries = Entries(width, compress_ratio=plan.compress_ratio)
         if plan.selects:
             self.indexer = Indexer(config, plan, engine, f"{prefix}.indexer")
 
@@ -71,7 +71,7 @@ class Attention(nn.Module):
         if self._plan.selects:
             self.indexer(x, narrow, positions, angles, found)
         sources = [Source(self.recent.cache, window=self.recent.cache_shape.window)]
-        if self._plan.rate:
+        if self._plan.compress_ratio:
             sources.append(Source(found.entries, found.chosen))
         out, scale = torch.empty_like(query), config.head_dim**-0.5
         as_attention(sparse_attention, sources, scale, self.attn_sink.data, query, None, out)
@@ -90,5 +90,7 @@ class Attention(nn.Module):
 
     def _keep(self, cache: Entries, x: Tensor, positions: Tensor) -> None:
         """An entry has the position of the first token in its run."""
-        turn_ends(x, positions, self.rotary_emb.cos_sin_cache, cache.cache_shape.rate - 1, False)
+        turn_ends(
+            x, positions, self.rotary_emb.cos_sin_cache, cache.cache_shape.compress_ratio - 1, False
+        )
         cache.keep(x)

@@ -40,16 +40,18 @@ class Compressor(nn.Module):
         self._width, self._overlaps = width, plan.selects and not config.is_v41
         self.norm = RMSNorm(width, config.rms_norm_eps)
         self.states = None
-        if plan.rate == 1:
-            self.wkv = make.whole("wkv", hidden, width)
+        if plan.compress_ratio == 1:
+            self.wkv = make.replicated("wkv", hidden, width)
             return
-        span, wide = plan.rate * (1 + self._overlaps), width * (1 + self._overlaps)
-        self.wkv_wgate = make.merged("wkv_wgate", hidden, [wide, wide], whole=True)
+        span, wide = plan.compress_ratio * (1 + self._overlaps), width * (1 + self._overlaps)
+        self.wkv_wgate = make.merged("wkv_wgate", hidden, [wide, wide], replicated=True)
         self.states = Entries(2 * wide, window=span)
         if config.is_v41:
-            self.register_buffer("ape", vector(plan.rate, wide).data.zero_(), persistent=False)
+            self.register_buffer(
+                "ape", vector(plan.compress_ratio, wide).data.zero_(), persistent=False
+            )
         else:
-            self.ape = vector(plan.rate, wide)
+            self.ape = vector(plan.compress_ratio, wide)
 
     def forward(self, x: Tensor) -> Any:
         """[tokens, 1, width]: the entry that each token completes, if it does."""
@@ -70,13 +72,13 @@ class Indexer(nn.Module):
         super().__init__()
         make, heads, width = Linears(engine, prefix), config.index_n_heads, config.index_head_dim
         self._config, self._plan = config, plan
-        self.wq_b = make.whole("wq_b", config.q_lora_rank, heads * width)
-        self.weights_proj = make.whole("weights_proj", config.hidden_size, heads)
+        self.wq_b = make.replicated("wq_b", config.q_lora_rank, heads * width)
+        self.weights_proj = make.replicated("weights_proj", config.hidden_size, heads)
         if not plan.compresses:
             return
-        self.keys = Entries(width, rate=plan.rate)
+        self.keys = Entries(width, compress_ratio=plan.compress_ratio)
         if config.is_v41:
-            self.wk = make.whole("wk", config.head_dim, width)
+            self.wk = make.replicated("wk", config.head_dim, width)
             self.k_norm = RMSNorm(width, config.rms_norm_eps)
         else:
             self.compressor = Compressor(config, plan, engine, f"{prefix}.compressor", width)

@@ -19,7 +19,7 @@ class LayerPlan:
 
     experts: int
     top_k: int
-    rate: int = 0
+    compress_ratio: int = 0
     """Tokens to a compressed entry."""
     compresses: bool = False
     """Whether it makes entries. Otherwise it reads the latest that an earlier layer made."""
@@ -53,7 +53,9 @@ class DeepseekConfig:
         self.layers = [plan(number) for number in range(config.num_hidden_layers)]
         for number in range(len(self.layers)):
             source = self._latest(number, "compresses")
-            if (rate := self.layers[number].rate) and (source is None or source.rate != rate):
+            if (rate := self.layers[number].compress_ratio) and (
+                source is None or source.compress_ratio != rate
+            ):
                 raise _misfit(f"No layer up to {number} compresses by its ratio of {rate}.")
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -67,7 +69,7 @@ class DeepseekConfig:
         """Only layers with entries stretch their angles, and none scales them."""
         given = self.rope_parameters.get("compress", self.rope_parameters)
         rope = {"rope_type": "default", "rope_theta": self.rope_theta}
-        if plan.rate:
+        if plan.compress_ratio:
             rope["rope_theta"] = self.compress_rope_theta
             if (kind := given.get("rope_type", "default")) not in ("default", "yarn"):
                 raise _misfit(f"The rope_type is '{kind}', but DeepSeek V4's is 'yarn'.")
@@ -89,7 +91,7 @@ class DeepseekConfig:
             )
 
     def _stands_alone(self, start: int) -> bool:
-        later = [plan for plan in self.layers[start:] if plan.rate]
+        later = [plan for plan in self.layers[start:] if plan.compress_ratio]
         return not later or (later[0].compresses and not self._latest(start - 1, "nominates"))
 
     def _latest(self, number: int, role: str) -> LayerPlan | None:
@@ -100,13 +102,13 @@ class DeepseekConfig:
         rate = self.compress_rates.get(kind, 0)
         hashed = self.mlp_layer_types[number] == "hash_moe"
         roles = {"compresses": bool(rate), "selects": kind == _SELECTING}
-        return attrs.evolve(self.plain, rate=rate, routes_by_token=hashed, **roles)
+        return attrs.evolve(self.plain, compress_ratio=rate, routes_by_token=hashed, **roles)
 
     def _plan_v41(self, number: int) -> LayerPlan:
         compresses = number in self.kv_source_layer_ids
         return attrs.evolve(
             self.plain,
-            rate=self.compress_ratios[number],
+            compress_ratio=self.compress_ratios[number],
             compresses=compresses,
             selects=compresses or number in self.index_source_layer_ids,
             nominates=number == self.get("candidate_source_layer_id"),

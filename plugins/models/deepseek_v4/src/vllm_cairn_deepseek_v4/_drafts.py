@@ -79,7 +79,7 @@ class Predictor(_Draft):
         hidden = config.hidden_size
         self.feature_width = config.hc_mult * hidden
         self.enorm, self.hnorm = (RMSNorm(hidden, config.rms_norm_eps) for _ in "eh")
-        self.e_proj, self.h_proj = (make.whole(f"{x}_proj", hidden, hidden) for x in "eh")
+        self.e_proj, self.h_proj = (make.replicated(f"{x}_proj", hidden, hidden) for x in "eh")
         self._add_layers(vllm_config, config.plain, 1)
 
     def forward(self, input_ids: Tensor, positions: Tensor, hidden_states: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class BlockPredictor(_Draft):
         config = self._config
         hidden, rank = config.hidden_size, config.dspark_markov_rank
         taps = len(config.dspark_target_layer_ids) * hidden
-        self.main_proj = Linears(vllm_config, "mtp.0").whole("main_proj", taps, hidden)
+        self.main_proj = Linears(vllm_config, "mtp.0").replicated("main_proj", taps, hidden)
         self.main_norm = RMSNorm(hidden, config.rms_norm_eps)
         plan = attrs.evolve(
             config.plain,

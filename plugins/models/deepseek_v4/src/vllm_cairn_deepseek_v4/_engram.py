@@ -32,7 +32,7 @@ class Lookback(Service):
 
     def feed(self, view: Batch, inputs: dict[str, Tensor]) -> None:
         ledger, places = self._worker.ledger, view.positions[:, None] - self._back
-        rows = ledger.rows_of(view).repeat(len(self._back))
+        rows = view.ledger_rows(ledger.spare_row).repeat(len(self._back))
         tokens = ledger.read(rows, places.clip(min=0).ravel()).view(places.shape)
         ngrams = inputs["ngrams"] = self._ngrams[: view.size]
         ngrams.copy_(tokens.masked_fill(self._worker.device.upload(places < 0), -1))
@@ -75,7 +75,7 @@ class Engram(nn.Module):
         self.register_buffer("starts", layout.offsets[which], persistent=False)
         self.embed = VocabParallelEmbedding(layout.num_embeddings[which], layout.head_dim)
         inputs, outputs = layout.n_hash_cols * layout.head_dim, (config.hc_mult + 1) * hidden
-        self.wkv = Linears(engine, prefix).whole("wkv", inputs, outputs)
+        self.wkv = Linears(engine, prefix).replicated("wkv", inputs, outputs)
         self.q_weight, self.k_weight = (vector(config.hc_mult, hidden) for _ in "qk")
 
     def forward(self, streams: Tensor, classes: Tensor) -> Any:

@@ -22,7 +22,7 @@ class _Shared(nn.Module):
     def __init__(self, make: Linears, hidden: int, width: int, limit: float) -> None:
         super().__init__()
         self.w13 = make.merged("w13", hidden, [width, width])
-        self.w2 = make.narrowing("w2", width, hidden, summed=False)
+        self.w2 = make.row_parallel("w2", width, hidden, reduce_results=False)
         self._limit = limit
 
     def forward(self, x: Tensor) -> Any:

@@ -11,8 +11,18 @@ from torch import Tensor
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.kernels import Composite, Operation
-from vllm_cairn.ops import gate, rotate
+from vllm_cairn.ops import act_and_mul, rope
 from vllm_cairn_sparse.entries import gather, index_of
+
+__all__ = [
+    "Mixing",
+    "limited_gate",
+    "pool_states",
+    "read_streams",
+    "stream_weights",
+    "turn_ends",
+    "write_streams",
+]
 
 
 @attrs.frozen
@@ -63,18 +73,18 @@ def write_streams(streams: Tensor, update: Tensor, weights: Tensor) -> Tensor:
 def limited_gate(x: Tensor, limit: float) -> Tensor:
     """SwiGLU, with the control at most `limit`, and the value within it either way."""
     control, value = x.clamp(max=limit).chunk(2, dim=-1)
-    return gate(torch.cat([control, value.clamp(min=-limit)], dim=-1), "silu")
+    return act_and_mul(torch.cat([control, value.clamp(min=-limit)], dim=-1), "silu")
 
 
 @Composite
 def turn_ends(x: Tensor, positions: Tensor, angles: Tensor, earlier: int, undo: bool) -> None:
-    """`rotate` the last channels of `x` in place, in adjacent pairs, or `undo` that.
+    """`rope` the last channels of `x` in place, in adjacent pairs, or `undo` that.
 
     `angles` is fp32, and is read `earlier` places before each position, but not before the first.
     """
     cos, sin = angles[(positions - earlier).clamp(min=0)].to(x.dtype).chunk(2, dim=1)
     own, ends = torch.cat([cos, -sin if undo else sin], dim=1), x[..., -angles.shape[1] :]
-    ends.copy_(rotate(ends, torch.arange(len(x), device=x.device), own, True))
+    ends.copy_(rope(ends, torch.arange(len(x), device=x.device), own, True))
 
 
 @Operation

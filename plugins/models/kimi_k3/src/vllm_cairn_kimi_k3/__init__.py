@@ -8,12 +8,8 @@ from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example
+    from vllm_cairn.quantization import QuantScheme
     from vllm_cairn.settings import Settings
-
-
-@hookimpl
-def cairn_features() -> list[str]:
-    return ["kimi"]
 
 
 @hookimpl
@@ -42,8 +38,10 @@ def cairn_configure(settings: Settings) -> None:
 
 
 @hookimpl
-def cairn_quantizations() -> dict[str, str]:
-    return {"mxfp4_experts": "vllm_cairn_kimi_k3._quantization:Mxfp4Experts"}
+def cairn_quant_schemes() -> list[QuantScheme]:
+    from vllm_cairn_kimi_k3._quantization import Mxfp4Experts
+
+    return [Mxfp4Experts()]
 
 
 @hookimpl

@@ -27,15 +27,15 @@ class DeltaAttention(nn.Module):
         heads, width = kda.num_heads, kda.head_dim
         self._kda, self._epsilon = kda, config.rms_norm_eps
         self.qkv_proj = make.merged("qkv_proj", hidden, [heads * width] * 3)
-        self.f_a_proj = make.whole("f_a_proj", hidden, width)
-        self.f_b_proj = make.widening("f_b_proj", width, heads * width)
-        self.b_proj = make.widening("b_proj", hidden, heads)
+        self.f_a_proj = make.replicated("f_a_proj", hidden, width)
+        self.f_b_proj = make.column_parallel("f_b_proj", width, heads * width)
+        self.b_proj = make.column_parallel("b_proj", hidden, heads)
         if kda.use_full_rank_gate:
-            self.g_proj = make.widening("g_proj", hidden, heads * width)
+            self.g_proj = make.column_parallel("g_proj", hidden, heads * width)
         else:
-            self.g_a_proj = make.whole("g_a_proj", hidden, width)
-            self.g_b_proj = make.widening("g_b_proj", width, heads * width)
-        self.o_proj = make.narrowing("o_proj", heads * width, hidden)
+            self.g_a_proj = make.replicated("g_a_proj", hidden, width)
+            self.g_b_proj = make.column_parallel("g_b_proj", width, heads * width)
+        self.o_proj = make.row_parallel("o_proj", heads * width, hidden)
 
         self.q_conv1d, self.k_conv1d, self.v_conv1d = (
             _holding(split_vector(heads * width, 1, kda.short_conv_kernel_size)) for _ in "qkv"
@@ -91,7 +91,7 @@ class GatedLatentAttention(LatentBlock):
         self.g_proj = None
         if config.mla_use_output_gate:
             outputs = config.num_attention_heads * config.v_head_dim
-            self.g_proj = make.widening("g_proj", config.hidden_size, outputs)
+            self.g_proj = make.column_parallel("g_proj", config.hidden_size, outputs)
 
     def forward(self, x: Tensor) -> Any:
         out = self.attention(*self.queries(x), *self.compressed(x)).flatten(1)

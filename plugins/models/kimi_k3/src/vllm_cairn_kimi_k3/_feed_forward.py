@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from vllm_cairn.ops import gate
+from vllm_cairn.ops import act_and_mul
 from vllm_cairn.parts import Linears, vector
 from vllm_cairn_kimi_k3._config import KimiConfig
 from vllm_cairn_kimi_k3.ops import situ
@@ -20,19 +20,24 @@ from vllm_cairn_moe.ops import Routing, start_shared
 
 def _activation(config: KimiConfig) -> Callable[[Tensor], Tensor]:
     if config.hidden_act == "silu":
-        return lambda x: gate(x, "silu")
+        return lambda x: act_and_mul(x, "silu")
     control_limit, value_limit = config.activation_situ_beta, config.activation_situ_linear_beta
     return lambda x: situ(x, control_limit or 1.0, value_limit)
 
 
 class Mlp(nn.Module):
     def __init__(
-        self, config: KimiConfig, engine: VllmConfig, prefix: str, width: int, summed: bool = True
+        self,
+        config: KimiConfig,
+        engine: VllmConfig,
+        prefix: str,
+        width: int,
+        reduce_results: bool = True,
     ) -> None:
         super().__init__()
         make = Linears(engine, prefix)
         self.gate_up_proj = make.merged("gate_up_proj", config.hidden_size, [width, width])
-        self.down_proj = make.narrowing("down_proj", width, config.hidden_size, summed)
+        self.down_proj = make.row_parallel("down_proj", width, config.hidden_size, reduce_results)
         self._activation = _activation(config)
 
     def forward(self, x: Tensor) -> Any:
@@ -64,10 +69,12 @@ class Mixture(nn.Module):
         )
         if self._latent:
             make = Linears(engine, prefix)
-            self.routed_expert_down_proj = make.whole(
+            self.routed_expert_down_proj = make.replicated(
                 "routed_expert_down_proj", hidden, self._latent
             )
-            self.routed_expert_up_proj = make.whole("routed_expert_up_proj", self._latent, hidden)
+            self.routed_expert_up_proj = make.replicated(
+                "routed_expert_up_proj", self._latent, hidden
+            )
             normed = config.latent_moe_use_norm
             self.routed_expert_norm = (
                 RMSNorm(self._latent, config.rms_norm_eps) if normed else nn.Identity()
@@ -75,7 +82,7 @@ class Mixture(nn.Module):
         self.shared_experts = None
         if shared := config.num_shared_experts:
             self.shared_experts = Mlp(
-                config, engine, f"{prefix}.shared_experts", shared * inner, summed=False
+                config, engine, f"{prefix}.shared_experts", shared * inner, reduce_results=False
             )
 
     def forward(self, x: Tensor) -> Any:

@@ -1,32 +1,21 @@
-"""Checkpoints whose routed experts are in compressed-tensors' MXFP4, and all else in floats."""
+"""The scheme for routed experts in compressed-tensors' MXFP4. All else must be in floats."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from vllm_cairn.quantization import Quantization
+from vllm_cairn.quantization import LayerFormat, QuantScheme
 
 
-class Mxfp4Experts(Quantization):
-    name = "mxfp4_experts"
+class Mxfp4Experts(QuantScheme):
+    priority = -1  # One that takes linear layers too is better.
+    takes_unlisted = True
 
-    @classmethod
-    def override_quantization_method(
-        cls, hf_quant_cfg: Mapping[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> Any:
-        groups = (hf_quant_cfg.get("config_groups") or {}).values()
-        weights_only = not any(group.get("input_activations") for group in groups)
-        agreed = user_quant in (None, "compressed-tensors", "mxfp4", cls.name)
-        packed = hf_quant_cfg.get("format") == "mxfp4-pack-quantized"
-        return cls.name if packed and weights_only and agreed else None
+    def accepts(self, format: LayerFormat) -> bool:
+        return format.storage == "mxfp4-pack-quantized" and format.inputs is None
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-
+    def method(self, format: LayerFormat, layer: torch.nn.Module) -> Any:
         from vllm_cairn_kimi_k3._mxfp4 import Mxfp4Format
         from vllm_cairn_moe.experts import Experts
 
-        if isinstance(layer, Experts):
-            return Mxfp4Format()
-        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+        return Mxfp4Format() if isinstance(layer, Experts) else None

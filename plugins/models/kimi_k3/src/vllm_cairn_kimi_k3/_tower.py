@@ -8,8 +8,8 @@ from torch.nn import functional
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
 from vllm_cairn import StartupError
-from vllm_cairn.ops import rotate
-from vllm_cairn_paged.ops import span_attention
+from vllm_cairn.ops import rope
+from vllm_cairn_paged.ops import attention_with_lse
 
 _ROTARY_BASE = 10_000
 _AS_PUBLISHED = {
@@ -43,8 +43,8 @@ class _Block(nn.Module):
     def forward(self, x: Tensor, angles: Tensor) -> Any:
         query, key, value = self.wqkv(self.norm0(x)).unflatten(1, (3, self._heads, -1)).unbind(1)
         in_order = torch.arange(len(x), device=x.device)
-        query, key = (rotate(each, in_order, angles, True) for each in (query, key))
-        attended, _ = span_attention(query, key, value, query.shape[2] ** -0.5, False)
+        query, key = (rope(each, in_order, angles, True) for each in (query, key))
+        attended, _ = attention_with_lse(query, key, value, query.shape[2] ** -0.5, False)
         x = x + self.wo(attended.flatten(1))
         return x + self.mlp["fc1"](
             functional.gelu(self.mlp["fc0"](self.norm1(x)), approximate="tanh")

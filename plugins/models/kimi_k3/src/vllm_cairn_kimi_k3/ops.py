@@ -10,6 +10,8 @@ from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
 from vllm_cairn_moe.ops import multiply_by_expert
 
+__all__ = ["Mxfp4", "grouped_mxfp4", "mix_residuals", "pack_mxfp4", "situ"]
+
 
 @Operation
 def situ(x: Tensor, control_limit: float, value_limit: float | None) -> Tensor:

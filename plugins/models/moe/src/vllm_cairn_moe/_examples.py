@@ -111,9 +111,9 @@ EXAMPLES = [
 ]
 
 TRIALS = [
-    Trial("route", _route_like),
-    Trial("dispatch", _dispatch_like),
-    Trial("pack_experts", _experts_like, readers=("grouped_linear",)),
-    Trial("combine", _combine_like),
-    Trial("start_shared", lambda work: [Example("start_shared", "a sine", _share)]),
+    Trial(ops.route, _route_like),
+    Trial(ops.dispatch, _dispatch_like),
+    Trial(ops.pack_experts, _experts_like, readers=(ops.grouped_linear,)),
+    Trial(ops.combine, _combine_like),
+    Trial(ops.start_shared, lambda work: [Example("start_shared", "a sine", _share)]),
 ]

@@ -10,14 +10,14 @@ from typing import Any, cast
 import attrs
 import torch
 from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from vllm_cairn import StartupError
-from vllm_cairn.adapted import guards_fp16
 from vllm_cairn.collectives import tensor_group
-from vllm_cairn.ops import Activation, gate
+from vllm_cairn.ops import Activation, act_and_mul
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.experts import Experts
 
@@ -63,7 +63,7 @@ class _Routed(Experts, RoutedExperts):
             config.num_experts,
             config.hidden_dim,
             config.intermediate_size,
-            lambda x: gate(x, _ACTIVATIONS[activation]),
+            lambda x: act_and_mul(x, _ACTIVATIONS[activation]),
             (gate_name, up_name, down_name),
             quant_config,
             prefix,
@@ -108,7 +108,8 @@ class _Layer(MoERunner):
         self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
         self._finishes = not moe_config.skip_final_all_reduce
         # To stay in range, such a model keeps its whole fp16 residual divided by the factor.
-        if guards_fp16(options) and moe_config.in_dtype is torch.float16:
+        is_guarded = options.get("routed_scale_mode") is RoutedScaleMode.OUTPUT_FP16_GUARD
+        if is_guarded and moe_config.in_dtype is torch.float16:
             self._routed_scale, self._shared_scale = 1.0, 1 / routed_scaling_factor
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:

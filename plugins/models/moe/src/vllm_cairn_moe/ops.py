@@ -11,6 +11,17 @@ from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
 from vllm_cairn.ops import Weight
 
+__all__ = [
+    "Routing",
+    "combine",
+    "dispatch",
+    "grouped_linear",
+    "multiply_by_expert",
+    "pack_experts",
+    "route",
+    "start_shared",
+]
+
 
 @attrs.frozen
 class Routing:

@@ -39,7 +39,9 @@ class Placement:
         """
         if self.shards.size == 1:
             return self.answer_here(choices, run, shared)
-        total = self.shards.scattered(self.answer_here(self.shards.joined_rows(*choices), run))
+        total = self.shards.reduce_scatter(
+            self.answer_here(self.shards.all_gather_rows(*choices), run)
+        )
         return total + shared() if shared else total
 
     def answer_here(
@@ -52,4 +54,4 @@ class Placement:
 
     def finished(self, answer: Tensor) -> Tensor:
         """Add up the tensor-parallel ranks' parts. With sharded tokens there are none."""
-        return self.tensor.summed(answer) if self.shards.size == 1 else answer
+        return self.tensor.all_reduce(answer) if self.shards.size == 1 else answer

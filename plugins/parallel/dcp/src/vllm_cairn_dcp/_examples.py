@@ -8,22 +8,22 @@ import torch
 from vllm_cairn.checks import Example, Trial, noise, sized
 from vllm_cairn.device import Device
 from vllm_cairn_dcp import ops
-from vllm_cairn_dcp._index import NO_MASS
+from vllm_cairn_dcp._index import NO_LSE
 
 
 def _merge(
     device: Device, parts: int = 4, heads: int = 6, width: int = 512
 ) -> Callable[[], torch.Tensor]:
-    masses = 3 * torch.randn(parts, 5, heads)
-    masses[1:3, 0] = NO_MASS
+    lses = 3 * torch.randn(parts, 5, heads)
+    lses[1:3, 0] = NO_LSE
     results = noise(device, parts, 5, heads, width)
-    return partial(ops.merge_attention, results, masses.to(device.torch_device))
+    return partial(ops.merge_attention, results, lses.to(device.torch_device))
 
 
-def _like(results: torch.Tensor, masses: torch.Tensor) -> list[Example]:
+def _like(results: torch.Tensor, lses: torch.Tensor) -> list[Example]:
     parts, _, heads, width = results.shape
     return [sized("merge_attention", _merge, results.dtype, parts=parts, heads=heads, width=width)]
 
 
 EXAMPLES = [Example("merge_attention", "with empty shards", _merge)]
-TRIALS = [Trial("merge_attention", _like)]
+TRIALS = [Trial(ops.merge_attention, _like)]

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_dcp_group
 
-from vllm_cairn.caches import PagedCache
 from vllm_cairn.collectives import Group, padded, tensor_group
 from vllm_cairn.device import Device
 from vllm_cairn.indexes import PageIndex
@@ -16,7 +15,7 @@ from vllm_cairn.step import Batch, Row
 from vllm_cairn_dcp.ops import merge_attention
 
 # For a shard without keys. It is finite, because padding has no keys on any.
-NO_MASS = -1e30
+NO_LSE = -1e30
 
 
 class ShardedIndex(PageIndex):
@@ -61,27 +60,29 @@ class ShardedIndex(PageIndex):
         holders, (tokens, heads, width) = self._other_heads, out.shape
         queries = tuple(
             each.unflatten(0, (holders.size, tokens)).transpose(0, 1).flatten(1, 2)
-            for each in holders.joined_rows(*queries)
+            for each in holders.all_gather_rows(*queries)
         )
         result = out.new_empty(tokens, holders.size * heads, width)
-        mass = out.new_empty(result.shape[:2], dtype=torch.float32)
-        attend(*queries, result, mass)
+        lse = out.new_empty(result.shape[:2], dtype=torch.float32)
+        attend(*queries, result, lse)
 
         empty = self.lengths[:tokens, None] == 0
-        parts = result.masked_fill(empty[..., None], 0), mass.masked_fill(empty, NO_MASS)
+        parts = result.masked_fill(empty[..., None], 0), lse.masked_fill(empty, NO_LSE)
         by_holder = (part.unflatten(1, (holders.size, heads)).transpose(0, 1) for part in parts)
         by_rank = (torch.cat([part] * (self._ranks.size // holders.size)) for part in by_holder)
-        out.copy_(merge_attention(*self._ranks.exchanged(*by_rank)))
+        out.copy_(merge_attention(*self._ranks.all_to_all(*by_rank)))
 
-    def read(self, cache: PagedCache, row: int, start: int, stop: int) -> Sequence[Tensor]:
+    def read(
+        self, held: Callable[..., Sequence[Tensor]], row: int, start: int, stop: int
+    ) -> Sequence[Tensor]:
         ranks = self._ranks
         spans = [(self._held(start, rank), self._held(stop, rank)) for rank in range(ranks.size)]
         counts = [last - first for first, last in spans]
         most = max(counts)
-        shares = (padded(each, most) for each in cache.held(row, *spans[ranks.rank]))
+        shares = (padded(each, most) for each in held(row, *spans[ranks.rank]))
         return [
             torch.cat([each[rank * most :][:count] for rank, count in enumerate(counts)])
-            for each in ranks.joined_rows(*shares)
+            for each in ranks.all_gather_rows(*shares)
         ]
 
     def _held(self, length: int, rank: int) -> int:

@@ -4,11 +4,13 @@ from torch import Tensor
 
 from vllm_cairn.kernels import Operation
 
+__all__ = ["merge_attention"]
+
 
 @Operation
-def merge_attention(results: Tensor, masses: Tensor) -> Tensor:
+def merge_attention(results: Tensor, lses: Tensor) -> Tensor:
     """Attention over all keys, from that over each part of them: [parts, tokens, heads, width].
 
-    `masses` is fp32 and finite, with the log of each softmax's denominator.
+    `lses` is fp32 and finite, with the log of each softmax's denominator.
     """
-    return (results * masses.softmax(0)[..., None]).sum(0).to(results.dtype)
+    return (results * lses.softmax(0)[..., None]).sum(0).to(results.dtype)

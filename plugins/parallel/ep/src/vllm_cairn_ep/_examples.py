@@ -71,7 +71,7 @@ def examples() -> list[Example]:
     return [_example(spare, 8 * group.size, 8, 7168)]
 
 
-TRIALS = [Trial("exchange_on_device", _like)]
+TRIALS = [Trial(exchange_on_device, _like)]
 
 
 def scenario(cards: int) -> Scenario:

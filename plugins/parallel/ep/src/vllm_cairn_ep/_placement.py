@@ -92,10 +92,10 @@ class SpreadExperts(Placement):
         (x, weights, chosen), most = choices, -(-self.most_tokens // self.shards.size)
         choices = padded(x, most), padded(weights, most), padded(chosen, most, self.count)
         for group in self._sources:
-            choices = group.joined_rows(*choices)
+            choices = group.all_gather_rows(*choices)
         total = self.answer_here(choices, run)
         for group in reversed(self._sources):
-            total = group.scattered(total)
+            total = group.reduce_scatter(total)
         return total[: len(x)]
 
     def _by_sending(self, choices: Sequence[Tensor], run: GroupedProduct) -> Tensor | None:
@@ -128,7 +128,7 @@ class SpreadExperts(Placement):
     ) -> None:
         device, everyone, held = self._ranks.device, self._ranks.everyone, self.held
         rows, places, counts = ops.dispatch(x, chosen, self.count)
-        (table,) = device.download(everyone.joined(counts[None]))()
+        (table,) = device.download(everyone.all_gather(counts[None]))()
         leaving = [int(table[everyone.rank, a:b].sum()) for a, b in pairwise(self._edges)]
         by_source = table[:, held.start : held.stop]
         arriving = by_source.sum(axis=1).tolist()

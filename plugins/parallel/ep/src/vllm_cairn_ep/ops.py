@@ -8,6 +8,8 @@ from vllm_cairn.collectives import Group
 from vllm_cairn.kernels import Composite
 from vllm_cairn_moe.placement import GroupedProduct
 
+__all__ = ["exchange_on_device"]
+
 
 @Composite
 def exchange_on_device(

@@ -46,7 +46,7 @@ class HeadAndTail(Split):
         return Batch(rows, Extent(self._most), self)
 
     def joined(self, *tensors: Tensor) -> Sequence[Tensor]:
-        gathered = self._group.joined_rows(*(padded(x, self._most) for x in tensors))
+        gathered = self._group.all_gather_rows(*(padded(x, self._most) for x in tensors))
         return [x.index_select(0, self._sources) for x in gathered]
 
     def own(self, x: Tensor) -> Tensor:

@@ -31,4 +31,4 @@ def cairn_stages(settings: Settings, model: Model) -> list[Stage]:
         return []
     from vllm_cairn_pp._stage import PipelineStage
 
-    return [PipelineStage(model.inlet, settings.vllm_config.max_concurrent_batches)]
+    return [PipelineStage(model.input_buffer, settings.vllm_config.max_concurrent_batches)]

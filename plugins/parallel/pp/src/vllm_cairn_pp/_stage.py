@@ -16,8 +16,8 @@ class PipelineStage(Stage):
     # Just outside the graphs, which then hold no waiting for another stage.
     order = 900
 
-    def __init__(self, inlet: torch.Tensor | None, in_flight: int) -> None:
-        self._inlet = inlet
+    def __init__(self, input_buffer: torch.Tensor | None, in_flight: int) -> None:
+        self._inputs = input_buffer
         self._in_flight = in_flight
         self._group = get_pp_group()
         # On a card one communicator's work is in order, so tokens would hold up the next batch.
@@ -27,8 +27,8 @@ class PipelineStage(Stage):
 
     def forward(self, view: Batch, proceed: Callable[[], torch.Tensor]) -> torch.Tensor:
         group = self._group
-        if self._inlet is not None:
-            dist.recv(self._inlet[: view.size], group.prev_rank, group.device_group)
+        if self._inputs is not None:
+            dist.recv(self._inputs[: view.size], group.prev_rank, group.device_group)
         hidden = proceed()
         if not group.is_last_rank:
             message = hidden.clone()  # The next replay overwrites its result.

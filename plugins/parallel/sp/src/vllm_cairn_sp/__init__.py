@@ -16,11 +16,6 @@ if TYPE_CHECKING:
 
 
 @hookimpl
-def cairn_features() -> list[str]:
-    return ["sp"]
-
-
-@hookimpl
 def cairn_options() -> list[type]:
     return [SequenceOptions]
 

@@ -27,8 +27,8 @@ class Blocks:
     outputs: list[Any] = attrs.Factory(list)
     """Those projections."""
 
-    widening: list[Any] = attrs.Factory(list)
-    narrowing: list[Any] = attrs.Factory(list)
+    column_parallel: list[Any] = attrs.Factory(list)
+    row_parallel: list[Any] = attrs.Factory(list)
     """The two halves of each MLP."""
 
     embeddings: list[nn.Module] = attrs.Factory(list)
@@ -55,23 +55,27 @@ class Blocks:
     def _visit(self, name: str, module: nn.Module, beside_experts: bool) -> None:
         if module in self.skipped:
             return
-        narrowing = _split_children(module, RowParallelLinear)
+        row_parallel = _split_children(module, RowParallelLinear)
         if _mixes(module):
-            if len(narrowing) != 1 or not narrowing[0].reduce_results:
+            if len(row_parallel) != 1 or not row_parallel[0].reduce_results:
                 self.obstacles.append(name)
-            if narrowing:
+            if row_parallel:
                 self.mixers.append(module)
-                self.outputs += [layer for layer in narrowing if layer.reduce_results]
+                self.outputs += [layer for layer in row_parallel if layer.reduce_results]
                 return
-        widening = _split_children(module, ColumnParallelLinear)
+        column_parallel = _split_children(module, ColumnParallelLinear)
         # A shared expert leaves its sum to the routed ones, which know about the shards.
-        summed = beside_experts or all(layer.reduce_results for layer in narrowing)
-        paired = bool(widening) == bool(narrowing) and not any(w.gather_output for w in widening)
+        summed = beside_experts or all(layer.reduce_results for layer in row_parallel)
+        paired = bool(column_parallel) == bool(row_parallel) and not any(
+            w.gather_output for w in column_parallel
+        )
         if not (summed and paired):
             self.obstacles.append(name)
         # A module may be reachable by two names.
-        self.widening += [layer for layer in widening if layer not in self.widening]
-        self.narrowing += [layer for layer in narrowing if layer not in self.narrowing]
+        self.column_parallel += [
+            layer for layer in column_parallel if layer not in self.column_parallel
+        ]
+        self.row_parallel += [layer for layer in row_parallel if layer not in self.row_parallel]
         is_table = isinstance(module, VocabParallelEmbedding)
         if is_table and not isinstance(module, ParallelLMHead) and module not in self.embeddings:
             self.embeddings.append(module)

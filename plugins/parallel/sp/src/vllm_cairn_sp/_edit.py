@@ -34,17 +34,19 @@ class SequenceEdit(ModelEdit):
 
     def loaded(self, model: nn.Module) -> None:
         blocks, group, sharded = self._blocks, self._group, self._options.enable_flashcomm1
-        narrowing = blocks.narrowing if self._regrouping else blocks.narrowing + blocks.outputs
+        row_parallel = (
+            blocks.row_parallel if self._regrouping else blocks.row_parallel + blocks.outputs
+        )
         if self._regrouping:
             trading = partial(Trading, group=group, regrouping=self._regrouping, sharded=sharded)
             for layer in blocks.outputs:
                 install(layer, trading, self._batched)
         if sharded:
             Shards(group, axis=int(self._batched)).attach(model, blocks)
-            for layer in blocks.widening:
+            for layer in blocks.column_parallel:
                 install(layer, partial(Gathering, group=group), self._batched)
-            for layer in narrowing:
+            for layer in row_parallel:
                 install(layer, partial(Scattering, group=group), self._batched)
         elif self._options.enable_matmul_allreduce:
-            for layer in (layer for layer in narrowing if layer.reduce_results):
+            for layer in (layer for layer in row_parallel if layer.reduce_results):
                 install(layer, partial(Summing, group=group), self._batched)

@@ -53,7 +53,7 @@ def examples() -> list[Example]:
     return [_example(operation, tensor_group(), 512, 1024) for operation in _RESULTS]
 
 
-TRIALS = [Trial(operation, partial(_like, operation)) for operation in _RESULTS]
+TRIALS = [Trial(getattr(ops, operation), partial(_like, operation)) for operation in _RESULTS]
 
 SCENARIO = Scenario(
     "FlashComm",

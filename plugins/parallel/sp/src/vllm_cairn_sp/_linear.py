@@ -38,7 +38,7 @@ class Gathering(_Exchanging):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._weight:
             return ops.gather_linear(x, self._weight, self._group)
-        return self._product(self._group.joined(x), bias)
+        return self._product(self._group.all_gather(x), bias)
 
 
 class Scattering(_Exchanging):
@@ -46,14 +46,14 @@ class Scattering(_Exchanging):
         x = self._in_equal_runs(x)
         if self._weight:
             return ops.linear_scatter(x, self._weight, self._group)
-        return self._group.scattered(self._product(x, bias))
+        return self._group.reduce_scatter(self._product(x, bias))
 
 
 class Summing(_Exchanging):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._weight:
             return ops.linear_sum(x, self._weight, self._group)
-        return self._group.summed(self._product(x, bias))
+        return self._group.all_reduce(self._product(x, bias))
 
 
 @attrs.frozen
@@ -96,10 +96,10 @@ class Trading(_Exchanging):
         trading, summing = self._regrouping.trading, self._regrouping.summing
         # A rank takes the shards of those with which it will sum, and so ends up with its own.
         shards = self._in_equal_runs(x).unflatten(0, (summing.size, trading.size, -1))
-        (by_source,) = trading.exchanged(shards.transpose(0, 1))
+        (by_source,) = trading.all_to_all(shards.transpose(0, 1))
         whole_run = by_source.permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
-        own = summing.scattered(self._product(whole_run, bias))
-        return own if self._sharded else self._group.joined(own)[: len(x)]
+        own = summing.reduce_scatter(self._product(whole_run, bias))
+        return own if self._sharded else self._group.all_gather(own)[: len(x)]
 
 
 def install(layer: Any, exchange: Callable[[Any], object], batched: bool) -> None:

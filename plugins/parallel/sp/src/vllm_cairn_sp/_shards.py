@@ -46,7 +46,7 @@ class Shards:
 
     def _leave(self, _: nn.Module, __: Any, outputs: Any) -> Any:
         self._inputs = []
-        return _each_tensor(lambda x: self._group.joined(x)[: self._tokens], outputs)
+        return _each_tensor(lambda x: self._group.all_gather(x)[: self._tokens], outputs)
 
     def _join_arguments(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Arguments:
         if not self._inputs:  # Tokens are embedded before the model is called, to mix in media.
@@ -60,7 +60,7 @@ class Shards:
                 return whole.view(*x.shape[:-1], -1)
         if x.dim() <= self._axis or x.shape[self._axis] != self._each:
             return x
-        return self._group.joined(x, self._axis).narrow(self._axis, 0, self._tokens)
+        return self._group.all_gather(x, self._axis).narrow(self._axis, 0, self._tokens)
 
     def _own(self, x: Tensor, axis: int = 0) -> Tensor:
         rows = x.movedim(axis, 0)[self._group.rank * self._each :][: self._each]

@@ -35,6 +35,6 @@ class SequenceStage(Stage):
     def statistics(self) -> dict[str, int]:
         return dict(self._counts)
 
-    def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
-        rehearse(Batch().padded([self._tokens]))
+    def warm_up(self, dummy_run: Callable[[Batch], object]) -> None:
+        dummy_run(Batch().padded([self._tokens]))
         self._is_warm = True

@@ -8,22 +8,21 @@ from vllm_cairn import hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example, Trial
-    from vllm_cairn.loading import ModelEdit, WeightLoader
+    from vllm_cairn.loading import ModelEdit, WeightTransform
+    from vllm_cairn.quantization import QuantScheme
     from vllm_cairn.settings import Settings
-
-_METHODS = {"ascend": "ModelSlim", "compressed-tensors": "CompressedTensors", "w8a8": "OnLoading"}
 
 
 @hookimpl
 def cairn_quantizations() -> dict[str, str]:
-    return {method: f"vllm_cairn_w8a8._methods:{name}" for method, name in _METHODS.items()}
+    return {"w8a8": f"{__name__}._methods:OnLoading"}
 
 
 @hookimpl
-def cairn_configure(settings: Settings) -> None:
-    from vllm_cairn_w8a8._methods import detect
+def cairn_quant_schemes() -> list[QuantScheme]:
+    from vllm_cairn_w8a8._methods import Int8Scheme
 
-    detect(settings.vllm_config)
+    return [Int8Scheme()]
 
 
 @hookimpl
@@ -38,13 +37,13 @@ def cairn_model_edits(settings: Settings) -> list[ModelEdit]:
 
 
 @hookimpl
-def cairn_weight_loader(settings: Settings) -> WeightLoader | None:
+def cairn_weight_transforms(settings: Settings) -> list[WeightTransform]:
     config = settings.vllm_config
-    if config.model_config.quantization not in _METHODS:
-        return None
-    from vllm_cairn_w8a8._loader import Int8Loader
+    if not config.model_config.quantization or config.load_config.load_format == "dummy":
+        return []
+    from vllm_cairn_w8a8._transform import ReceiveInt8
 
-    return None if config.load_config.load_format == "dummy" else Int8Loader(settings)
+    return [ReceiveInt8(settings)]
 
 
 @hookimpl

@@ -81,4 +81,6 @@ EXAMPLES = [
     Example("int8_embed", "mixed", partial(_embed, mixing=64)),
 ]
 
-TRIALS = [Trial("pack_int8", _like, readers=("int8_linear", "int8_grouped_linear", "int8_embed"))]
+TRIALS = [
+    Trial(ops.pack_int8, _like, readers=(ops.int8_linear, ops.int8_grouped_linear, ops.int8_embed))
+]

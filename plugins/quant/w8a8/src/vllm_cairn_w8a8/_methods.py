@@ -1,76 +1,61 @@
-"""The three values of `--quantization`.
+"""`--quantization w8a8`, and the scheme for checkpoints.
 
-None of them says which layers are quantized: that follows from the tensors that reach each.
+Neither needs to know which layers are quantized: that follows from the tensors that reach each.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
-from vllm.transformers_utils.repo_utils import file_or_path_exists
 
-from vllm_cairn import StartupError
-from vllm_cairn.quantization import Quantization
-from vllm_cairn_w8a8 import _compressed_tensors, _modelslim
+from vllm_cairn.checkpoints import StoredTensor
+from vllm_cairn.quantization import LayerFormat, Quantization, QuantScheme
+from vllm_cairn_w8a8._stored import check_layer
 
-
-class _Method(Quantization):
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        from vllm.model_executor.layers.linear import LinearBase
-
-        from vllm_cairn_moe.experts import Experts
-        from vllm_cairn_w8a8._experts import Int8Experts
-        from vllm_cairn_w8a8._layers import Int8Linear
-
-        quantizes = isinstance(self, OnLoading)
-        if isinstance(layer, Experts):
-            return Int8Experts(quantizes)
-        return Int8Linear(quantizes) if isinstance(layer, LinearBase) else None
+_WEIGHTS = "int8 symmetric by channel", "int8 symmetric by tensor"
+# What a layer must have beside its matrix: by ModelSlim's label, or by compressed-tensors' inputs.
+_NEEDED = {
+    "W8A8": ("deq_scale", "quant_bias", "input_scale", "input_offset"),
+    "W8A8_DYNAMIC": ("weight_scale",),
+    "int8 symmetric by token": ("weight_scale",),
+    "int8 symmetric by tensor": ("weight_scale", "input_scale"),
+    "int8 asymmetric by tensor": ("weight_scale", "input_scale", "input_zero_point"),
+}
 
 
-class ModelSlim(_Method):
-    name = "ascend"
-
-
-class OnLoading(_Method):
+class OnLoading(Quantization):
     name = "w8a8"
 
-
-class CompressedTensors(_Method):
-    name = "compressed-tensors"
-
-    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.config = config or {}
-
-    @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
-        return cls(config)
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        return _method_for(layer, quantizes=True)
 
 
-def detect(config: Any) -> None:
-    """Recognize ModelSlim checkpoints, which config.json does not mark, and refuse a misfit."""
-    spec = config.speculative_config
-    for model in config.model_config, *([spec.draft_model_config] if spec else []):
-        described = file_or_path_exists(model.model, _modelslim.DESCRIPTION, model.revision)
-        if described and model.quantization == OnLoading.name:
-            raise StartupError(
-                f"{model.model} is quantized already, as its {_modelslim.DESCRIPTION} says.",
-                "Start without --quantization, or with --quantization ascend.",
-            )
-        if not described and model.quantization == ModelSlim.name:
-            raise StartupError(
-                f"--quantization ascend needs {_modelslim.DESCRIPTION}, which {model.model} lacks.",
-                "For a float checkpoint, leave the flag out or give --quantization w8a8.",
-            )
-        if described and model.quantization is None:
-            model.quantization = ModelSlim.name
-    if config.quant_config is None and config.model_config.quantization == ModelSlim.name:
-        # This also downloads the description.
-        config.quant_config = config.get_quantization_config(
-            config.model_config, config.load_config
-        )
-    if isinstance(config.quant_config, CompressedTensors):
-        _compressed_tensors.check_config(config.quant_config.config, config.model_config.model)
+class Int8Scheme(QuantScheme):
+    takes_unlisted = True
+
+    def accepts(self, format: LayerFormat) -> bool:
+        inputs = format.inputs
+        is_scaled_so = inputs is not None and (inputs.granularity == "token" or not inputs.dynamic)
+        return is_scaled_so and str(format.weights) in _WEIGHTS and _key(format) in _NEEDED
+
+    def check(self, format: LayerFormat, name: str, tensors: Mapping[str, StoredTensor]) -> None:
+        check_layer(tensors, name, _NEEDED[_key(format)])
+
+    def method(self, format: LayerFormat, layer: torch.nn.Module) -> Any:
+        return _method_for(layer, quantizes=False)
+
+
+def _key(format: LayerFormat) -> str:
+    return format.storage if format.source == "ascend" else str(format.inputs)
+
+
+def _method_for(layer: torch.nn.Module, quantizes: bool) -> Any:
+    from vllm.model_executor.layers.linear import LinearBase
+
+    from vllm_cairn_moe.experts import Experts
+    from vllm_cairn_w8a8._experts import Int8Experts
+    from vllm_cairn_w8a8._layers import Int8Linear
+
+    if isinstance(layer, Experts):
+        return Int8Experts(quantizes)
+    return Int8Linear(quantizes) if isinstance(layer, LinearBase) else None

@@ -18,7 +18,9 @@ INCOMPLETE = "Check that the files are whole, and that all come from one run of 
 
 def check_layer(tensors: Mapping[str, StoredTensor], layer: str, needed: Iterable[str]) -> None:
     """Refuse an int8 `layer` that lacks a `needed` tensor, or whose tensors do not fit together."""
-    weight = tensors[f"{layer}.weight"]
+    if (weight := tensors.get(f"{layer}.weight")) is None:
+        file = tensors[f"{layer}.weight_scale"].file
+        raise StartupError(f"{file} has {layer}.weight_scale without its weight.", INCOMPLETE)
     if weight.dtype != "I8" or len(weight.shape) != 2:
         raise StartupError(
             f"{layer}.weight in {weight.file} is {weight.dtype} {list(weight.shape)}, but a W8A8 "

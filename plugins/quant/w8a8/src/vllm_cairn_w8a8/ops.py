@@ -14,6 +14,8 @@ from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
 from vllm_cairn_moe.ops import multiply_by_expert
 
+__all__ = ["Int8Weight", "int8_embed", "int8_grouped_linear", "int8_linear", "pack_int8"]
+
 _WIDEST_MIXING = 64
 _TINY = 1e-30  # A row of zeros has a scale too.
 _ELEMENTS_AT_ONCE = 1 << 20

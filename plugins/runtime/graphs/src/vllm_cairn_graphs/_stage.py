@@ -28,11 +28,11 @@ class GraphStage(Stage):
         self._capturing: Bucket | None = None
         self._counts: Counter[str] = Counter(graph_replays=0, graph_callbacks=0, graph_misses=0)
 
-    def warm_up(self, rehearse: Callable[[Batch], object]) -> None:
+    def warm_up(self, dummy_run: Callable[[Batch], object]) -> None:
         started = time.perf_counter()
         for bucket in self._buckets.all():
             self._capturing = bucket
-            rehearse(bucket.fill(Batch()))
+            dummy_run(bucket.fill(Batch()))
         self._capturing = None
         _log.info(
             "Captured %d graphs in %.1f s. A replay calls back into Python at most %d times.",

@@ -44,6 +44,12 @@ def cairn_configure(settings: Settings) -> None:
 
 
 @hookimpl
+def cairn_scheduler_mixins(settings: Settings) -> list[str]:
+    transfers = settings.vllm_config.kv_transfer_config is not None
+    return [f"{__name__}._scheduler:RecoveringLoads"] if transfers else []
+
+
+@hookimpl
 def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
     transfer = settings.vllm_config.kv_transfer_config
     if transfer is None or not transfer.is_kv_transfer_instance:

@@ -9,6 +9,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 # After an exception, a load that did begin has this long to end, and to stop writing to its blocks.
 GRACE_SECONDS = 5.0
 
+LOADS_IN_DOUBT = -1
+"""Among a report's `invalid_block_ids`: a connector raised, and for whose load is unknown.
+
+Any load that is under way and then fails is recomputed, whatever `kv_load_failure_policy` says.
+"""
+
 
 class BackgroundLoads:
     def __init__(self) -> None:

@@ -23,10 +23,10 @@ from vllm.v1.outputs import KVConnectorOutput
 
 from vllm_cairn import StartupError
 from vllm_cairn.collectives import from_every_rank
-from vllm_cairn.ledger import LOADS_IN_DOUBT, Request, Schedule
+from vllm_cairn.ledger import Request, Schedule
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch, Kind, Row
-from vllm_cairn_kv_transfer._background import BackgroundLoads
+from vllm_cairn_kv_transfer._background import LOADS_IN_DOUBT, BackgroundLoads
 from vllm_cairn_kv_transfer._layers import config_with, views_of
 
 _log = logging.getLogger("vllm.cairn.kv_transfer")
@@ -60,8 +60,8 @@ class Transfers(Service):
         built_in = not self._config.kv_transfer_config.kv_connector_module_path
         if registers and built_in and len(self._views) > len(worker.pages()):
             raise StartupError(
-                f"{type(connector).__name__} takes one region of memory for each layer, but this "
-                "device keeps keys and values apart.",
+                f"{type(connector).__name__} takes one region of memory for each layer, but these "
+                "have several, as on a device that keeps keys and values apart.",
                 "Use a connector that saves and loads layer by layer.",
             )
         connector.register_kv_caches(self._views)

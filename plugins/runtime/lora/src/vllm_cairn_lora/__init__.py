@@ -47,18 +47,18 @@ def cairn_configure(settings: Settings) -> None:
 def cairn_model_edits(settings: Settings, device: Device) -> list[ModelEdit]:
     if settings.vllm_config.lora_config is None or settings.is_draft:
         return []
-    from vllm_cairn_lora._sockets import FitSockets
+    from vllm_cairn_lora._slices import AddLoraSlices
 
-    return [FitSockets(device)]
+    return [AddLoraSlices(device)]
 
 
 @hookimpl
 def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
     if settings.vllm_config.lora_config is None:
         return []
-    from vllm_cairn_lora._library import Library
+    from vllm_cairn_lora._manager import LoraManager
 
-    return [Library(worker)]
+    return [LoraManager(worker)]
 
 
 @hookimpl

@@ -15,10 +15,10 @@ from vllm.lora.utils import get_adapter_absolute_path
 
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.settings import Settings
-from vllm_cairn_lora._sockets import Sockets
+from vllm_cairn_lora._slices import LoraSlices
 
 Matrices = dict[str, list[tuple[Tensor, Tensor]]]
-"""By module, each of its sockets' `down` and `up`, on the host."""
+"""By module, each of its slices' `down` and `up`, on the host."""
 
 _PREFIX = "base_model.model."
 _ENDINGS = ".lora_A.weight", ".lora_B.weight"
@@ -62,25 +62,25 @@ def _read(path: str, model: nn.Module, settings: Settings) -> tuple[Matrices, se
     config = _config_of(folder / "adapter_config.json")
     config.validate_legal(limits)
     mapper: Any = getattr(model, "hf_to_vllm_mapper", None)
-    by_module = Sockets.of(model).by_module
+    by_module = LoraSlices.of(model).by_module
     matrices: Matrices = {}
     strays = set()
     for name, (down, up) in _pairs(folder).items():
         own_name = mapper.get_rename_mapper().apply_list([f"{name}."])[0][:-1] if mapper else name
-        if (sockets := by_module.get(own_name)) is None:
+        if (slices := by_module.get(own_name)) is None:
             strays.add(name)
             continue
         rank, scale = config.get_rank_and_scaling(name)
-        sizes = [socket.shape[0] for socket in sockets]
+        sizes = [piece.shape[0] for piece in slices]
         found = [list(down.shape), list(up.shape)]
-        if found != (fitting := [[rank, sockets[0].shape[1]], [sum(sizes), rank]]):
+        if found != (fitting := [[rank, slices[0].shape[1]], [sum(sizes), rank]]):
             raise ValueError(f"its matrices for {name} are {found}, but must be {fitting}")
         down, up = down.to(settings.dtype), (up.float() * scale).to(settings.dtype)
         if not (down.isfinite().all() and up.isfinite().all()):
             raise ValueError(f"its matrices for {name} are not finite in {settings.dtype}")
         matrices[own_name] = [
-            (down[:, socket.inputs].clone(), part[socket.outputs].T.contiguous())
-            for socket, part in zip(sockets, up.split(sizes), strict=True)
+            (down[:, piece.inputs].clone(), part[piece.outputs].T.contiguous())
+            for piece, part in zip(slices, up.split(sizes), strict=True)
         ]
     return matrices, strays
 

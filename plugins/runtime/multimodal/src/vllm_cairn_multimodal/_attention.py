@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
 
-from vllm_cairn_paged.ops import span_attention
+from vllm_cairn_paged.ops import attention_with_lse
 
 
 class TowerAttention(MMEncoderAttention):
@@ -27,7 +27,7 @@ class TowerAttention(MMEncoderAttention):
             spans = [slice(*ends) for ends in pairwise(cu_seqlens.tolist()) if ends[0] < ends[1]]
         heads = (x.reshape(*x.shape[:2], -1, self.head_size) for x in (query, key, value))
         results = [
-            span_attention(queries[span], keys[span], values[span], self.scale, False)[0]
+            attention_with_lse(queries[span], keys[span], values[span], self.scale, False)[0]
             for queries, keys, values in zip(*heads, strict=True)
             for span in spans
         ]

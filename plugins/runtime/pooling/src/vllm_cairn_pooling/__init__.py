@@ -24,6 +24,21 @@ def _fit_context(model: Any) -> None:
             model.max_model_len = min(model.max_model_len, most)
 
 
+def _default_the_position_type() -> None:
+    """vLLM's defaults for XLM-RoBERTa read a key that transformers no longer writes."""
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP, JinaRobertaModelConfig
+
+    class Defaults(JinaRobertaModelConfig):
+        @staticmethod
+        def verify_and_update_model_config(model_config: Any) -> None:
+            if hasattr(model_config.hf_config, "position_embedding_type"):
+                JinaRobertaModelConfig.verify_and_update_model_config(model_config)
+
+    for architecture, defaults in MODELS_CONFIG_MAP.items():
+        if defaults is JinaRobertaModelConfig:
+            MODELS_CONFIG_MAP[architecture] = Defaults
+
+
 def _pools(settings: Settings) -> bool:
     return settings.vllm_config.model_config.runner_type == "pooling"
 
@@ -31,6 +46,12 @@ def _pools(settings: Settings) -> bool:
 @hookimpl
 def cairn_features() -> list[str]:
     return ["pooling"]
+
+
+@hookimpl
+def cairn_models() -> dict[str, str]:
+    _default_the_position_type()  # No other hook runs before vLLM reads a model's configuration.
+    return {}
 
 
 @hookimpl
@@ -58,6 +79,13 @@ def cairn_attention() -> dict[str, Callable[[AttentionShape], Attention]]:
     from vllm_cairn_pooling._attention import EncoderAttention
 
     return {"encoder_only": EncoderAttention}
+
+
+@hookimpl
+def cairn_caches() -> dict[type, type]:
+    from vllm_cairn_pooling._scratch import ScratchCache, ScratchKind
+
+    return {ScratchCache: ScratchKind}
 
 
 @hookimpl

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from vllm_cairn import StartupError
 from vllm_cairn.attention import Attention, AttentionShape
-from vllm_cairn.caches import CacheShape
 from vllm_cairn_paged import ops
+from vllm_cairn_pooling._scratch import ScratchCache
 
 
 class EncoderAttention(Attention):
-    """It goes through a passing cache, so that a device's paged kernels and graphs serve it."""
+    """It goes through a scratch cache, so that a device's paged kernels and graphs serve it."""
 
     def __init__(self, shape: AttentionShape) -> None:
         if shape.window:
@@ -19,8 +19,8 @@ class EncoderAttention(Attention):
                 "Serve another model.",
             )
         self._shape = attrs.evolve(shape, causal=False)
-        self.cache_shape = CacheShape(
-            shape.kv_heads, shape.key_width, shape.value_width, shape.dtype, lasting=False
+        self.cache_shape = ScratchCache(
+            shape.kv_heads, shape.key_width, shape.value_width, shape.dtype
         )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm_cairn.attention import AttentionShape, as_attention
 from vllm_cairn.caches import CacheShape, PagedLayer
 from vllm_cairn.collectives import tensor_group
-from vllm_cairn.ops import rotate
+from vllm_cairn.ops import rope
 from vllm_cairn.parts import Linears
 from vllm_cairn_dspark._config import DraftConfig
 from vllm_cairn_mla.block import LatentBlock
@@ -28,10 +28,10 @@ class GroupedAttention(nn.Module, PagedLayer):
         make = attrs.evolve(make, bias=config.attention_bias)
         hidden, heads = config.hidden_size, config.num_attention_heads
         width = config.get("head_dim", hidden // heads)
-        self.q_proj = make.widening("q_proj", hidden, heads * width)
+        self.q_proj = make.column_parallel("q_proj", hidden, heads * width)
         # Without queries, which the context does not need.
         self.kv_proj = make.qkv("kv_proj", hidden, width, 0, config.num_key_value_heads)
-        self.o_proj = make.narrowing("o_proj", heads * width, hidden)
+        self.o_proj = make.row_parallel("o_proj", heads * width, hidden)
         self.q_norm, self.k_norm = (RMSNorm(width, config.rms_norm_eps) for _ in "qk")
         self.rotary_emb: Any = get_rope(
             width, config.max_position_embeddings, rope_parameters=config.rope_parameters
@@ -57,7 +57,7 @@ class GroupedAttention(nn.Module, PagedLayer):
         return self.o_proj(out.flatten(1))[0]
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        return rotate(x, positions, self.rotary_emb.cos_sin_cache, self._adjacent)
+        return rope(x, positions, self.rotary_emb.cos_sin_cache, self._adjacent)
 
 
 class LatentBlockAttention(LatentBlock):
@@ -85,4 +85,4 @@ class LatentBlockAttention(LatentBlock):
         return self.o_proj(out.flatten(1))[0]
 
     def _rotated(self, positions: Tensor, plain: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
-        return plain, rotate(rotary, positions, self.rotary_emb.cos_sin_cache, True)
+        return plain, rope(rotary, positions, self.rotary_emb.cos_sin_cache, True)

@@ -16,7 +16,7 @@ from vllm.model_executor.models.utils import AutoWeightsLoader, WeightsMapper
 
 from vllm_cairn import StartupError
 from vllm_cairn.adapted import method_config
-from vllm_cairn.ops import gate
+from vllm_cairn.ops import act_and_mul
 from vllm_cairn.parts import Linears
 from vllm_cairn_dspark._attention import GroupedAttention, LatentBlockAttention
 from vllm_cairn_dspark._config import DraftConfig
@@ -48,7 +48,7 @@ class _Layer(nn.Module):
         self.self_attn = attention(config, number, Linears(engine, f"layers.{number}.self_attn"))
         make = Linears(engine, f"layers.{number}.mlp")
         self.gate_up_proj = make.merged("gate_up_proj", hidden, [inner] * 2)
-        self.down_proj = make.narrowing("down_proj", inner, hidden)
+        self.down_proj = make.row_parallel("down_proj", inner, hidden)
         self.input_layernorm = RMSNorm(hidden, config.rms_norm_eps)
         self.post_attention_layernorm = RMSNorm(hidden, config.rms_norm_eps)
 
@@ -58,7 +58,7 @@ class _Layer(nn.Module):
         else:
             x, residual = self.input_layernorm(x, residual)
         x, residual = self.post_attention_layernorm(self.self_attn(positions, x), residual)
-        return self.down_proj(gate(self.gate_up_proj(x)[0], "silu"))[0], residual
+        return self.down_proj(act_and_mul(self.gate_up_proj(x)[0], "silu"))[0], residual
 
 
 class DFlashModel(nn.Module):
@@ -71,7 +71,7 @@ class DFlashModel(nn.Module):
         own_vocabulary = config.get("draft_vocab_size", vocabulary)
         make = Linears(vllm_config, "")
         self.embed_tokens = VocabParallelEmbedding(vocabulary, hidden)
-        self.fc = make.whole("fc", config.taps * config.target_width, hidden)
+        self.fc = make.replicated("fc", config.taps * config.target_width, hidden)
         self.hidden_norm, self.norm = (RMSNorm(hidden, config.rms_norm_eps) for _ in range(2))
         layers = range(config.num_hidden_layers)
         self.layers: Any = nn.ModuleList(_Layer(vllm_config, config, number) for number in layers)
@@ -86,10 +86,10 @@ class DFlashModel(nn.Module):
         self.markov_w1 = self.confidence = None
         if rank := config.get("markov_rank", 0):
             self.markov_w1 = nn.Embedding(vocabulary, rank)
-            self.markov_w2 = make.whole("markov_w2", rank, own_vocabulary)
+            self.markov_w2 = make.replicated("markov_w2", rank, own_vocabulary)
         if config.get("enable_confidence_head"):
             width = hidden + rank * bool(config.get("confidence_head_with_markov"))
-            self.confidence = Linears(vllm_config, "", bias=True).whole("confidence", width, 1)
+            self.confidence = Linears(vllm_config, "", bias=True).replicated("confidence", width, 1)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         return AutoWeightsLoader(self).load_weights(weights, mapper=_NAMES)

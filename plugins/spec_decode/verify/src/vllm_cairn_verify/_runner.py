@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vllm_cairn.drafting import Advance, Drafts
 from vllm_cairn.generation import GenerationRunner, Sampled, faults_of
-from vllm_cairn.ledger import Request, Schedule
+from vllm_cairn.ledger import Request, Schedule, StepResult
 from vllm_cairn.outputs import Outcome, StepOutput
 from vllm_cairn.runner import RunnerParts
 from vllm_cairn.sampling import Draw
@@ -63,7 +63,7 @@ class VerifyingRunner(GenerationRunner):
         gained = (len(outcome.output().tokens[request.id]) for request in requests)
         counts = list(zip(gained, drafts.counts, strict=True))
         if self._alone and not self._adaptive:  # No other stage needs the tokens.
-            self.parts.ledger.commit(requests, None, counts=lambda: counts)
+            self.parts.ledger.commit(StepResult(requests, None, counts=lambda: counts))
             return
         known = device.upload(np.array(counts, np.int32))
         message = torch.cat([known, self._following(requests)], dim=1).long()
@@ -145,7 +145,7 @@ class VerifyingRunner(GenerationRunner):
             return counts or self.parts.device.download(message[:, :2])()[0].tolist()
 
         waits = [stage.share(message) for stage in self.parts.target.stages]
-        self.parts.ledger.commit(requests, message[:, 2:], waits, read_counts)
+        self.parts.ledger.commit(StepResult(requests, message[:, 2:], waits, read_counts))
 
 
 def _advances(batch: Batch, tokens: Mapping[str, list[int]]) -> list[Advance]:

@@ -87,7 +87,7 @@ class Round:
             draws = [Draw(n, a.request, a.length + offset) for n, a in enumerate(self.live)]
             tokens, _ = workshop.sampler.sample(logits, draws, workshop.ledger.tokens)
         else:
-            tokens = ops.draw(logits, None)
+            tokens = ops.gumbel_sample(logits, None)
         workshop.ledger.write(self._places[0], self._places[1] + offset, tokens)
         return tokens
 

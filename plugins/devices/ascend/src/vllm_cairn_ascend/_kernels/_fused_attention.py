@@ -53,7 +53,7 @@ def _rows(index: PageIndex, tokens: int) -> int:
 
 
 def attend_pages(
-    index: PageIndex, out: Tensor, mass: Tensor | None, query: Tensor, **arguments: Any
+    index: PageIndex, out: Tensor, lse: Tensor | None, query: Tensor, **arguments: Any
 ) -> None:
     """Fill the contiguous results, for the step's first rows or for all."""
     pool, rows = AclGraphPool.capturing, _rows(index, len(query))
@@ -63,14 +63,14 @@ def attend_pages(
         "block_size": BLOCK,
         "input_layout": "TND",
         "num_heads": query.shape[1],
-        "softmax_lse_flag": mass is not None,
+        "softmax_lse_flag": lse is not None,
     }
     attend = torch_npu.npu_fused_infer_attention_score
     if pool is None:
         result, lse = attend(*inputs, **fixed, **_lengths(index, rows))
         out.copy_(result)
-        if mass is not None:
-            mass.copy_(lse[..., 0])
+        if lse is not None:
+            lse.copy_(lse[..., 0])
         return
 
     workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
@@ -79,7 +79,7 @@ def attend_pages(
     kept = [borrowed(each) for each in inputs]
     if "query_rope" in fixed:
         fixed["query_rope"] = borrowed(fixed["query_rope"])
-    lse = query.new_empty(1, dtype=torch.float32) if mass is None else borrowed(mass[..., None])
+    lse = query.new_empty(1, dtype=torch.float32) if lse is None else borrowed(lse[..., None])
     fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), lse]}
     pool.record_task(lambda: attend.out(*kept, **fixed, **_lengths(index, rows)))
 

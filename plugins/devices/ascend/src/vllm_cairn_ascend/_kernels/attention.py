@@ -27,11 +27,35 @@ _LONGEST_LATENT_ROW = 16
 def kernels(device: Device) -> list[Kernel]:
     mask, to_pages = _fused_attention.causal_mask(device), _fused_attention.objection_to_pages
     return [
-        Kernel("cache_write", "ascend", _cache_write, _takes_write),
-        Kernel("paged_attention", "ascend", partial(_paged, mask), _takes_paged, to_pages),
-        Kernel("latent_attention", "ascend", partial(_latent, mask), _takes_latent, to_pages),
-        Kernel("span_attention", "ascend", partial(_span, mask), _takes_span, _objection_to_span),
-        Kernel("merge_attention", "ascend", _merge, _takes_merge, _objection_to_merge),
+        Kernel("vllm_cairn_paged.ops:cache_write", "ascend", _cache_write, _takes_write),
+        Kernel(
+            "vllm_cairn_paged.ops:paged_attention",
+            "ascend",
+            partial(_paged, mask),
+            _takes_paged,
+            to_pages,
+        ),
+        Kernel(
+            "vllm_cairn_mla.ops:latent_attention",
+            "ascend",
+            partial(_latent, mask),
+            _takes_latent,
+            to_pages,
+        ),
+        Kernel(
+            "vllm_cairn_paged.ops:attention_with_lse",
+            "ascend",
+            partial(_span, mask),
+            _takes_span,
+            _objection_to_span,
+        ),
+        Kernel(
+            "vllm_cairn_dcp.ops:merge_attention",
+            "ascend",
+            _merge,
+            _takes_merge,
+            _objection_to_merge,
+        ),
     ]
 
 
@@ -41,12 +65,12 @@ def _paged(
     shape: AttentionShape,
     query: Tensor,
     out: Tensor,
-    mass: Tensor | None,
+    lse: Tensor | None,
 ) -> None:
     _fused_attention.attend_pages(
         cache.index,
         out,
-        mass,
+        lse,
         query,
         key=cache.keys.flatten(2),
         value=cache.values.flatten(2),
@@ -62,6 +86,7 @@ def _takes_paged(
     return (
         _fused_attention.takes_pages(query, cache)
         and shape.soft_cap is None
+        and not shape.variants
         and shape.key_width in _WIDTHS
         and shape.value_width == shape.key_width
         and query.shape[1] <= _LARGEST_GROUP * shape.kv_heads
@@ -77,18 +102,18 @@ def _latent(
     query: Tensor,
     rotary: Tensor,
     out: Tensor,
-    mass: Tensor | None,
+    lse: Tensor | None,
 ) -> None:
     tokens, heads, width = query.shape
-    whole, whole_mass = out, mass
+    whole, whole_lse = out, lse
     query, rotary = map(_fused_attention.padded_heads, (query, rotary))
     if extra := query.shape[1] - heads:
         whole = query.new_empty(tokens, heads + extra, width)
-        whole_mass = None if mass is None else mass.new_empty(tokens, heads + extra)
+        whole_lse = None if lse is None else lse.new_empty(tokens, heads + extra)
     _fused_attention.attend_pages(
         cache.index,
         whole,
-        whole_mass,
+        whole_lse,
         query,
         key=cache.keys.flatten(2),
         value=cache.keys.flatten(2),
@@ -101,8 +126,8 @@ def _latent(
     )
     if extra:
         out.copy_(whole[:, :heads])
-        if mass is not None and whole_mass is not None:
-            mass.copy_(whole_mass[:, :heads])
+        if lse is not None and whole_lse is not None:
+            lse.copy_(whole_lse[:, :heads])
 
 
 def _takes_latent(
@@ -121,7 +146,7 @@ def _takes_latent(
 def _span(
     mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
 ) -> tuple[Tensor, Tensor]:
-    out, log_mass = torch_npu.npu_fused_infer_attention_score(
+    out, lse = torch_npu.npu_fused_infer_attention_score(
         *(x.contiguous() for x in (query, key, value)),
         actual_seq_lengths=[len(query)],
         actual_seq_lengths_kv=[len(key)],
@@ -132,7 +157,7 @@ def _span(
         softmax_lse_flag=True,
         **(_fused_attention.visibility(mask) if causal else {}),
     )
-    return out, log_mass[..., 0]
+    return out, lse[..., 0]
 
 
 def _takes_span(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool) -> bool:
@@ -144,17 +169,17 @@ def _objection_to_span(query: Tensor, *_: object) -> str | None:
     return _objections.to_dtype(query.dtype)
 
 
-def _merge(results: Tensor, masses: Tensor) -> Tensor:
-    parts = masses.flatten(1).unbind(), results.float().flatten(1, 2).unbind()
+def _merge(results: Tensor, lses: Tensor) -> Tensor:
+    parts = lses.flatten(1).unbind(), results.float().flatten(1, 2).unbind()
     merged: Tensor = torch_npu.npu_attention_update(*parts, 0)[0]
     return merged.view(results.shape[1:]).to(results.dtype)
 
 
-def _takes_merge(results: Tensor, masses: Tensor) -> bool:
+def _takes_merge(results: Tensor, lses: Tensor) -> bool:
     return results.shape[3] in range(8, 513, 8)
 
 
-def _objection_to_merge(results: Tensor, masses: Tensor) -> str | None:
+def _objection_to_merge(results: Tensor, lses: Tensor) -> str | None:
     if len(results) <= _MOST_MERGED:
         return None
     return f"the kernel needs a --decode-context-parallel-size of at most {_MOST_MERGED}"

@@ -58,9 +58,17 @@ def kernels(device: Device) -> list[Kernel]:
         Kernel("all_gather", "ascend", partial(_into, dist.all_gather_into_tensor), takes),
         Kernel("reduce_scatter", "ascend", partial(_into, dist.reduce_scatter_tensor), takes),
         Kernel("all_to_all", "ascend", partial(_into, dist.all_to_all_single), takes),
-        Kernel("linear_scatter", "ascend", _linear_scatter, _takes_product, to_product),
-        Kernel("linear_sum", "ascend", _linear_sum, takes_sum, to_sum),
-        Kernel("exchange_on_device", "ascend", mc2.run, mc2.accepts, mc2.objection),
+        Kernel(
+            "vllm_cairn_sp.ops:linear_scatter",
+            "ascend",
+            _linear_scatter,
+            _takes_product,
+            to_product,
+        ),
+        Kernel("vllm_cairn_sp.ops:linear_sum", "ascend", _linear_sum, takes_sum, to_sum),
+        Kernel(
+            "vllm_cairn_ep.ops:exchange_on_device", "ascend", mc2.run, mc2.accepts, mc2.objection
+        ),
     ]
 
 

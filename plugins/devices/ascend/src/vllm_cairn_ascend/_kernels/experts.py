@@ -22,14 +22,20 @@ _COUNTS = 1  # The operators' code for rows per expert, as against running total
 
 def kernels(nz: bool, overlap: bool) -> list[Kernel]:
     made = [
-        Kernel("route", "ascend", _route, _takes_routing),
-        Kernel("dispatch", "ascend", _dispatch),
-        Kernel("pack_experts", "ascend", partial(_pack, nz), _takes_experts),
-        Kernel("grouped_linear", "ascend", _multiply, _takes_product, _to_product),
-        Kernel("combine", "ascend", _combine),
+        Kernel("vllm_cairn_moe.ops:route", "ascend", _route, _takes_routing),
+        Kernel("vllm_cairn_moe.ops:dispatch", "ascend", _dispatch),
+        Kernel("vllm_cairn_moe.ops:pack_experts", "ascend", partial(_pack, nz), _takes_experts),
+        Kernel(
+            "vllm_cairn_moe.ops:grouped_linear", "ascend", _multiply, _takes_product, _to_product
+        ),
+        Kernel("vllm_cairn_moe.ops:combine", "ascend", _combine),
     ]
     if overlap:
-        made.append(Kernel("start_shared", "ascend", partial(_start_shared, SideStream())))
+        made.append(
+            Kernel(
+                "vllm_cairn_moe.ops:start_shared", "ascend", partial(_start_shared, SideStream())
+            )
+        )
     return made
 
 

@@ -34,10 +34,10 @@ def kernels(nz: bool) -> list[Kernel]:
 
     mixers = cache(_mixer)
     return [
-        Kernel("pack_int8", "ascend", partial(_pack, nz, mixers), _takes),
-        kernel("int8_linear", _linear, _to_dtype),
-        kernel("int8_grouped_linear", _grouped, _to_grouped),
-        kernel("int8_embed", _embed, _to_dtype),
+        Kernel("vllm_cairn_w8a8.ops:pack_int8", "ascend", partial(_pack, nz, mixers), _takes),
+        kernel("vllm_cairn_w8a8.ops:int8_linear", _linear, _to_dtype),
+        kernel("vllm_cairn_w8a8.ops:int8_grouped_linear", _grouped, _to_grouped),
+        kernel("vllm_cairn_w8a8.ops:int8_embed", _embed, _to_dtype),
     ]
 
 

@@ -22,14 +22,30 @@ _QUERY_RANK, _PLAIN, _LATENT, _ROTARY = 1536, 128, 512, 64
 
 def kernels(device: Device, fuse: bool) -> list[Kernel]:
     made = [
-        Kernel("pack_heads", "ascend", _pack_heads, _takes_heads),
-        Kernel("per_head", "ascend", _per_head, lambda x, weight, out: weight.format != "plain"),
+        Kernel("vllm_cairn_mla.ops:pack_heads", "ascend", _pack_heads, _takes_heads),
+        Kernel(
+            "vllm_cairn_mla.ops:per_head",
+            "ascend",
+            _per_head,
+            lambda x, weight, out: weight.format != "plain",
+        ),
     ]
     if fuse:
         objection = partial(_objection_to_fusing, device)
         made += [
-            Kernel("fuse_projections", "ascend", _fuse, _takes_projections, objection),
-            Kernel("preprocess", "ascend", _preprocess, lambda x, at, p, _: p.format != "plain"),
+            Kernel(
+                "vllm_cairn_mla.ops:fuse_projections",
+                "ascend",
+                _fuse,
+                _takes_projections,
+                objection,
+            ),
+            Kernel(
+                "vllm_cairn_mla.ops:preprocess",
+                "ascend",
+                _preprocess,
+                lambda x, at, p, _: p.format != "plain",
+            ),
         ]
     return made
 

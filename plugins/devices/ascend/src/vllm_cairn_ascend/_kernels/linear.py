@@ -27,4 +27,7 @@ def kernels(nz: bool, prefetcher: Prefetcher | None) -> list[Kernel]:
             prefetcher.after(weight.data, product)
         return product.to(dtype)
 
-    return [Kernel("pack_weight", "ascend", pack_weight), Kernel("linear", "ascend", linear)]
+    return [
+        Kernel("pack_weight", "ascend", pack_weight),
+        Kernel("linear", "ascend", linear, lambda x, weight, *_: weight.format in ("plain", "nz")),
+    ]

@@ -2,13 +2,14 @@
 
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch_npu
 from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn.states import StateIndex, read_blocks, write_blocks
+from vllm_cairn.states import read_blocks, write_blocks
 from vllm_cairn_ascend._kernels import _objections
 
 _WIDTH = 128
@@ -43,7 +44,7 @@ def _single_tokens(
 
 
 def _long_rows(
-    _: bool, __: None, states: Tensor, index: StateIndex, first: int, out: Tensor, *inputs: Tensor
+    _: bool, __: None, states: Tensor, index: Any, first: int, out: Tensor, *inputs: Tensor
 ) -> None:
     query, key, value, log_decay, strength = (x.contiguous() for x in inputs)
     starts = index.query_starts[first : len(index.host_query_starts)]
@@ -117,6 +118,6 @@ def _to_rows(_: bool, __: None, states: Tensor, *others: Tensor) -> str | None:
 
 
 KERNELS = [
-    Kernel("recur_tokens", "ascend", _single_tokens, _takes, _to_tokens),
-    Kernel("recur_rows", "ascend", _long_rows, _takes, _to_rows),
+    Kernel("vllm_cairn_mamba.ops:recur_tokens", "ascend", _single_tokens, _takes, _to_tokens),
+    Kernel("vllm_cairn_mamba.ops:recur_rows", "ascend", _long_rows, _takes, _to_rows),
 ]

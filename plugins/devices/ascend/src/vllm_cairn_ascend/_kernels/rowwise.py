@@ -63,6 +63,6 @@ def _gate(x: torch.Tensor, activation: str) -> torch.Tensor:
 KERNELS = [
     Kernel("rms_norm", "ascend", _rms_norm, _takes_norm),
     Kernel("add_rms_norm", "ascend", _add_rms_norm, _takes_added_norm),
-    Kernel("rotate", "ascend", _rotate, _takes_rotation),
-    Kernel("gate", "ascend", _gate, lambda x, kind: kind == "silu" and x.dtype in _FLOATS),
+    Kernel("rope", "ascend", _rotate, _takes_rotation),
+    Kernel("act_and_mul", "ascend", _gate, lambda x, kind: kind == "silu" and x.dtype in _FLOATS),
 ]

@@ -35,4 +35,4 @@ def _cut(logits: torch.Tensor, filtered: torch.Tensor, rows: torch.Tensor) -> No
     logits.masked_fill_((logits < floor) & rows[:, None], -torch.inf)
 
 
-KERNELS = [Kernel("truncate", "ascend", _truncate, lambda _, c: c.top_k.max() <= _LARGEST_K)]
+KERNELS = [Kernel("top_k_top_p", "ascend", _truncate, lambda _, c: c.top_k.max() <= _LARGEST_K)]

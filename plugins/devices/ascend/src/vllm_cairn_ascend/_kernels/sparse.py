@@ -143,6 +143,10 @@ def _to_attention(sources: Sequence[Any], *others: Any) -> str | None:
 
 
 KERNELS = [
-    Kernel("select_entries", "ascend", _select, _takes_selection, _to_selection),
-    Kernel("sparse_attention", "ascend", _attend, _takes_attention, _to_attention),
+    Kernel(
+        "vllm_cairn_sparse.ops:select_entries", "ascend", _select, _takes_selection, _to_selection
+    ),
+    Kernel(
+        "vllm_cairn_sparse.ops:sparse_attention", "ascend", _attend, _takes_attention, _to_attention
+    ),
 ]

@@ -25,4 +25,4 @@ def kernels(library: Library) -> list[Kernel]:
             *(len(x), *down.shape, up.shape[2]),
         )
 
-    return [Kernel("add_low_rank", "cpu", add_low_rank, _LOW_RANK.fits)]
+    return [Kernel("vllm_cairn_lora.ops:add_low_rank", "cpu", add_low_rank, _LOW_RANK.fits)]

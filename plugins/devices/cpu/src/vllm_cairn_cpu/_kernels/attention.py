@@ -28,7 +28,7 @@ CACHE = _PAGES | {
 
 def cache_layout(shape: CacheShape, block_size: int) -> CacheLayout:
     sizes = block_size, shape.key_width, shape.value_width
-    if shape.gathered or any(size % BLOCK for size in sizes):
+    if shape.contiguous_entries or any(size % BLOCK for size in sizes):
         return CacheLayout(block_size)
     return CacheLayout(BLOCK, key_order="hwt", value_order="htw")
 
@@ -42,19 +42,19 @@ def kernels(library: Library) -> list[Kernel]:
         )
 
     def paged_attention(
-        cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, mass: Tensor | None
+        cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, lse: Tensor | None
     ) -> None:
         library.launch(
             "attention",
             *(*pages(cache.keys, cache.values), *heads(query), *heads(out)),
             *paged_rows(cache, query.shape[0]),
             *(query.shape[1] // shape.kv_heads, shape.window or 0),
-            *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, mass),
+            *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, lse),
         )
 
     return [
-        Kernel("cache_write", "cpu", cache_write, _takes_write),
-        Kernel("paged_attention", "cpu", paged_attention, _takes_attention),
+        Kernel("vllm_cairn_paged.ops:cache_write", "cpu", cache_write, _takes_write),
+        Kernel("vllm_cairn_paged.ops:paged_attention", "cpu", paged_attention, _takes_attention),
     ]
 
 
@@ -77,7 +77,7 @@ _ATTENTION = Signature(
     window="window*",
     query="T[tokens* heads key_width]/key_width",
     out="T[tokens* heads value_width]/value_width",
-    mass="f32?[tokens* heads]",
+    lse="f32?[tokens* heads]",
 )
 
 
@@ -87,7 +87,8 @@ def _takes_write(key: Tensor, value: Tensor, cache: PagedCache) -> bool:
 
 
 def _takes_attention(cache: PagedCache, shape: AttentionShape, *tensors: Tensor | None) -> bool:
-    return _ATTENTION.fits(*cache_arguments(cache), shape.kv_heads, shape.window or 0, *tensors)
+    arguments = *cache_arguments(cache), shape.kv_heads, shape.window or 0, *tensors
+    return not shape.variants and _ATTENTION.fits(*arguments)
 
 
 def cache_arguments(cache: PagedCache) -> tuple[object, ...]:

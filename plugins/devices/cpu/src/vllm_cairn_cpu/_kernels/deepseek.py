@@ -89,12 +89,27 @@ def kernels(library: Library) -> list[Kernel]:
         )
 
     return [
-        Kernel("stream_weights", "cpu", stream_weights, _takes_weights),
-        Kernel("read_streams", "cpu", read_streams, _READ.fits),
-        Kernel("write_streams", "cpu", write_streams, _WRITE.fits),
-        Kernel("limited_gate", "cpu", limited_gate, lambda x, _: _GATE.fits(x)),
-        Kernel("turn_ends", "cpu", turn_ends, lambda *given: _TURN.fits(*given[:4])),
-        Kernel("pool_states", "cpu", pool_states, lambda c, *rest: _POOL.fits(*gathered(c), *rest)),
+        Kernel("vllm_cairn_deepseek_v4.ops:stream_weights", "cpu", stream_weights, _takes_weights),
+        Kernel("vllm_cairn_deepseek_v4.ops:read_streams", "cpu", read_streams, _READ.fits),
+        Kernel("vllm_cairn_deepseek_v4.ops:write_streams", "cpu", write_streams, _WRITE.fits),
+        Kernel(
+            "vllm_cairn_deepseek_v4.ops:limited_gate",
+            "cpu",
+            limited_gate,
+            lambda x, _: _GATE.fits(x),
+        ),
+        Kernel(
+            "vllm_cairn_deepseek_v4.ops:turn_ends",
+            "cpu",
+            turn_ends,
+            lambda *given: _TURN.fits(*given[:4]),
+        ),
+        Kernel(
+            "vllm_cairn_deepseek_v4.ops:pool_states",
+            "cpu",
+            pool_states,
+            lambda c, *rest: _POOL.fits(*gathered(c), *rest),
+        ),
     ]
 
 

@@ -91,15 +91,18 @@ def kernels(library: Library) -> list[Kernel]:
         return out
 
     return [
-        Kernel("route", "cpu", route, _takes_routing),
-        Kernel("dispatch", "cpu", dispatch, _DISPATCH.fits),
+        Kernel("vllm_cairn_moe.ops:route", "cpu", route, _takes_routing),
+        Kernel("vllm_cairn_moe.ops:dispatch", "cpu", dispatch, _DISPATCH.fits),
         Kernel(
-            "pack_experts", "cpu", lambda s: _panels.pack(s, library.lanes), _panels.can_pack_stack
+            "vllm_cairn_moe.ops:pack_experts",
+            "cpu",
+            lambda s: _panels.pack(s, library.lanes),
+            _panels.can_pack_stack,
         ),
-        Kernel("grouped_linear", "cpu", grouped_linear, _panels.is_packed),
-        Kernel("pack_mxfp4", "cpu", pack_mxfp4, _takes_mxfp4),
-        Kernel("grouped_mxfp4", "cpu", grouped_mxfp4, _panels.is_packed),
-        Kernel("combine", "cpu", combine, _COMBINE.fits),
+        Kernel("vllm_cairn_moe.ops:grouped_linear", "cpu", grouped_linear, _panels.is_packed),
+        Kernel("vllm_cairn_kimi_k3.ops:pack_mxfp4", "cpu", pack_mxfp4, _takes_mxfp4),
+        Kernel("vllm_cairn_kimi_k3.ops:grouped_mxfp4", "cpu", grouped_mxfp4, _panels.is_packed),
+        Kernel("vllm_cairn_moe.ops:combine", "cpu", combine, _COMBINE.fits),
     ]
 
 

@@ -48,10 +48,10 @@ def kernels(library: Library) -> list[Kernel]:
         return out
 
     return [
-        Kernel("pack_int8", "cpu", pack, _can_pack),
-        Kernel("int8_linear", "cpu", linear, _panels.is_packed),
-        Kernel("int8_grouped_linear", "cpu", grouped, _panels.is_packed),
-        Kernel("int8_embed", "cpu", embed, _panels.is_packed),
+        Kernel("vllm_cairn_w8a8.ops:pack_int8", "cpu", pack, _can_pack),
+        Kernel("vllm_cairn_w8a8.ops:int8_linear", "cpu", linear, _panels.is_packed),
+        Kernel("vllm_cairn_w8a8.ops:int8_grouped_linear", "cpu", grouped, _panels.is_packed),
+        Kernel("vllm_cairn_w8a8.ops:int8_embed", "cpu", embed, _panels.is_packed),
     ]
 
 

@@ -40,6 +40,11 @@ def kernels(library: Library) -> list[Kernel]:
         return out, total
 
     return [
-        Kernel("situ", "cpu", situ, lambda x, *_: _SITU.fits(x)),
-        Kernel("mix_residuals", "cpu", mix_residuals, lambda *given: _MIX.fits(*given[:4])),
+        Kernel("vllm_cairn_kimi_k3.ops:situ", "cpu", situ, lambda x, *_: _SITU.fits(x)),
+        Kernel(
+            "vllm_cairn_kimi_k3.ops:mix_residuals",
+            "cpu",
+            mix_residuals,
+            lambda *given: _MIX.fits(*given[:4]),
+        ),
     ]

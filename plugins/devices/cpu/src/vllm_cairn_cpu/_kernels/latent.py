@@ -32,7 +32,7 @@ _LATENT = Signature(
     query="T[tokens* heads key_width]/key_width",
     rotary="T[tokens* heads value_width]/value_width",
     out="T[tokens* heads key_width]/key_width",
-    mass="f32?[tokens* heads]",
+    lse="f32?[tokens* heads]",
 )
 _SPAN = Signature(
     query="T[tokens* heads key_width]/key_width",
@@ -59,16 +59,16 @@ def kernels(library: Library) -> list[Kernel]:
         query: Tensor,
         rotary: Tensor,
         out: Tensor,
-        mass: Tensor | None,
+        lse: Tensor | None,
     ) -> None:
         library.launch(
             "latent_attention",
             *(*pages(cache.keys, cache.values), *heads(query), *heads(rotary), *heads(out)),
             *paged_rows(cache, query.shape[0]),
-            *(query.shape[1], float(scale), mass),
+            *(query.shape[1], float(scale), lse),
         )
 
-    def span_attention(
+    def attention_with_lse(
         query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
     ) -> tuple[Tensor, Tensor]:
         """Paged attention, over a cache that lasts for this call."""
@@ -80,23 +80,26 @@ def kernels(library: Library) -> list[Kernel]:
         library.launch("cache_write", *cache, *heads(key), *heads(value), *slots)
 
         out = torch.empty(*query.shape[:2], shape.value_width, dtype=query.dtype)
-        mass = torch.empty(query.shape[:2], dtype=torch.float32)
+        lse = torch.empty(query.shape[:2], dtype=torch.float32)
         row = torch.tensor([0, len(query), len(key)], dtype=torch.int32)
         library.launch(
             "attention",
             *(*cache, *heads(query), *heads(out), *query_rows(row[:2], len(query))),
             *(*block_table(in_order[None], len(memory)), row[2:]),
-            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, mass),
+            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, lse),
         )
-        return out, mass
+        return out, lse
 
     return [
         Kernel(
-            "pack_heads", "cpu", lambda s: _panels.pack(s, library.lanes), _panels.can_pack_stack
+            "vllm_cairn_mla.ops:pack_heads",
+            "cpu",
+            lambda s: _panels.pack(s, library.lanes),
+            _panels.can_pack_stack,
         ),
-        Kernel("per_head", "cpu", per_head, _panels.is_packed),
-        Kernel("latent_attention", "cpu", latent_attention, _takes_latent),
-        Kernel("span_attention", "cpu", span_attention, _takes_span),
+        Kernel("vllm_cairn_mla.ops:per_head", "cpu", per_head, _panels.is_packed),
+        Kernel("vllm_cairn_mla.ops:latent_attention", "cpu", latent_attention, _takes_latent),
+        Kernel("vllm_cairn_paged.ops:attention_with_lse", "cpu", attention_with_lse, _takes_span),
     ]
 
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn.states import StateIndex
 from vllm_cairn_cpu._kernels._panels import by_rows
 from vllm_cairn_cpu._native import DTYPES, Library, heads, query_rows
 from vllm_cairn_cpu._signature import Signature
@@ -55,7 +54,7 @@ _GATED_NORM = Signature(
 
 def kernels(library: Library) -> list[Kernel]:
     def convolve(
-        x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: StateIndex
+        x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: Any
     ) -> Tensor:
         x, out = by_rows(x), torch.empty(x.shape, dtype=x.dtype)
         library.launch(
@@ -90,7 +89,7 @@ def kernels(library: Library) -> list[Kernel]:
         corrects: bool,
         skip: Tensor | None,
         states: Tensor,
-        index: StateIndex,
+        index: Any,
     ) -> Tensor:
         out = torch.empty(value.shape, dtype=value.dtype)
         library.launch(
@@ -115,10 +114,10 @@ def kernels(library: Library) -> list[Kernel]:
         return out
 
     return [
-        Kernel("convolve", "cpu", convolve, _takes_convolution),
-        Kernel("gates", "cpu", gates, _takes_gates),
-        Kernel("recur", "cpu", recur, _takes_recurrence),
-        Kernel("gated_norm", "cpu", gated_norm, _takes_norm),
+        Kernel("vllm_cairn_mamba.ops:causal_conv1d", "cpu", convolve, _takes_convolution),
+        Kernel("vllm_cairn_mamba.ops:gates", "cpu", gates, _takes_gates),
+        Kernel("vllm_cairn_mamba.ops:recur", "cpu", recur, _takes_recurrence),
+        Kernel("vllm_cairn_mamba.ops:gated_norm", "cpu", gated_norm, _takes_norm),
     ]
 
 

@@ -60,8 +60,8 @@ def kernels(library: Library) -> list[Kernel]:
     return [
         Kernel("rms_norm", "cpu", rms_norm, lambda x, scale, _: _NORM.fits(x, None, scale)),
         Kernel("add_rms_norm", "cpu", norm, lambda *given: _NORM.fits(*given[:3])),
-        Kernel("rotate", "cpu", rotate, lambda *given: _ROTATE.fits(*given[:3])),
-        Kernel("gate", "cpu", gate, _takes_gate),
+        Kernel("rope", "cpu", rotate, lambda *given: _ROTATE.fits(*given[:3])),
+        Kernel("act_and_mul", "cpu", gate, _takes_gate),
     ]
 
 

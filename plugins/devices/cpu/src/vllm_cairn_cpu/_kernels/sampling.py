@@ -32,8 +32,8 @@ def kernels(library: Library) -> list[Kernel]:
         return tokens
 
     return [
-        Kernel("truncate", "cpu", truncate, _takes_cutoffs),
-        Kernel("draw", "cpu", draw, _LOGITS.fits),
+        Kernel("top_k_top_p", "cpu", truncate, _takes_cutoffs),
+        Kernel("gumbel_sample", "cpu", draw, _LOGITS.fits),
     ]
 
 

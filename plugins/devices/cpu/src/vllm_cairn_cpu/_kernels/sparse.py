@@ -85,10 +85,15 @@ def kernels(library: Library) -> list[Kernel]:
         )
 
     return [
-        Kernel("store_entries", "cpu", lambda x, c: store(x, c.keys, c.index), _takes_store),
-        Kernel("cache_write", "cpu", cache_write, _takes_write),
-        Kernel("select_entries", "cpu", select, _takes_selection),
-        Kernel("sparse_attention", "cpu", attend, _takes_attention),
+        Kernel(
+            "vllm_cairn_sparse.entries:store_entries",
+            "cpu",
+            lambda x, c: store(x, c.keys, c.index),
+            _takes_store,
+        ),
+        Kernel("vllm_cairn_paged.ops:cache_write", "cpu", cache_write, _takes_write),
+        Kernel("vllm_cairn_sparse.ops:select_entries", "cpu", select, _takes_selection),
+        Kernel("vllm_cairn_sparse.ops:sparse_attention", "cpu", attend, _takes_attention),
     ]
 
 

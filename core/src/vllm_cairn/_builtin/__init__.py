@@ -1,0 +1,1 @@
+"""What core provides by default: layers, the sampler and its filters."""

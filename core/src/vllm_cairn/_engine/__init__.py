@@ -1,1 +1,0 @@
-"""Core's own runner, sampler and layers."""

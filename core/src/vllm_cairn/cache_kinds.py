@@ -1,0 +1,131 @@
+"""What a plugin supplies for a new kind of cache: its size, its views and its index.
+
+Core has vLLM's planner place the blocks, and allocates, zeroes and copies them. So preemption,
+prefix caching and transfers work for any kind that keeps a block's data within its regions.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import attrs
+from torch import Tensor
+
+from vllm_cairn.caches import CachedLayer, CacheShape, PagedCache, lay_out_pages
+from vllm_cairn.device import Device
+from vllm_cairn.indexes import PageIndex, RowIndex
+from vllm_cairn.slots import filled
+
+__all__ = ["Allocation", "CacheKind", "Census", "Page", "PagedKind"]
+
+
+@attrs.frozen
+class Page:
+    """One layer as vLLM's planner sees it. It may stand for several of the model's, or for none."""
+
+    spec: Any
+    """What its `layers` declared. A `window` attribute lets the scheduler free earlier blocks."""
+    layers: Sequence[CachedLayer]
+    block_size: int
+    regions: tuple[int, ...]
+    """The bytes of one block in each region. A region has all blocks, one after another."""
+    own_blocks: int | None = None
+    """If it is set, the planner does not see this page, which gets that many blocks to itself."""
+
+
+@attrs.frozen
+class Census:
+    """What the whole model declared. Block numbers and sizes hold for all pipeline stages."""
+
+    stages: Sequence[Sequence[Any]]
+    """For each stage, the specs of this kind."""
+    stage: int
+    """This rank's."""
+    others: Sequence[tuple["CacheKind", Any]]
+    """The other kinds' specs, from all stages."""
+
+
+@attrs.frozen
+class Allocation:
+    """The memory of pages that have one spec, and belong to one of the scheduler's groups."""
+
+    pages: Sequence[Page]
+    memory: Tensor
+    """uint8 [pages, bytes]: each page's regions, one after another."""
+    regions: Sequence[Tensor]
+    """The same memory by region, each as uint8 [pages, blocks, bytes]."""
+    group: int
+    """Which of `Request.blocks` has their block numbers."""
+    block_size: int
+    """The tokens in a block. The planner may have chosen a multiple of `Page.block_size`."""
+
+
+class CacheKind(ABC):
+    """How the caches of one class of spec are stored. One is made for each round of allocating."""
+
+    transferable: ClassVar[bool] = True
+    """Whether a KV connector restores a block by copying its bytes in each region."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._indexes: dict[object, PageIndex] = {}
+
+    @abstractmethod
+    def regions(self, spec: Any, block_size: int) -> tuple[int, ...]:
+        """The bytes that a block of `block_size` tokens takes in each region of one layer."""
+
+    @abstractmethod
+    def bind(self, allocation: Allocation) -> RowIndex:
+        """Set each layer's `cache` to views of its memory. Return the index to update each step."""
+
+    def fit(self, census: Census, block_size: int) -> tuple[int, int]:
+        """The block size that it needs, and the bytes to which every kind's page must be padded."""
+        return block_size, 0
+
+    def pages(
+        self, layers: Mapping[str, CachedLayer], census: Census, block_size: int
+    ) -> Mapping[str, Page]:
+        """What the planner sees of this stage's `layers`, by name. By default, each by itself."""
+        return {
+            name: Page(
+                each.cache_spec, [each], block_size, self.regions(each.cache_spec, block_size)
+            )
+            for name, each in layers.items()
+        }
+
+    def page_index(
+        self,
+        allocation: Allocation,
+        kernel_block: int | None = None,
+        causal: bool = True,
+        make: Callable[..., PageIndex] | None = None,
+    ) -> PageIndex:
+        """The index of an allocation's blocks, which those that are alike share."""
+        size = allocation.block_size
+        key = make or filled(PageIndex), allocation.group, size, kernel_block or size, causal
+        if key not in self._indexes:
+            self._indexes[key] = key[0](self.device, *key[1:])
+        return self._indexes[key]
+
+
+class PagedKind(CacheKind):
+    """The kind of a `CacheShape`: a `PagedCache`, in the layout that the device asks for."""
+
+    index_class: ClassVar[type[PageIndex] | None] = None
+    """A subclass's own index, in place of what fills the slot `PageIndex`."""
+
+    def regions(self, spec: CacheShape, block_size: int) -> tuple[int, ...]:
+        widths = [spec.key_width, spec.value_width]
+        if not self.device.cache_layout(spec, block_size).separate_kv:
+            widths = [sum(widths)]
+        return tuple(block_size * spec.heads * width * spec.dtype.itemsize for width in widths)
+
+    def bind(self, allocation: Allocation) -> RowIndex:
+        shape, size = allocation.pages[0].spec, allocation.block_size
+        layout, blocks = self.device.cache_layout(shape, size), allocation.regions[0].shape[1]
+        index = self.page_index(allocation, layout.block_size, shape.causal, self.index_class)
+        for page, memory in zip(allocation.pages, allocation.memory, strict=True):
+            cache = PagedCache(*lay_out_pages(memory.view(blocks, -1), shape, layout, size), index)
+            for layer in page.layers:
+                layer.cache = cache
+        return index

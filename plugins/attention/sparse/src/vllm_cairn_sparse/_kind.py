@@ -1,0 +1,112 @@
+"""The cache kind of a `SparseCache`.
+
+With windows or compression, their sizes per token differ a thousandfold. vLLM's planner would even
+that out with blocks of tens of thousands of tokens, and a prefix hit would need a whole one. So all
+of a pipeline stage's caches with the same window are then one layer to it, side by side in a page.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import attrs
+
+from vllm_cairn import StartupError
+from vllm_cairn.cache_kinds import Allocation, Census, Page, PagedKind
+from vllm_cairn.caches import CachedLayer, PagedCache
+from vllm_cairn.indexes import RowIndex
+from vllm_cairn_sparse.caches import SparseCache, TokenIndex
+
+# Small pages then divide it, so an operator that wants them contiguous can count in them.
+_ALIGNMENT = 1 << 14
+
+
+@attrs.frozen
+class PackedCacheGroup:
+    """The spec of such a page."""
+
+    window: int | None
+
+
+class SparseKind(PagedKind):
+    transferable = False
+    index_class = TokenIndex
+
+    def fit(self, census: Census, block_size: int) -> tuple[int, int]:
+        if not _needs_packing(census):
+            return block_size, 0
+        if census.others or not all(shape.causal for shape in chain(*census.stages)):
+            raise StartupError(
+                "The model has compressed or windowed sparse attention beside another kind.",
+                "Cairn cannot lay such caches over each other: serve another model.",
+            )
+        if self.device.settings.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager:
+            raise StartupError(
+                "Compressed caches need vLLM's hybrid cache manager.",
+                "Start without --disable-hybrid-kv-cache-manager and --kv-transfer-config.",
+            )
+        return max(_packing(census, block_size)[0].values()), 0
+
+    def pages(
+        self, layers: Mapping[str, CachedLayer], census: Census, block_size: int
+    ) -> Mapping[str, Page]:
+        """Every stage has every packed page, if only an empty one."""
+        if not _needs_packing(census):
+            return super().pages(layers, census, block_size)
+        blocks, size = _packing(census, block_size)
+        # The widest elements first, so that all are aligned.
+        own: list[Any] = list(layers.values())
+        own.sort(key=lambda layer: -layer.cache_shape.dtype.itemsize)
+        return {
+            f"packed.{census.stage}.window_{window}": Page(
+                PackedCacheGroup(window),
+                [layer for layer in own if layer.cache_shape.window == window],
+                block,
+                (size,),
+            )
+            for window, block in blocks.items()
+        }
+
+    def bind(self, allocation: Allocation) -> RowIndex:
+        if not isinstance(allocation.pages[0].spec, PackedCacheGroup):
+            return super().bind(allocation)
+        (page,), (memory,), start = allocation.pages, allocation.regions[0], 0
+        index = self.page_index(allocation, make=TokenIndex)
+        layer: Any
+        for layer in page.layers:
+            shape = layer.cache_shape
+            stop = start + _bytes([shape], index.block_size)
+            entries = memory[:, start:stop].view(shape.dtype)
+            count = index.block_size // shape.compress_ratio
+            entries = entries.unflatten(1, (count, shape.heads, -1))
+            keys, values = entries.tensor_split([shape.key_width], dim=3)
+            layer.cache, start = PagedCache(keys, values, index), stop
+        return index
+
+
+def _needs_packing(census: Census) -> bool:
+    return any(shape.window or shape.compress_ratio > 1 for shape in chain(*census.stages))
+
+
+def _packing(census: Census, least_block: int) -> tuple[dict[int | None, int], int]:
+    """For each window the largest block that fits, and the bytes of the page that all share."""
+    shapes = list(chain(*census.stages))
+    full_block = math.lcm(least_block, *(shape.compress_ratio for shape in shapes))
+
+    def page(window: int | None, block: int) -> int:
+        return max(_bytes([s for s in own if s.window == window], block) for own in census.stages)
+
+    def blocks(window: int | None) -> list[int]:
+        ratios = (shape.compress_ratio for shape in shapes if shape.window == window)
+        step = math.lcm(*ratios) if window else full_block
+        return [size for size in range(step, full_block + 1, step) if full_block % size == 0]
+
+    windows = sorted({shape.window for shape in shapes}, key=lambda window: window or 0)
+    size = max(page(window, blocks(window)[0]) for window in windows)
+    size += -size % _ALIGNMENT
+    return {w: max(block for block in blocks(w) if page(w, block) <= size) for w in windows}, size
+
+
+def _bytes(shapes: Iterable[SparseCache], block: int) -> int:
+    return sum(block // shape.compress_ratio * shape.token_bytes for shape in shapes)
