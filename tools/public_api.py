@@ -44,7 +44,7 @@ def breaks(old: dict[str, griffe.Module], new: dict[str, griffe.Module]) -> Iter
             if not is_value and not each.obj.name.startswith("cairn_"):  # A plugin's own hooks.
                 yield each.obj.path
         for module in _public_modules(package):
-            now = new[name].modules.get(module.name) if module is not package else new[name]
+            now: Any = new[name].modules.get(module.name) if module is not package else new[name]
             for member in module.members.values() if now and now.exports is not None else ():
                 if member.is_public and not member.is_module and member.name not in now.exports:
                     yield f"{module.path}.{member.name}"

@@ -33,10 +33,7 @@ class Device(ABC):
     """Tokens per scheduler block, unless the user gives `--block-size`."""
 
     prompt_chunk: ClassVar[int | None] = None
-    """The default `--long-prefill-token-threshold`, for a device on which a whole step is long.
-
-    At that value it holds for a lone prompt too, and longer prompts go one at a time.
-    """
+    """The default `--long-prefill-token-threshold`, for a device on which a whole step is long."""
 
     graph_sizes: ClassVar[tuple[int, ...]] = ()
     """The token counts that are worth capturing. Empty if the device cannot capture."""

@@ -150,7 +150,7 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
 
 
 @_hookspec
-def cairn_scheduler_mixins(settings: Settings) -> Iterable[str]:
+def cairn_scheduler_mixins(settings: Settings, device_class: type[Device]) -> Iterable[str]:
     """Subclasses of vLLM's `Scheduler` as "module:Class", to mix into the engine's scheduler.
 
     Each extends a few methods, and calls `super()`. To end a request with an error, it stores the

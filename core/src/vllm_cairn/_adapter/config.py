@@ -90,7 +90,7 @@ def _reviews(
     if config.speculative_config:
         yield lambda: speculation.review(settings)
     yield lambda: StartupError.raise_all([*features.absent(settings), *wrong])
-    yield lambda: _choose_scheduler(settings)
+    yield lambda: _choose_scheduler(settings, device)
     yield lambda: _review_quantization(config.model_config, plugins)
     yield lambda: layouts.refuse_misfit(config.model_config, config.parallel_config)
     if config.parallel_config.use_ray and not device.ray_resource:
@@ -110,9 +110,11 @@ def _review_quantization(model: Any, plugins: Composition) -> None:
         raise StartupError(cause, plugins.hint("quantizations", method) or remedy)
 
 
-def _choose_scheduler(settings: Settings) -> None:
+def _choose_scheduler(settings: Settings, device: type) -> None:
     config: Any = settings.vllm_config.scheduler_config
-    offers = settings.plugins.offers("cairn_scheduler_mixins", settings=settings)
+    offers = settings.plugins.offers(
+        "cairn_scheduler_mixins", settings=settings, device_class=device
+    )
     mixins = [name for _, name in offers]
     if config.scheduler_cls is None or str(config.scheduler_cls).startswith(_SCHEDULERS):
         # By name, so that only the engine's process imports the scheduler.

@@ -1,4 +1,4 @@
-"""Keeping one request from stalling the others."""
+"""Keeping one call's choices and prompts from taking every slot."""
 
 import re
 import time
@@ -10,58 +10,8 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_cairn import startup
-
 # How vLLM names the prompts of one HTTP call, and the `n` choices of a prompt.
 _OF_A_CALL = re.compile(r"(?:\d+_)?((?:chat)?cmpl-.+?)[-_]\d+(?:-\w{8})?|\d+_(.+)")
-_MOST_PROBED = 64
-_READY = RequestStatus.WAITING, RequestStatus.PREEMPTED
-
-
-class SharingSteps(Scheduler):
-    """Where steps are slow, long prompts go one at a time, and short requests go beside them."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._budget, config = self.max_num_scheduled_tokens, self.scheduler_config
-        device = startup.device_class(startup.compose())
-        is_default = config.long_prefill_token_threshold == device.prompt_chunk
-        self._chunk = config.long_prefill_token_threshold if is_default else 0
-
-    def schedule(self, *arguments: Any, **options: Any) -> Any:
-        if not 0 < self._chunk < self._budget:
-            return super().schedule(*arguments, **options)
-        if held := self._behind_a_long_prompt():
-            self.waiting.remove_requests(held)
-        # vLLM lets a lone prompt fill the steps in flight, for which the next request would wait.
-        alone = len(self.running) + len(self.waiting) == 1
-        self.max_num_scheduled_tokens = self._chunk if alone else self._budget
-        try:
-            return super().schedule(*arguments, **options)
-        finally:
-            self.waiting.prepend_requests(reversed(held))
-
-    def _behind_a_long_prompt(self) -> list[Request]:
-        """The other long ones, and those that would compute the same prefix beside it."""
-        left = ((each, each.num_computed_tokens) for each in self.running)
-        first = next(((r, at) for r, at in left if r.num_tokens - at > self._chunk), None)
-        held, probes = [], _MOST_PROBED
-        for request in self.waiting if self.policy is SchedulingPolicy.FCFS else ():
-            if request.num_tokens <= self._chunk or request.status not in _READY:
-                continue
-            probes -= 1
-            cached = self.kv_cache_manager.get_num_cached_tokens(request) if probes > 0 else 0
-            is_long = request.num_tokens - cached > self._chunk
-            if first and (is_long or self._goes_on_alike(request, *first)):
-                held.append(request)
-            elif is_long:
-                first = request, cached
-        return held
-
-    def _goes_on_alike(self, request: Request, other: Request, position: int) -> bool:
-        block = position // self.hash_block_size
-        own = request.block_hashes[block : block + 1]
-        return bool(own) and own == other.block_hashes[block : block + 1]
 
 
 class SharingSlots(Scheduler):

@@ -13,7 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_cairn._adapter.fairness import SharingSlots, SharingSteps
+from vllm_cairn._adapter.fairness import SharingSlots
 from vllm_cairn._adapter.outdating import Outdating
 from vllm_cairn._adapter.sleep_check import CheckingSleep
 from vllm_cairn.errors import StartupError
@@ -21,7 +21,7 @@ from vllm_cairn.errors import StartupError
 _log = logging.getLogger("vllm.cairn")
 
 
-class CairnScheduler(CheckingSleep, Outdating, SharingSlots, SharingSteps):
+class CairnScheduler(CheckingSleep, Outdating, SharingSlots):
     """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
 
     It also keeps salts apart beyond the prefix cache.

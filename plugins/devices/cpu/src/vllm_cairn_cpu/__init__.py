@@ -38,6 +38,12 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
 
 
 @hookimpl
+def cairn_scheduler_mixins(device_class: type[Device]) -> list[str]:
+    is_ours = device_class.__module__.startswith(__name__)
+    return [f"{__name__}._scheduler:SharingSteps"] if is_ours else []
+
+
+@hookimpl
 def cairn_kernels(device: Device) -> list[Kernel]:
     from vllm_cairn_cpu._device import CpuDevice
     from vllm_cairn_cpu._kernels import kernels_of
