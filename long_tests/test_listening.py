@@ -64,5 +64,7 @@ def test_only_loopback_is_listened_on(tmp_path, monkeypatch, install_plugin, lay
         assert not any(map(is_reachable_beyond_loopback, open_ports(running)))
         running.wait_until_ready()
         assert httpx.post(f"{running.url}/v1/completions", json={"prompt": "a"}).is_success
-        assert open_ports(running) == set()
+        # vLLM's start-up store has the wildcard address, but is bound to the loopback link.
+        assert not any(map(is_reachable_beyond_loopback, ports := open_ports(running)))
+        assert len(ports) <= layout.startswith("--data")
         assert "gloo is on lo" in running.output()

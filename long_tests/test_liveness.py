@@ -7,6 +7,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.metadata import version
 
 import httpx
 import psutil
@@ -174,8 +175,8 @@ def test_a_shutdown_that_overtakes_the_output_handler(model, tmp_path, monkeypat
     assert all('"error"' in ending for ending in endings), endings
 
 
-def test_vllm_alone_still_leaves_requests_waiting_then(model, monkeypatch):
-    """Once this fails, server_end.py need not fail the open requests."""
+def test_vllm_alone_leaves_requests_waiting_then_before_0_36(model, monkeypatch):
+    """Once 0.35 is dropped, server_end.py need not fail the open requests."""
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
@@ -191,4 +192,4 @@ def test_vllm_alone_still_leaves_requests_waiting_then(model, monkeypatch):
         await asyncio.wait([engine.output_handler])
         return outputs.output
 
-    assert not isinstance(asyncio.run(last_word()), Exception)
+    assert isinstance(asyncio.run(last_word()), Exception) == (version("vllm") >= "0.36")

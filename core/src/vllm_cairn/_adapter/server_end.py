@@ -92,8 +92,8 @@ class Middleware:
         from vllm.v1.engine.exceptions import EngineDeadError
 
         def ended(handler: asyncio.Task[None]) -> None:
-            # A shutdown may cancel it before it has told the open requests, which would then wait
-            # for ever, and so would the server, for their connections to close.
+            # vLLM 0.35's shutdown may cancel it before it has told the open requests, which would
+            # then wait for ever, and so would the server, for their connections to close.
             if handler.cancelled():
                 engine.output_processor.propagate_error(EngineDeadError())
             elif not self._draining and watches_signals:
