@@ -7,6 +7,7 @@ import pytest
 from vllm import SamplingParams
 
 from vllm_cairn import StartupError
+from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
@@ -231,9 +232,11 @@ def test_a_variant_goes_to_no_provider_that_would_ignore_it(tmp_path):
     assert "attention with alibi_slopes" in refusal(tiny_checkpoint(tmp_path, "bloom"))
 
 
-def test_claiming_a_quantized_cache_does_not_get_a_float_one(tiny_llama, install_plugin):
+def test_claiming_a_quantized_cache_does_not_get_a_float_one(tiny_llama, install_plugin, tmp_path):
     install_plugin("a", "@hookimpl\ndef cairn_features(): return ['kv_quantization']")
     assert "with kv_cache_dtype" in refusal(tiny_llama, kv_cache_dtype="fp8")
+    latent, _ = tiny_architecture(tmp_path / "latent", "deepseek_v3")
+    assert "quantizes the caches" in refusal(latent, kv_cache_dtype="fp8")
 
 
 def test_weight_transforms_nest_by_their_order(tiny_llama, install_plugin):

@@ -130,7 +130,10 @@ def test_dummy_weights(tiny_llama):
         ({"runner": "pooling"}, "pooling"),
         ({"linear_backend": "cutlass"}, "--linear-backend"),
         ({"enable_ep_weight_filter": True}, "--enable-ep-weight-filter"),
-        ({"quantization_config": {"linear": "fp8_per_tensor"}}, "--quantization-config"),
+        (
+            {"quantization_config": {"linear": "fp8_per_tensor"}, "dtype": "bfloat16"},
+            "--quantization-config",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

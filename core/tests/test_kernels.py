@@ -56,6 +56,7 @@ def test_a_tie_names_both_packages(kernels):
     [
         ("lineer", "Did you mean 'linear'"),
         ("vllm_cairn.opps:linear", "no operation 'vllm_cairn.opps:linear'"),
+        ("vllm_cairn.opps.x:linear", "no operation"),
         ("own", r"Did you mean 'plugin_\w+:own'.*module:function"),
     ],
 )
@@ -69,3 +70,9 @@ def test_a_kernel_for_a_package_that_is_not_in_use_is_skipped(kernels, install_p
     install_plugin("off", "raise ImportError")
     module = startup.installed()["off"].entry_point.module
     assert kernels(a=f"Kernel('{module}:x', '', print), Kernel('absent.ops:x', '', print)") == []
+
+
+def test_a_misspelt_package_is_not_taken_for_an_absent_one(kernels):
+    own = "]\nfrom vllm_cairn.kernels import Operation\n@Operation\ndef own(): ...\n["
+    with pytest.raises(StartupError, match=r"vllm-cairn-a has a kernel .*Did you mean 'plugin_"):
+        kernels(a=f"Kernel(__name__[1:] + ':own', 'mine', print){own}")

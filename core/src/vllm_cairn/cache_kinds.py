@@ -79,7 +79,10 @@ class CacheKind(ABC):
         """Set each layer's `cache` to views of its memory. Return the index to update each step."""
 
     def fit(self, census: Census, block_size: int) -> tuple[int, int]:
-        """The block size that it needs, and the bytes to which every kind's page must be padded."""
+        """Return the block size that it needs, and the bytes to pad every kind's pages to.
+
+        The `block_size` given is the user's or the device's, or else what another kind has needed.
+        """
         return block_size, 0
 
     def pages(
@@ -100,7 +103,11 @@ class CacheKind(ABC):
         causal: bool = True,
         make: Callable[..., PageIndex] | None = None,
     ) -> PageIndex:
-        """The index of an allocation's blocks, which those that are alike share."""
+        """The index of an allocation's blocks. Allocations with equal arguments share one.
+
+        `kernel_block` is its block size, if that is smaller than the scheduler's. `make` is its
+        class, if that is not what fills the slot `PageIndex`.
+        """
         size = allocation.block_size
         key = make or filled(PageIndex), allocation.group, size, kernel_block or size, causal
         if key not in self._indexes:

@@ -244,8 +244,8 @@ def cairn_stages(settings: Settings, device: Device, model: Model) -> Iterable[S
 def cairn_draft_parts(parts: RunnerParts, weights: Tensors | None) -> RunnerParts | None:
     """`parts` with a drafter and its passes added, or None if this rank has none. One role.
 
-    `weights` are those of a reload that was given tensors. Core finds the caches of the passes'
-    models, and gives them the block numbers of the target's.
+    `weights` are a reload's tensors, if the draft lies in the target's checkpoint. Core finds the
+    caches of the passes' models, and gives them the block numbers of the target's.
     """
 
 

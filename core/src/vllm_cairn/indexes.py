@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -207,14 +208,10 @@ class PageIndex(RowIndex):
         """`attend_short`, for queries that match the index's rows."""
         attend(*queries, out, None)
 
-    def read(
-        self, held: Callable[..., Sequence[Tensor]], row: int, start: int, stop: int
-    ) -> Sequence[Tensor]:
-        """The keys and values of a row's positions `start` to `stop`, in any order if sharded.
-
-        `held` is the method of that name of the layer's `PagedCache`.
-        """
-        return held(row, start, stop)
+    def read(self, cache: Any, row: int, start: int, stop: int) -> Sequence[Tensor]:
+        """A `PagedCache`'s keys and values of a row's positions, in any order if it is sharded."""
+        held: Sequence[Tensor] = cache.held(row, start, stop)
+        return held
 
     def _owned(self, batch: Batch) -> np.ndarray:
         """[rows, blocks]: the scheduler's blocks."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -52,7 +52,7 @@ class Kernel:
 
     @property
     def package(self) -> str:
-        """The top-level module in which its operation lies. Nothing is imported to find that."""
+        """The top-level module of its operation. Finding that out imports nothing."""
         name = getattr(self.operation, "qualified_name", str(self.operation))
         return name.replace(":", ".").partition(".")[0] if ":" in name else "vllm_cairn"
 
@@ -63,7 +63,7 @@ class Kernel:
             return name
         if name not in _defined:
             for module in [name.partition(":")[0]] if ":" in name else _CORE_MODULES:
-                if find_spec(module):
+                with suppress(ModuleNotFoundError):
                     import_module(module)
         if name not in _defined:
             namesakes = (full for full, each in _defined.items() if each.name == name)

@@ -25,6 +25,7 @@ __all__ = [
     "MediaOrders",
     "NewRequest",
     "Request",
+    "RequestUpdate",
     "Schedule",
     "StepResult",
     "TransferOrders",

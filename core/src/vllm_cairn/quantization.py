@@ -33,7 +33,10 @@ class Quantization(QuantizationConfig):
         return cls()
 
     def prepare(self, settings: Settings) -> None:
-        """Called in each worker just before the model is built, and again for each reload."""
+        """Called in each worker just before the model is built, and again for each reload.
+
+        Some draft classes make another instance. It finds this one in `get_current_vllm_config()`.
+        """
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.float32, torch.bfloat16, torch.float16]

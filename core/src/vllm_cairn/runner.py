@@ -50,7 +50,10 @@ class Runner(ABC):
     # The step. It comes in two calls, so that vLLM can work out grammars during the forward pass.
 
     def start(self, schedule: Schedule) -> KVConnectorOutput | None:
-        """Admit, plan and forward. Return any report on transfers. `finish` follows any tokens."""
+        """Admit, plan and forward, and return a service's report on transfers, if there is one.
+
+        If the step has tokens, `finish` is called next.
+        """
         self.parts.ledger.admit(schedule)
         for service in self.parts.services:
             service.begin(schedule)

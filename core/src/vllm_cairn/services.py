@@ -37,7 +37,7 @@ class Worker(ABC):
 
     @abstractmethod
     def allocate_padding_caches(self) -> None:
-        """Before the real caches exist: make some that steps of padding can run on. Drop them."""
+        """Make caches for steps of padding, before the real ones exist. `drop_caches` ends them."""
 
     @abstractmethod
     def drop_caches(self) -> None:

@@ -8,7 +8,11 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from difflib import get_close_matches
 from importlib.util import find_spec
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, cast
 
 from vllm_cairn import hookspecs
@@ -91,9 +95,10 @@ def kernels_of(device: Device) -> list[Kernel]:
     plugins = device.settings.plugins
     offers: dict[object, list[tuple[str, Kernel]]] = {}
     unused = {each.entry_point.module.partition(".")[0] for each in plugins.selection.left_out}
-    unused -= {each.entry_point.module.partition(".")[0] for each in plugins.selection.plugins}
+    unused -= (used := {e.entry_point.module.partition(".")[0] for e in plugins.selection.plugins})
     for package, kernel in plugins.offers("cairn_kernels", settings=device.settings, device=device):
-        if kernel.package not in unused and find_spec(kernel.package):
+        # An absent package is a misspelt one if a plugin in use has the rest of the name.
+        if kernel.package not in unused and (find_spec(kernel.package) or _exists(kernel, used)):
             try:
                 offers.setdefault((kernel.target, kernel.priority), []).append((package, kernel))
             except StartupError as error:
@@ -102,3 +107,11 @@ def kernels_of(device: Device) -> list[Kernel]:
     for own in offers.values():
         plugins.best(own, f"kernels for '{own[0][1].target.qualified_name}'")
     return [kernel for own in offers.values() for _, kernel in own]
+
+
+def _exists(kernel: Kernel, packages: Iterable[str]) -> bool:
+    rest = str(kernel.operation).removeprefix(kernel.package)
+    for package in get_close_matches(kernel.package, list(packages), cutoff=0.3):
+        with suppress(AttributeError, ImportError):
+            return bool(resolve_name(package + rest))
+    return False

@@ -1,7 +1,8 @@
 from vllm import SamplingParams
 
 from vllm_cairn_testkit.architectures import check_architecture
-from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.transcripts import LONG_PROMPT
 
@@ -23,3 +24,8 @@ def test_another_engine_takes_it_over_through_a_connector(tiny_qwen3, tmp_path):
         assert output.num_cached_tokens == cached
         assert Reference(tiny_qwen3).worst_error([output]) < TOLERANCE
     assert len(list(tmp_path.glob("*/*.region_1.safetensors"))) == 2  # Each layer's scales.
+
+
+def test_it_is_not_laid_over_a_cache_with_other_regions(tmp_path):
+    plain = {"attn_logit_softcapping": None, "sliding_window": 21}
+    assert "would share memory" in refusal(tiny_checkpoint(tmp_path, "gemma2", **plain))

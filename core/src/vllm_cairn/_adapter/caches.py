@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm_cairn._adapter import cache_planning
 from vllm_cairn._adapter.cache_planning import Planned, keeps_every_token, kind_of, plan_pages
 from vllm_cairn.cache_kinds import Allocation, CacheKind, Page
-from vllm_cairn.caches import CachedLayer
+from vllm_cairn.caches import CachedLayer, CacheShape
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.errors import StartupError
@@ -45,6 +45,14 @@ class Caches:
         self._planned = {name: each for name, each in pages.items() if not each.page.own_blocks}
         self._unplanned = [each for each in pages.values() if each.page.own_blocks]
 
+        floats = (s for s in chain(*stages) if isinstance(s, CacheShape))
+        if config.cache_config.cache_dtype != "auto" and device.settings.dtype in (
+            each.dtype for each in floats
+        ):
+            raise StartupError(
+                "No plugin in use quantizes the caches of all of this model's layers.",
+                "Start without --kv-cache-dtype.",
+            )
         forgets = (isinstance(s, StateShape) or getattr(s, "window", 0) for s in chain(*stages))
         if drafts and all(forgets):
             raise StartupError(
@@ -103,6 +111,7 @@ class Caches:
                 names = list(run)
                 own, rows = rows.tensor_split([len(names)])
                 self._bind_planned(kinds, names, own, plan.num_blocks, *groups[names[0]])
+        _require_aligned(self._regions)
         if self._drafts:
             number, group = next(
                 each for each in enumerate(plan.kv_cache_groups) if keeps_every_token(each[1])
@@ -170,6 +179,16 @@ class Caches:
             memory = self._device.allocate(blocks * each.bytes * size // each.page.block_size)[None]
             place = blocks, group, size
             self._regions += _bind(kinds(each.kind), [each.page], memory, place, self.draft_indexes)
+
+
+def _require_aligned(regions: Sequence[Tensor]) -> None:
+    """Groups take turns with a block number, so where they overlap its bytes must be the same."""
+    spans = {(row.storage_offset(), row.numel()) for each in regions for row in each if row.numel()}
+    if any(start + size > following for (start, size), (following, _) in pairwise(sorted(spans))):
+        raise StartupError(
+            "The model's groups of layers would share memory, but divide a block in different ways.",
+            "Start with --disable-hybrid-kv-cache-manager, or without a plugin that adds a cache.",
+        )
 
 
 def _bind(

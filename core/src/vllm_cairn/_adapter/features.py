@@ -22,7 +22,7 @@ _NO_EFFECT = "%s has no effect: it is for vLLM's own runner, compiler or GPU ker
 def absent(settings: Settings) -> Iterator[StartupError]:
     """The refusal of each feature that is asked for and not provided."""
     config, provided = settings.vllm_config, settings.plugins.features()
-    if "kv_quantization" not in provided and _asks_for_no_cache_dtype(config):
+    if _asks_for_no_cache_dtype(config, can_quantize="kv_quantization" in provided):
         config.cache_config.cache_dtype = "auto"
     for feature in (
         each for each in FEATURES if each.name not in provided and _is_on(each, config)
@@ -74,13 +74,14 @@ def _is_on(feature: Feature, config: Any) -> bool:
     return not is_off and (not feature.contains or feature.contains in str(value))
 
 
-def _asks_for_no_cache_dtype(config: Any) -> bool:
+def _asks_for_no_cache_dtype(config: Any, can_quantize: bool) -> bool:
     """It may be the model's own, or one that vLLM took from the checkpoint's description."""
     from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
     model = config.model_config
     own = str(model.dtype).removeprefix("torch.")
-    return config.cache_config.cache_dtype in (own, resolve_kv_cache_dtype_string("auto", model))
+    described = own if can_quantize else resolve_kv_cache_dtype_string("auto", model)
+    return config.cache_config.cache_dtype in (own, described)
 
 
 def _is_vllms_choice(path: str, config: Any) -> bool:

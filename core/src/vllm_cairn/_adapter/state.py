@@ -144,8 +144,9 @@ class WorkerState(Worker):
     ) -> tuple[Runner, RunnerParts, Caches]:
         """`do` runs each step that may fail on one rank alone. Nothing in use is changed."""
         device, settings, plugins = self.device, self.device.settings, self.device.settings.plugins
-        if weights is not None and settings.vllm_config.speculative_config:
-            weights = do(lambda: list(weights or ()))  # The draft may read them too.
+        draft = getattr(settings.vllm_config.speculative_config, "draft_model_config", None)
+        if weights is not None and draft and draft.model == settings.vllm_config.model_config.model:
+            weights = do(lambda: list(weights or ()))  # The draft reads them too.
         model = VllmModel(device, do(lambda: self._load(weights)))
         stages = plugins.ordered("cairn_stages", settings=settings, device=device, model=model)
         target = Pass(device, self.ledger, model, stages, self.services)

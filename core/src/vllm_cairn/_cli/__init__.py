@@ -14,12 +14,15 @@ from vllm_cairn.hookspecs import Command
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    words, faults = list(sys.argv[1:] if arguments is None else arguments), list[StartupError]()
+    commands = {each.name: each for each in (plugins.COMMAND, doctor.COMMAND)} | _offered(faults)
     try:
-        commands = {each.name: each for each in (plugins.COMMAND, doctor.COMMAND)} | _offered()
         for name, package in catalogue()["commands"].items():
             if name not in commands and words[: len(name.split())] == name.split():
-                raise StartupError(f"No plugin in use has '{name}'.", f"It comes with {package}.")
+                faults.append(StartupError(f"No plugin in use has '{name}'.", f"{package} has it."))
+                StartupError.raise_all(faults)
+        if words[:1] and words[0] not in commands:
+            StartupError.raise_all(faults)
         options = _parser(commands[name] for name in sorted(commands)).parse_args(words)
         return int(options.run(options))
     except StartupError as error:
@@ -27,21 +30,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _offered() -> dict[str, Command]:
-    """A broken plugin is passed over here, so that `cairn doctor` can report it."""
+def _offered(faults: list[StartupError]) -> dict[str, Command]:
+    """What goes wrong is only added to `faults`, so that `cairn doctor` runs whatever is broken."""
     left_out, usable = os.environ.get("CAIRN_PLUGINS", "").replace(" ", "").split(","), []
-    with suppress(StartupError):
+    try:
         for name, plugin in startup.installed().items():
-            with suppress(Exception):
-                if f"-{name}" not in left_out and hasattr(
+            with suppress(Exception):  # Whoever uses that plugin is told.
+                if f"-{name}" in left_out or not hasattr(
                     plugin.entry_point.load(), "cairn_commands"
                 ):
-                    usable += [name] if startup.compose(name) else []
-    if not usable:
-        return {}
-    return startup.compose(",".join(usable)).roles(
-        "cairn_commands", "command '{}'", lambda own: {each.name: each for each in own}
-    )
+                    continue
+                try:
+                    startup.compose(name).offers("cairn_commands")
+                    usable.append(name)
+                except StartupError as fault:
+                    faults.append(fault)
+        if usable:
+            return startup.compose(",".join(usable)).roles(
+                "cairn_commands", "command '{}'", lambda own: {each.name: each for each in own}
+            )
+    except StartupError as fault:
+        faults.append(fault)
+    return {}
 
 
 def _parser(commands: Iterable[Command]) -> argparse.ArgumentParser:

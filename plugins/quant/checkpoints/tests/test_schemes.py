@@ -59,7 +59,7 @@ def bits(choices, prefix):
 
 def test_layers_are_found_through_fusing_renaming_and_experts(using):
     layers = "m.0.q_proj", "m.0.k_proj", "m.1.q_proj", "m.1.experts.7.up_proj", "m.2.down_proj"
-    targets = {"Linear": 8, r"re:m\.0\.|.*experts": 4, "m.2.down_proj": 4}
+    targets = {"lm_head": 4, "Linear": 8, r"re:m\.0\.|.*experts": 4, "m.2.down_proj": 4}
     choices = described(using(four=scheme(4), eight=scheme(8)), layers, **targets)
     choices.rename(WeightsMapper(orig_to_new_prefix={"m.": "text.m."}))
     prefixes = "m.0.qkv_proj", "text.m.0.qkv_proj", "m.1.qkv_proj", "m.1.experts", "m.2.down_proj"

@@ -36,7 +36,7 @@ def attend_long_rows(
         own = slice(row.pieces[0][0].start, row.pieces[-1][0].stop)
         step = max(len(keys), _SHORTEST_SPAN)
         for start in range(0, row.context, step):
-            span = cache.index.read(cache.held, row.number, start, min(start + step, row.context))
+            span = cache.index.read(cache, row.number, start, min(start + step, row.context))
             more, more_lse = attention_with_lse(query[own], *expand(*span), scale, False)
             result = result.float().lerp(more.float(), (more_lse - lse).sigmoid()[..., None])
             lse = torch.logaddexp(lse, more_lse)

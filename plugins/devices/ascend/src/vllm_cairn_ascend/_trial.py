@@ -95,7 +95,7 @@ class KernelTrial(Service):
     @cached_property
     def _trials(self) -> Mapping[str, Trial]:
         def by_name(trials: Iterable[Trial]) -> dict[str, Trial]:
-            return {each.operation.name: each for each in trials}
+            return {each.operation.qualified_name: each for each in trials}
 
         return self._device.settings.plugins.roles("cairn_trials", "trial of '{}'", by_name)
 
@@ -124,13 +124,15 @@ class KernelTrial(Service):
 
     def _admits(self, kernel: Kernel, *args: Any, **kwargs: Any) -> bool:
         accepted, name = kernel.accepts(*args, **kwargs), kernel.target.name
-        trial = self._trials.get(name) if self._watching else None
+        trial = self._trials.get(kernel.target.qualified_name) if self._watching else None
         # Another step may be accepted where this one is not, but no weight is packed later.
         if trial and (accepted or not trial.readers):
             for example in trial.examples(*args, **kwargs):
                 if example.group:
                     ranks = tuple(dist.get_process_group_ranks(example.group.handle))
-                    self._exchanges.setdefault((name, _case(example)), {})[ranks] = example
+                    self._exchanges.setdefault(
+                        (trial.operation.qualified_name, _case(example)), {}
+                    )[ranks] = example
                     accepted = False
                 elif _case(example) not in self._seen and name not in self._dropped:
                     self._seen.add(case := _case(example))
@@ -163,7 +165,7 @@ class KernelTrial(Service):
             (name, _), faults = key, [each[key] for each in known if key in each]
             trial = self._trials[name]
             self._drop(trial, next(filter(None, faults), None))
-            if name in self._dropped or None not in faults:
+            if trial.operation.name in self._dropped or None not in faults:
                 continue
             own = [self._try(trial, e) for _, e in sorted(self._exchanges.get(key, {}).items())]
             self._drop(trial, fault := next(filter(None, own), None))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.distributed import get_dcp_group
 
+from vllm_cairn.caches import PagedCache
 from vllm_cairn.collectives import Group, padded, tensor_group
 from vllm_cairn.device import Device
 from vllm_cairn.indexes import PageIndex
@@ -72,14 +73,12 @@ class ShardedIndex(PageIndex):
         by_rank = (torch.cat([part] * (self._ranks.size // holders.size)) for part in by_holder)
         out.copy_(merge_attention(*self._ranks.all_to_all(*by_rank)))
 
-    def read(
-        self, held: Callable[..., Sequence[Tensor]], row: int, start: int, stop: int
-    ) -> Sequence[Tensor]:
+    def read(self, cache: PagedCache, row: int, start: int, stop: int) -> Sequence[Tensor]:
         ranks = self._ranks
         spans = [(self._held(start, rank), self._held(stop, rank)) for rank in range(ranks.size)]
         counts = [last - first for first, last in spans]
         most = max(counts)
-        shares = (padded(each, most) for each in held(row, *spans[ranks.rank]))
+        shares = (padded(each, most) for each in cache.held(row, *spans[ranks.rank]))
         return [
             torch.cat([each[rank * most :][:count] for rank, count in enumerate(counts)])
             for each in ranks.all_gather_rows(*shares)

@@ -51,10 +51,10 @@ def choices(
 
 
 def _target_of(layer: str, candidates: Sequence[str]) -> str:
-    """A name goes before a pattern, and that before a class."""
-    patterns = (t for t in candidates if t.startswith("re:") and re.match(t[3:], layer))
-    classes = (t for t in candidates if not t.startswith("re:") and "." not in t)
-    return layer if layer in candidates else next(patterns, None) or next(classes, candidates[0])
+    """As in compressed-tensors, a name goes before a pattern, and that before a class."""
+    patterns = (t for t in sorted(candidates) if t.startswith("re:") and re.match(t[3:], layer))
+    by_class = "Linear" if "Linear" in candidates else candidates[0]
+    return layer if layer in candidates else next(patterns, by_class)
 
 
 def _numbers(given: Mapping[str, Any] | None) -> NumberFormat | None:

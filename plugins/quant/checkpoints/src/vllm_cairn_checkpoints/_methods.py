@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.transformers_utils.repo_utils import file_or_path_exists, try_get_local_file
 
 from vllm_cairn import StartupError
@@ -18,7 +19,13 @@ Stored = Mapping[str, StoredTensor]
 
 
 class _Described(Quantization):
-    _choices = Choices({}, [])
+    _prepared: Choices | None = None
+
+    @property
+    def _choices(self) -> Choices:
+        """Some draft classes make a configuration of their own, which nobody has prepared."""
+        current: Any = self if self._prepared else get_current_vllm_config().quant_config
+        return getattr(current, "_prepared", None) or Choices({}, [])
 
     def prepare(self, settings: Settings) -> None:
         config = settings.vllm_config
@@ -29,7 +36,7 @@ class _Described(Quantization):
         by_layer, declared = self._read(settings, tensors)
         for name, choice in by_layer.items() if tensors else ():
             choice.scheme.check(choice.format, name, tensors or {})
-        self._choices = Choices(by_layer, declared)
+        self._prepared = Choices(by_layer, declared)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._choices.rename(hf_to_vllm_mapper)

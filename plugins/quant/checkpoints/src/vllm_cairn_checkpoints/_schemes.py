@@ -58,7 +58,8 @@ class Choices:
         parent, dot, last = _ONE_EXPERT.sub("", prefix).rpartition(".")
         names = (parent + dot + part for part in (last, *fused.get(last, ())))
         found = [choice for name in names for choice in self._by_name.get(name, ())]
-        if len({type(choice.scheme) for choice in found}) > 1:
+        # A scheme that takes unlisted layers goes by each one's tensors, and checks this itself.
+        if len({(type(c.scheme), c.scheme.takes_unlisted or c.format) for c in found}) > 1:
             raise StartupError(
                 f"The parts of {prefix} are quantized in different ways, but vLLM multiplies them "
                 "as one matrix.",
