@@ -14,7 +14,11 @@ from vllm import SamplingParams
 from vllm_cairn_testkit.architectures import ARCHITECTURES, tiny_architecture
 from vllm_cairn_testkit.drafts import tiny_draft
 from vllm_cairn_testkit.engines import engine, engines, generate, statistics
-from vllm_cairn_testkit.int8_checkpoints import as_published, modelslim_copy
+from vllm_cairn_testkit.int8_checkpoints import (
+    as_published,
+    compressed_tensors_copy,
+    modelslim_copy,
+)
 from vllm_cairn_testkit.int8_oracle import NOISE, layer_errors, typical_error
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.reference import Reference
@@ -158,3 +162,14 @@ def test_a_tutorials_command_line(floats, tiny_qwen3, tmp_path, name, device):
     assert torch.cat(errors).median() < NOISE
     accepted = re.findall(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)", metrics, re.M)
     assert dense or sum(map(float, accepted)) > 0
+
+
+def test_an_eagle_draft_with_a_quantized_checkpoint_of_its_own(tmp_path, tiny_llama):
+    draft = tiny_draft(tmp_path / "float", "eagle", tiny_llama, Reference(tiny_llama))
+    quantized = compressed_tensors_copy(draft.spec["model"], tmp_path / "int8")
+    spec = draft.spec | {"model": quantized}
+    with engine(tiny_llama, speculative_config=spec, enforce_eager=True) as llm:
+        generate(llm, SHORT_PROMPTS, SamplingParams(max_tokens=14, temperature=0))
+        counters = statistics(llm)
+    assert "int8_linear" in counters["kernels"]
+    assert counters["drafts_accepted"] > 0

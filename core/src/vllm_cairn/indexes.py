@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch import Tensor
 from vllm_cairn.device import Device
 from vllm_cairn.step import SHORT_ROW, Batch, Row
 
-__all__ = ["LongRow", "PageIndex", "RowIndex"]
+__all__ = ["PageIndex", "RowIndex"]
 
 
 class RowIndex(ABC):
@@ -29,12 +28,15 @@ class RowIndex(ABC):
 
     host_query_starts: list[int]
 
+    view: Batch
+    """The batch as this rank runs it."""
+
     longest_row: int
     """The most tokens in a row. A graph serves no longer row than it was captured with."""
 
     def __init__(self, device: Device, rows: int) -> None:
         self._device = device
-        self._view = Batch()
+        self.view = Batch()
         self.query_starts = self._zeros(rows + 1)
         self.host_query_starts = [0]
         self.longest_row = 0
@@ -48,11 +50,11 @@ class RowIndex(ABC):
 
         Without context parallelism it returns them as they are. A layer must cache only these.
         """
-        return self._view.split.joined(*tensors) if self._view.split else tensors
+        return self.view.split.joined(*tensors) if self.view.split else tensors
 
     def own(self, x: Tensor) -> Tensor:
         """Select this rank's tokens from a tensor that covers the whole batch."""
-        return self._view.split.own(x) if self._view.split else x
+        return self.view.split.own(x) if self.view.split else x
 
     def short_rows(self, limit: int) -> int:
         """How many rows come before the first that has more than `limit` tokens."""
@@ -60,30 +62,13 @@ class RowIndex(ABC):
         return int(np.argmax(counts > limit)) if self.longest_row > limit else len(counts)
 
     def _take_rows(self, view: Batch, rows: Batch) -> None:
-        self._view = view
+        self.view = view
         self._device.upload(rows.query_starts, self.query_starts)
         self.host_query_starts = rows.query_starts.tolist()
         self.longest_row = max(row.count for row in rows.rows)
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self._device.torch_device)
-
-
-@attrs.frozen
-class LongRow:
-    """A row that is too long for `PageIndex.attend_short`, and this rank's share of it."""
-
-    number: int
-    """The row of `PageIndex.blocks` that lists its blocks."""
-
-    context: int
-    """How many of its tokens earlier steps have cached."""
-
-    new: slice
-    """Where its new tokens are in what `RowIndex.joined` returns."""
-
-    pieces: Sequence[tuple[slice, int]]
-    """Runs of this rank's tokens, each with the number of new tokens up to its end."""
 
 
 class PageIndex(RowIndex):
@@ -154,30 +139,7 @@ class PageIndex(RowIndex):
     @property
     def all_short(self) -> bool:
         """Whether `attend_short` serves the whole step."""
-        return self.longest_row <= self.short_limit and not self._view.split
-
-    @property
-    def short_tokens(self) -> int:
-        """The number of tokens before the first long row. Every rank has all of them."""
-        return next((row.new.start for row in self.long_rows()), self._view.size)
-
-    def long_rows(self) -> Iterator[LongRow]:
-        """The whole batch's rows, from the first that has more than `short_limit` tokens."""
-        view, whole = self._view, self._view.whole
-        spans, piece = view.query_starts.tolist(), 0
-        reached = False
-        for start, row in zip(whole.query_starts.tolist(), whole.rows, strict=False):
-            first, piece = piece, piece + 1
-            if view.split and piece < len(view.rows) and view.rows[piece].request is row.request:
-                piece += 1
-            reached = reached or row.count > self.short_limit
-            if reached:
-                pieces = [
-                    (slice(spans[each], spans[each + 1]), view.rows[each].stop - row.start)
-                    for each in range(first, piece)
-                ]
-                number = self.host_query_starts.index(spans[first])
-                yield LongRow(number, row.start, slice(start, start + row.count), pieces)
+        return self.longest_row <= self.short_limit and not self.view.split
 
     def attend_short(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
         """Fill `out` with the short rows' attention over their whole cache, on whichever ranks.
@@ -188,7 +150,7 @@ class PageIndex(RowIndex):
         if self._causal:
             self.attend_held(attend, out, *queries)
             return
-        rows, (_, heads, width) = len(self._view.rows), out.shape
+        rows, (_, heads, width) = len(self.view.rows), out.shape
         folded = (each.unflatten(0, (rows, -1)).transpose(1, 2).flatten(1, 2) for each in queries)
         result = out.new_empty(rows, len(out) // rows * heads, width)
         self.attend_held(attend, result, *folded)

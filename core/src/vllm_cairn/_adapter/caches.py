@@ -186,7 +186,7 @@ def _require_aligned(regions: Sequence[Tensor]) -> None:
     spans = {(row.storage_offset(), row.numel()) for each in regions for row in each if row.numel()}
     if any(start + size > following for (start, size), (following, _) in pairwise(sorted(spans))):
         raise StartupError(
-            "The model's groups of layers would share memory, but divide a block in different ways.",
+            "The model's groups of layers would share memory, but divide a block differently.",
             "Start with --disable-hybrid-kv-cache-manager, or without a plugin that adds a cache.",
         )
 

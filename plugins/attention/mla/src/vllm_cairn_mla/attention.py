@@ -14,7 +14,7 @@ from vllm_cairn.attention import as_attention
 from vllm_cairn.caches import CacheShape, PagedLayer
 from vllm_cairn.capture import outside_graph
 from vllm_cairn_mla import ops
-from vllm_cairn_paged.long_rows import attend_long_rows
+from vllm_cairn_paged.long_rows import attend_long_rows, short_tokens
 from vllm_cairn_paged.ops import cache_write
 
 __all__ = ["LatentAttention", "LatentShape", "SelectiveAttention"]
@@ -99,7 +99,7 @@ class LatentAttention(nn.Module, PagedLayer):
     def _attend_rows(
         self, query: Tensor, rotary: Tensor, latent: Tensor, key: Tensor, out: Tensor
     ) -> None:
-        if tokens := self.cache.index.short_tokens:
+        if tokens := short_tokens(self.cache.index):
             out[:tokens] = self.attend_absorbed(self._absorb(query[:tokens]), rotary[:tokens])
         if tokens < len(query):
             both = torch.cat([query, rotary], dim=-1)

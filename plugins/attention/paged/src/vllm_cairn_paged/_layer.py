@@ -8,7 +8,7 @@ from vllm_cairn.attention import Attention, AttentionShape
 from vllm_cairn.caches import CacheShape
 from vllm_cairn.capture import outside_graph
 from vllm_cairn_paged import ops
-from vllm_cairn_paged.long_rows import attend_long_rows
+from vllm_cairn_paged.long_rows import attend_long_rows, short_tokens
 
 
 class PagedAttention(Attention):
@@ -35,6 +35,6 @@ class PagedAttention(Attention):
         self.cache.index.attend_short(attend, out, query)
 
     def _attend_rows(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
-        if tokens := self.cache.index.short_tokens:
+        if tokens := short_tokens(self.cache.index):
             self._attend_short(query[:tokens], out[:tokens])
         attend_long_rows(self.cache, self._shape.scale, query, (key, value), out)

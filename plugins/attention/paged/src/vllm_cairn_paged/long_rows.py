@@ -1,17 +1,41 @@
 """Attention for long rows, over their new tokens and then over their cache, a span at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+import attrs
 import torch
 from torch import Tensor
 
 from vllm_cairn.caches import PagedCache
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn_paged.ops import attention_with_lse
 
-__all__ = ["attend_long_rows"]
+__all__ = ["attend_long_rows", "short_tokens"]
 
 # Spans keep memory from growing with the context.
 _SHORTEST_SPAN = 1024
+
+
+@attrs.frozen
+class _LongRow:
+    """A row that is too long for `PageIndex.attend_short`, and this rank's share of it."""
+
+    number: int
+    """The row of `PageIndex.blocks` that lists its blocks."""
+
+    context: int
+    """How many of its tokens earlier steps have cached."""
+
+    new: slice
+    """Where its new tokens are in what `RowIndex.joined` returns."""
+
+    pieces: Sequence[tuple[slice, int]]
+    """Runs of this rank's tokens, each with the number of new tokens up to its end."""
+
+
+def short_tokens(index: PageIndex) -> int:
+    """The number of tokens before the first long row. Every rank has all of them."""
+    return next((row.new.start for row in _long_rows(index)), index.view.size)
 
 
 def attend_long_rows(
@@ -26,7 +50,7 @@ def attend_long_rows(
 
     `new` is the joined pair that the step wrote to the cache. `expand` makes keys and values of it.
     """
-    for row in cache.index.long_rows():
+    for row in _long_rows(cache.index):
         keys, values = expand(new[0][row.new], new[1][row.new])
         pieces = [
             attention_with_lse(query[piece], keys[:seen], values[:seen], scale, True)
@@ -41,3 +65,22 @@ def attend_long_rows(
             result = result.float().lerp(more.float(), (more_lse - lse).sigmoid()[..., None])
             lse = torch.logaddexp(lse, more_lse)
         out[own] = result
+
+
+def _long_rows(index: PageIndex) -> Iterator[_LongRow]:
+    """The whole batch's rows, from the first that has more than `short_limit` tokens."""
+    view, whole = index.view, index.view.whole
+    spans, piece = view.query_starts.tolist(), 0
+    reached = False
+    for start, row in zip(whole.query_starts.tolist(), whole.rows, strict=False):
+        first, piece = piece, piece + 1
+        if view.split and piece < len(view.rows) and view.rows[piece].request is row.request:
+            piece += 1
+        reached = reached or row.count > index.short_limit
+        if reached:
+            pieces = [
+                (slice(spans[each], spans[each + 1]), view.rows[each].stop - row.start)
+                for each in range(first, piece)
+            ]
+            number = index.host_query_starts.index(spans[first])
+            yield _LongRow(number, row.start, slice(start, start + row.count), pieces)
