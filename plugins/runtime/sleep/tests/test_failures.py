@@ -170,7 +170,9 @@ def test_a_server_answers_after_a_sleep_that_failed(tiny_qwen3, install_plugin):
     flags = "--enforce-eager", "--kv-cache-memory-bytes=20000000"
     with server(tiny_qwen3, *flags, environment={"VLLM_SERVER_DEV_MODE": "1"}) as running:
         running.wait_until_ready()
-        client, body = httpx.Client(base_url=running.url), {"prompt": "abc", "temperature": 0}
+        # uvicorn drops the connection on which a route has raised.
+        client = httpx.Client(base_url=running.url, headers={"Connection": "close"})
+        body = {"prompt": "abc", "temperature": 0}
         before = client.post("/v1/completions", json=body).json()["choices"]
         assert "no room" in client.post("/sleep").text
         assert client.get("/is_sleeping").json() == {"is_sleeping": False}
