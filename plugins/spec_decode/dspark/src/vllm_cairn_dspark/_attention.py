@@ -64,13 +64,13 @@ class LatentBlockAttention(LatentBlock):
     """DeepSeek's, as in the draft for Kimi K3."""
 
     def __init__(self, config: DraftConfig, layer: int, make: Linears) -> None:
-        rope, sharpening = dict(config.rope_parameters), 1.0
-        if rope["rope_type"] != "default":
-            rope["rope_type"] = "deepseek_yarn"
-            sharpening = (1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(rope["factor"])) ** 2
+        given, sharpening = dict(config.rope_parameters), 1.0
+        if given["rope_type"] != "default":
+            given["rope_type"] = "deepseek_yarn"
+            sharpening = (1 + 0.1 * given.get("mscale_all_dim", 0) * math.log(given["factor"])) ** 2
         super().__init__(config, make, config.rms_norm_eps, sharpening)
         length = config.max_position_embeddings
-        self.rotary_emb: Any = get_rope(config.qk_rope_head_dim, length, False, rope)
+        self.rotary_emb: Any = get_rope(config.qk_rope_head_dim, length, False, given)
         causal, _ = config.visibility(layer)
         self.attention.cache_shape = attrs.evolve(self.attention.cache_shape, causal=causal)
 

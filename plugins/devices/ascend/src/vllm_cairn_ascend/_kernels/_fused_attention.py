@@ -67,10 +67,10 @@ def attend_pages(
     }
     attend = torch_npu.npu_fused_infer_attention_score
     if pool is None:
-        result, lse = attend(*inputs, **fixed, **_lengths(index, rows))
+        result, sums = attend(*inputs, **fixed, **_lengths(index, rows))
         out.copy_(result)
         if lse is not None:
-            lse.copy_(lse[..., 0])
+            lse.copy_(sums[..., 0])
         return
 
     workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
@@ -79,8 +79,8 @@ def attend_pages(
     kept = [borrowed(each) for each in inputs]
     if "query_rope" in fixed:
         fixed["query_rope"] = borrowed(fixed["query_rope"])
-    lse = query.new_empty(1, dtype=torch.float32) if lse is None else borrowed(lse[..., None])
-    fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), lse]}
+    sums = query.new_empty(1, dtype=torch.float32) if lse is None else borrowed(lse[..., None])
+    fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), sums]}
     pool.record_task(lambda: attend.out(*kept, **fixed, **_lengths(index, rows)))
 
 
