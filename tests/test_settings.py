@@ -232,9 +232,8 @@ def test_tokens_that_only_the_tokenizer_has(tmp_path, monkeypatch):
 def test_a_call_that_nothing_implements_says_how_to_go_on(tiny_llama, monkeypatch):
     monkeypatch.setenv("CAIRN_PLUGINS", "-sleep")
     with engine(tiny_llama, enforce_eager=True) as llm:
-        with pytest.raises(RuntimeError, match="wake_up"):
+        with pytest.raises(RuntimeError, match="vllm-cairn-sleep"):
             llm.sleep()
-        llm.wake_up()
         with pytest.raises(ValueError, match="--profiler-config"):
             llm.start_profile()
         assert generate(llm, [PROMPT], SamplingParams(max_tokens=1))[0].finished

@@ -22,7 +22,7 @@ _PROCESSOR = {
     "video_preprocessor_config.json",
 }
 _POOLER = {"modules.json", "sentence_bert_config.json", "1_Pooling/config.json"}
-_DESCRIPTIONS = {"config.json", "hf_quant_config.json", "quant_model_description.json"}
+_DESCRIPTIONS = {"config.json", "hf_quant_config.json"}
 
 
 def review(model: Any) -> None:

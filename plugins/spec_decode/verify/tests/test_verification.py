@@ -1,10 +1,12 @@
 """Drafts of every length, which fail at every place, must change no answer."""
 
 import json
+import logging
+from unittest import mock
 
 import pytest
 import torch
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from vllm_cairn_testkit.checkpoints import byte_tokenizer
@@ -75,17 +77,28 @@ def test_every_sampling_parameter_under_preemption(tiny_qwen3, expected, asynchr
         ("rejection_sample_method", "block"),
         ("use_local_argmax_reduction", True),
         ("num_speculative_tokens", 16),
-        ("draft_sample_method", "probabilistic"),
-        ("max_model_len", 50),
-        ("suffix_decoding_max_tree_depth", 5),
     ],
 )
 def test_a_field_that_cannot_be_honoured(tiny_qwen3, field, value):
     assert field in refusal(tiny_qwen3, speculative_config=script([], 2) | {field: value})
 
 
-def test_an_option_for_drafts_without_any(tiny_qwen3):
-    assert "no drafts" in refusal(tiny_qwen3, additional_config={"draft_taps": "raw"})
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("draft_sample_method", "probabilistic"),
+        ("max_model_len", 50),
+        ("suffix_decoding_max_tree_depth", 5),
+        ("draft_taps", "raw"),
+    ],
+)
+def test_a_setting_that_nothing_reads_gets_a_warning(tiny_qwen3, key, value):
+    arguments = {"speculative_config": script([], 2) | {key: value}}
+    if key == "draft_taps":
+        arguments = {"additional_config": {key: value}}
+    with mock.patch.object(logging.getLogger("vllm.cairn.verify"), "warning") as warning:
+        EngineArgs(tiny_qwen3, **arguments).create_engine_config()
+    assert {call.args[1] for call in warning.call_args_list} == {key}
 
 
 def test_adaptive_verification_without_a_confidence_head(tiny_qwen3):
