@@ -128,6 +128,7 @@ def test_salts_share_no_resized_image(tiny):
                 ask(None, salt, **named, media_io_kwargs=options)
 
 
+@pytest.mark.host  # Dummy weights need a random generator, which the emulator lacks.
 def test_a_reload_encodes_images_anew(tiny):
     model = tiny("internvl")
     request = model.request("a", TALL)
