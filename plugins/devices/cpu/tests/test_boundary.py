@@ -71,7 +71,8 @@ def test_a_misfit_of_a_packed_weight_is_named():
 
 
 def test_indexes_that_are_data_are_bounded(library):
-    run = {kernel.target.name: kernel.run for kernel in kernels_of(library)}
+    # By name alone: the plugins that define these operations need not be installed.
+    run = {str(kernel.operation).rpartition(":")[2]: kernel.run for kernel in kernels_of(library)}
     x, wild = torch.randn(3, 5), torch.tensor([[1], [2**31 - 1], [-7]], dtype=torch.int32)
     assert run["dispatch"](x, wild, 2)[2].tolist() == [2, 1]
     assert torch.equal(run["combine"](x, wild[:, 0], torch.ones(3, 1), None), x[[1, 0, 0]])
