@@ -26,7 +26,11 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", RELEASED + EXAMPLES, ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "source",
+    RELEASED + [pytest.param(each, marks=pytest.mark.slow) for each in EXAMPLES],
+    ids=lambda folder: folder.name,
+)
 def test_it_passes_its_own_tests(tmp_path, source):
     copy, site = shutil.copytree(source, tmp_path / "copy"), tmp_path / "site"
     options = "--no-deps", "--no-index", "--no-build-isolation", "--python", sys.executable

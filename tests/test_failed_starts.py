@@ -16,7 +16,7 @@ def last_words(*arguments, **environment):
 
 def test_a_feature_whose_plugin_is_absent(tiny_llama):
     message = last_words(tiny_llama, CAIRN_PLUGINS="cpu")
-    assert "needs 'decoder' attention" in message
+    assert "uses 'decoder' attention" in message
     assert "vllm-cairn-paged" in message
 
 

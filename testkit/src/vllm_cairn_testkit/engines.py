@@ -45,18 +45,20 @@ def engine(model: str, **arguments: Any) -> Iterator[LLM]:
         # It saves a server time, but would add half a second to the end of each engine.
         mock.patch("vllm_cairn._adapter.communicator._dozing_threads", nullcontext),
     ):
+        gc.freeze()  # Each collection would take half a second over what is imported.
         try:
             llm = LLM(model, **(_SMALL | arguments))
             try:
                 yield llm
             finally:
-                llm.llm_engine.engine_core.shutdown()
+                with mock.patch.object(gc, "collect"):  # It unfreezes, and we collect below.
+                    llm.llm_engine.engine_core.shutdown()
                 vars(llm).clear()  # The caller's variable would keep the weights alive.
         finally:
             destroy_model_parallel()
             destroy_distributed_environment()
-            gc.unfreeze()
             gc.collect()
+            gc.unfreeze()
 
 
 def refusal(model: str, **arguments: Any) -> str:

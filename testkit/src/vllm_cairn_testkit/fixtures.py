@@ -1,5 +1,6 @@
 """The pytest plugin. It imports torch and vLLM only for the tests that need them."""
 
+import gc
 import os
 import sys
 import tempfile
@@ -26,6 +27,12 @@ __all__ = [
 def pytest_configure() -> None:
     os.environ.update(PRIVATE_ENVIRONMENT)
     os.environ.setdefault("CAIRN_DEVICE", "cpu")  # Or Cairn would stay out on a host with a GPU.
+    gc.set_threshold(100_000)  # Importing vLLM makes millions of objects, and little garbage.
+
+
+def pytest_sessionfinish() -> None:
+    """Keep pytest and Python from spending seconds on collections as they end."""
+    gc.freeze()
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
