@@ -22,10 +22,15 @@ class StartupError(RuntimeError):
     def __str__(self) -> str:
         return f"{self.cause} {self.remedy}"
 
+    @property
+    def faults(self) -> list[StartupError]:
+        """The single faults that it lists, or else itself."""
+        return self._faults if isinstance(self, _Several) else [self]
+
     @staticmethod
     def raise_all(faults: Iterable[StartupError]) -> None:
         """Raise one error that lists all of `faults`, if there are any."""
-        single = (each for fault in faults for each in getattr(fault, "_faults", [fault]))
+        single = (each for fault in faults for each in fault.faults)
         distinct = list({str(each): each for each in single}.values())
         if len(distinct) == 1:
             raise distinct[0]

@@ -14,7 +14,15 @@ import attrs
 
 from vllm_cairn.errors import StartupError, suggest
 
-__all__ = ["Composite", "Kernel", "Operation", "install_kernels", "kernel_calls", "other_kernels"]
+__all__ = [
+    "Composite",
+    "Kernel",
+    "Operation",
+    "install_kernels",
+    "kernel_calls",
+    "operations",
+    "other_kernels",
+]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -119,6 +127,11 @@ class Composite(Operation[_Arguments, _Result]):
 
     def _count_fall_back(self) -> None:
         pass
+
+
+def operations() -> list[Operation[..., Any]]:
+    """Those whose modules this process has imported."""
+    return list(_defined.values())
 
 
 def install_kernels(kernels: Iterable[Kernel]) -> None:

@@ -71,29 +71,26 @@ class Caches:
 
     def one_context(self) -> int:
         """The bytes that one request of full length needs, with the block that none may own."""
-        own: int = sum(
-            described.max_memory_usage_bytes(self._config) + self._planned[name].bytes
-            for name, described in self.describe().items()
-        )
-        planned, drafts = self._block_bytes
-        least = -(-self._device.settings.max_length // self._config.cache_config.block_size) + 1
-        return own + drafts * int(max(-(-own // planned), least))
+        blocks: int = sum(g.max_allocated_blocks_per_request(self._config) for g in self._groups)
+        return (blocks + 1) * sum(self._block_bytes())
 
     def for_the_planner(self, budget: int) -> int:
         """The part of `budget` that leaves the draft room for as many blocks."""
-        planned, drafts = self._block_bytes
+        planned, drafts = self._block_bytes()
         return budget * planned // (planned + drafts)
 
     @cached_property
-    def _block_bytes(self) -> tuple[int, int]:
-        """What a block takes here: as the planner counts it, and for the draft. All stages ask."""
-        if not self._config.speculative_config:
-            return 1, 0
-        own, stages = self._planned, from_every_rank(self.describe(), get_pp_group())
+    def _groups(self) -> Any:
+        """Those that vLLM's planner will make. All stages must ask."""
+        stages = from_every_rank(self.describe(), get_pp_group())
         everything = {name: each for stage in stages for name, each in stage.items()}
-        groups = cache_planning.CacheBuilder().get_kv_cache_groups(self._config, everything)
-        sizes = (sum(own[n].bytes for n in group.layer_names if n in own) for group in groups)
-        return max(1, *sizes), sum(each.bytes for each in self._drafts)
+        return cache_planning.CacheBuilder().get_kv_cache_groups(self._config, everything)
+
+    def _block_bytes(self) -> tuple[int, int]:
+        """What a block takes here: as the planner counts it, and for the draft."""
+        own = self._planned
+        sizes = (sum(own[n].bytes for n in group.layer_names if n in own) for group in self._groups)
+        return max([1, *sizes]), sum(each.bytes for each in self._drafts)
 
     def allocate(self, plan: KVCacheConfig) -> None:
         """Place every page where vLLM's planner put it. Its groups overlay one allocation."""

@@ -38,7 +38,7 @@ def refuse_misfit(model: Any, parallel: Any) -> None:
 
 
 def explained(error: BaseException) -> BaseException:
-    """vLLM refuses some sizes before it asks the platform, and does not say what would work."""
+    """`error`, or if vLLM refused a layout with it, a `StartupError` with one that would work."""
     if isinstance(error, ValidationError):
         given = getattr(error.errors()[0]["input"], "kwargs", None) or {}
         try:

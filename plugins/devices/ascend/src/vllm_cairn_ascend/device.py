@@ -1,5 +1,6 @@
 """The device. Importing this module needs a working torch_npu, or a stand-in for it."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 
@@ -100,6 +101,7 @@ class AscendDevice(Device):
                 f"{self._free_at_start / 2**30:.1f} GiB was free.",
                 "Lower --gpu-memory-utilization, or end the other programs on the card.",
             )
+        gc.collect()  # Replaced layers, such as a draft's own embedding, linger in cycles.
         torch_npu.npu.empty_cache()
         torch_npu.npu.reset_peak_memory_stats()
         dummy_run()

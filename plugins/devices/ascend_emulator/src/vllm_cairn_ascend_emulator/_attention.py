@@ -132,13 +132,15 @@ class _Call:
         return 4096 + 4 * self.query.numel()
 
     def result(self) -> tuple[Tensor, Tensor]:
-        if self.sparse_mode:
-            require(torch.equal(self.atten_mask.view(torch.int8), _MASK), "the mask is not causal")
         paged = self.block_table is not None
         out = self.query.new_zeros(
             *self.query.shape[:2], (self.query if paged else self.value).shape[2]
         )
         lse = out.new_full((*out.shape[:2], 1), torch.inf, dtype=torch.float32)
+        if out.is_meta:
+            return out, lse
+        if self.sparse_mode:
+            require(torch.equal(self.atten_mask.view(torch.int8), _MASK), "the mask is not causal")
         for sequence, (start, end) in enumerate(pairwise([0, *self.actual_seq_lengths])):
             if (length := self.key_counts[sequence]) and end > start:
                 for first in range(start, end, 512):  # Or the scores could outgrow the host.

@@ -16,5 +16,10 @@ def card() -> Literal["a2", "a3"]:
     return "a3" if name == "a3" else "a2"
 
 
+def cards_per_host() -> int:
+    """Each of an A3's two dies counts as one."""
+    return 16 if card() == "a3" else 8
+
+
 def get_device_name(device_name: object = None) -> str:
     return f"emulated, not a card: {_CHIPS[card()]}"

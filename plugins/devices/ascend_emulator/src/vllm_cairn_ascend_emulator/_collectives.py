@@ -55,7 +55,7 @@ communicators: dict[str, Communicator] = {}
 _configs: dict[Any, dict[str, Any]] = {}
 
 
-def _name_of(backend: Any, rank: int | None = None) -> str:
+def name_of(backend: Any, rank: int | None = None) -> str:
     if (name := f"communicator {id(backend)}") not in communicators:
         own = backend.options.hccl_config.get("hccl_buffer_size")
         communicators[name] = Communicator(backend, own * MIB if own else buffer_variable())
@@ -63,10 +63,15 @@ def _name_of(backend: Any, rank: int | None = None) -> str:
     return name
 
 
+def use(backend: Any) -> None:
+    if backend.size() > 1:
+        communicators[name_of(backend)].used_by("a collective")
+
+
 def register(library: torch.library.Library) -> None:
     gloo: Any = dist.ProcessGroupGloo
     dist.Backend.register_backend("hccl", gloo, devices=["cpu", "npu"])
-    gloo.get_hccl_comm_name = _name_of
+    gloo.get_hccl_comm_name = name_of
     gloo._Options.hccl_config = property(
         lambda options: dict(_configs.get(options, {})),
         lambda options, config: _configs.update({options: config}),
@@ -82,8 +87,7 @@ def _on_host(operator: Any, *args: Any) -> Any:
     originals = {}
     boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
     backend = dist.ProcessGroup.unbox(boxed)._get_backend(torch.device("npu"))
-    if backend.size() > 1:
-        communicators[_name_of(backend)].used_by("a collective")
+    use(backend)
 
     def down(value: Any) -> Any:
         if not on_device(value):

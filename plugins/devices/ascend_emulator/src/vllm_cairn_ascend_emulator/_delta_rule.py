@@ -37,10 +37,11 @@ class _Sequences:
         require(fits, "the state must be [blocks,Nv,Dv,Dk]")
         lengths = self.actual_seq_lengths
         require(lengths.dtype is torch.int32, "the lengths must be int32")
-        require((lengths > 0).all() and lengths.sum() == tokens, "the lengths must add up to T")
+        require((lengths > 0).all() & (lengths.sum() == tokens), "the lengths must add up to T")
 
     def spans(self) -> list[range]:
-        ends = accumulate(self.actual_seq_lengths.tolist(), initial=0)
+        lengths = self.actual_seq_lengths
+        ends = accumulate([] if lengths.is_meta else lengths.tolist(), initial=0)
         return [range(start, end) for start, end in pairwise(ends)]
 
     def advance(self, state: Tensor, token: int, out: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ def chunked(*args: Tensor, initial_state: Tensor, **kwargs: Any) -> tuple[Tensor
     call = _Sequences(query, key, value, initial_state, **kwargs)
     require(initial_state.shape[2:] == (128, 128), "both widths must be 128")
     require(initial_state.shape[1] <= 64, "there must be at most 64 heads")
-    require(len(initial_state) == len(call.spans()), "one state for each sequence")
+    require(len(initial_state) == len(call.actual_seq_lengths), "one state for each sequence")
     out, final = torch.empty_like(value), torch.empty_like(initial_state)
     for sequence, span in enumerate(call.spans()):
         state = initial_state[sequence].float()

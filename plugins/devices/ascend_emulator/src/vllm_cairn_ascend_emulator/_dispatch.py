@@ -14,6 +14,7 @@ from vllm_cairn_ascend_emulator._memory import (
     poison,
     to_device,
     to_host,
+    usage,
 )
 from vllm_cairn_ascend_emulator._nested import mapped, tensors_in
 
@@ -27,7 +28,7 @@ _READS_NZ = {
     "npu::npu_quant_matmul",
 }
 _INDEXING = {"aten::index", "aten::_index_put_impl_"}
-_ALLOCATING = {"aten::empty", "aten::empty_strided"}
+ALLOCATING = {"aten::empty", "aten::empty_strided"}
 
 
 def execute(
@@ -36,11 +37,7 @@ def execute(
     """Run `operator` by calling `compute` with host aliases of the device tensors."""
     name = operator._schema.name
     inputs = list(tensors_in([args, list(kwargs.values())]))
-    _check(operator, args, inputs)
-    if operator.namespace == "aten":
-        _recording.record_aten(operator, args, kwargs)
-    written = _written(operator, args, kwargs)
-    cost = _costs.cost_of(operator, args, kwargs, written)
+    cost, written = checked_cost(operator, args, kwargs), _written(operator, args, kwargs)
     originals: dict[int, torch.Tensor] = {}
 
     def down(value: Any) -> Any:
@@ -71,7 +68,7 @@ def execute(
         for alias in unset:
             poison(alias)
 
-    if name in _ALLOCATING:
+    if name in ALLOCATING:
         launch()
         return to_device(poison(results[0]))
     if tasks is None:
@@ -128,6 +125,18 @@ def execute(
         if tensor.is_floating_point():
             poison(tensor)
     return result
+
+
+executor: Callable[..., Any] = execute
+"""A dry run has its own."""
+
+
+def checked_cost(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _costs.Cost:
+    """Hold a call to the rules that all operators share."""
+    _check(operator, args, list(tensors_in([args, list(kwargs.values())])))
+    if operator.namespace == "aten":
+        _recording.record_aten(operator, args, kwargs)
+    return _costs.cost_of(operator, args, kwargs, _written(operator, args, kwargs))
 
 
 def _written(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -188,7 +197,7 @@ def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
             for value, declared in zip(args, operator._schema.arguments, strict=False)
         )
     if operator._schema.name not in _PRODUCTS:
-        return execute(operator, operator, args, kwargs)
+        return executor(operator, operator, args, kwargs)
     if len({tensor.dtype for tensor in tensors_in(args)}) > 1:
         raise RuntimeError(f"{operator._schema.name} got matrices of different dtypes.")
 
@@ -197,12 +206,12 @@ def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:
         product = operator.overloadpacket(*(matrix.float() for matrix in matrices), **factors)
         return product.to(matrices[0].dtype) if out is None else out.copy_(product)
 
-    return execute(operator, in_fp32, args, kwargs)
+    return executor(operator, in_fp32, args, kwargs)
 
 
 def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if on_device(source) and on_device(target):
-        execute(torch.ops.aten.copy_.default, torch.Tensor.copy_, (target, source), {})
+        executor(torch.ops.aten.copy_.default, torch.Tensor.copy_, (target, source), {})
         return target
     if _graphs.recording() is not None:
         raise RuntimeError("A copy between the host and the device cannot be captured.")
@@ -238,4 +247,5 @@ def is_pinned(tensor: torch.Tensor) -> bool:
 def resize(tensor: torch.Tensor, size: Sequence[int], memory_format: object = None) -> torch.Tensor:
     if tuple(size) == tensor.shape:
         return tensor
-    return point_at(tensor, poison(torch.empty(size, dtype=tensor.dtype, device="cpu")))
+    where = "meta" if usage.is_dry else "cpu"
+    return point_at(tensor, poison(torch.empty(size, dtype=tensor.dtype, device=where)))

@@ -15,7 +15,8 @@ from vllm_cairn_ascend_emulator._operators import HALVES, operator, require
 
 def _sum(name: str, x: Tensor) -> Tensor:
     total = (x.float() if x.is_floating_point() else x).contiguous().clone()
-    communicators[name].backend.allreduce([total]).wait()
+    if not x.is_meta:
+        communicators[name].backend.allreduce([total]).wait()
     return total
 
 
@@ -102,7 +103,7 @@ class _World:
         buffer = communicators[self.name].buffer
         require(buffer == buffer_variable(), "the communicator's buffer must be HCCL_BUFFSIZE")
         require(needed <= buffer, f"HCCL_BUFFSIZE is too small: it needs {needed / MIB:.1f} MB")
-        agreed = _stack(self.name, torch.tensor([most, buffer, self.layered], device="cpu"))
+        agreed = _stack(self.name, torch.tensor([most, buffer, self.layered], device=ids.device))
         require((agreed == agreed[0]).all(), "the cards differ in global_bs, buffer or algorithm")
         return most
 
@@ -152,9 +153,9 @@ def dispatch(
         padded = torch.nn.functional.pad(values, (0, 0, 0, most - tokens), value=filler)
         return _stack(world.name, padded).flatten(0, 1)
 
-    numbers = world.rank * world.held + torch.arange(world.held, device="cpu")
+    numbers = world.rank * world.held + torch.arange(world.held, device=x.device)
     is_for = from_all(ids, -1).flatten() == numbers[:, None]
-    taken = is_for.nonzero()[:, 1]
+    taken = numbers[:0] if x.is_meta else is_for.nonzero()[:, 1]
     room = most * world.size * min(world.held, k)
     rows = x.new_full((room, width), torch.nan)
     rows[: len(taken)] = from_all(x)[taken // k]
@@ -192,7 +193,8 @@ def combine(
     require(expand_scales is not None or not world.layered, "the hierarchy needs expand_scales")
     require(rows.dtype in HALVES, "expand_x must be fp16 or bf16")
     require((scales.shape, scales.dtype) == (ids.shape, torch.float32), "scales must be fp32")
-    most, live = world.most_tokens(ids, rows.shape[1]), slice(int(arrivals[world.experts - 1]))
+    most = world.most_tokens(ids, rows.shape[1])
+    live = slice(0 if rows.is_meta else int(arrivals[world.experts - 1]))
     require(len(rows) == most * world.size * min(world.held, k), "expand_x must keep its rows")
     if world.layered and expand_scales is not None:
         weights = expand_scales[live]

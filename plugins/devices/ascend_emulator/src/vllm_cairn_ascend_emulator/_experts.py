@@ -73,7 +73,7 @@ def init_routing(
     sources = expert_idx.flatten().sort(stable=True).indices
     expanded = x.repeat_interleave(expert_idx.shape[1], 0)[sources]
     no_scales = torch.full_like(sources, torch.nan, dtype=torch.float32)
-    counts = expert_idx.flatten().bincount(minlength=expert_num)
+    counts = (expert_idx.reshape(-1, 1) == torch.arange(expert_num, device=x.device)).sum(0)
     return expanded, sources.argsort().int(), counts, no_scales
 
 
@@ -104,13 +104,15 @@ def grouped_matmul(
     require(group_list.shape == stack.shape[:1], "group_list needs one entry for each matrix")
     require(1 < len(stack) <= 1024, "there must be 2 to 1024 groups")
     counts = group_list if group_list_type else group_list.diff(prepend=group_list.new_zeros(1))
-    require((counts >= 0).all() and counts.sum() <= len(rows), "the groups must lie within x")
+    require((counts >= 0).all() & (counts.sum() <= len(rows)), "the groups must lie within x")
     require(len(rows), "x must not be empty")
     if rows.dtype is torch.int8:
         rows, stack = _dequantized(rows, stack, scale, per_token_scale, output_dtype)
     else:
         require(rows.dtype in FLOATS and not scale and not per_token_scale, "only int8 has scales")
         require(output_dtype in (None, rows.dtype), "the output must have the input's dtype")
+    if rows.is_meta:
+        return [rows.new_empty(len(rows), stack.shape[2], dtype=output_dtype or rows.dtype)]
     *groups, rest = rows.split([*counts.tolist(), len(rows) - int(counts.sum())])
     products = [a.float() @ b.float() for a, b in zip(groups, stack, strict=True) if len(a)]
     unwritten = rest.new_full((len(rest), stack.shape[2]), torch.nan)
@@ -136,7 +138,10 @@ def token_unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tens
     require(probs.dtype is permuted_tokens.dtype, "probs must have the tokens' dtype")
     require(probs.dim() == 2 and sorted_indices.shape == (probs.numel(),), "probs must be [T,K]")
     require(sorted_indices.dtype is torch.int32, "sorted_indices must be int32")
-    every_row = sorted(sorted_indices.tolist()) == list(range(len(permuted_tokens)))
+    require(len(sorted_indices) == len(permuted_tokens), "sorted_indices must name every row")
+    every_row = (
+        sorted_indices.sort().values == torch.arange(probs.numel(), device=probs.device)
+    ).all()
     require(every_row, "sorted_indices must be unique and in range")
     gathered = permuted_tokens[sorted_indices].view(*probs.shape, -1)
     return torch.einsum("tk,tkh->th", probs.double(), gathered.double()).to(probs.dtype)

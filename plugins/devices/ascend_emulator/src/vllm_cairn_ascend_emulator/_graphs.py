@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from vllm_cairn_ascend_emulator import _streams
-from vllm_cairn_ascend_emulator._memory import Allocation
+from vllm_cairn_ascend_emulator._memory import Allocation, Pool, usage
 from vllm_cairn_ascend_emulator._streams import Stream, current_stream
 
 
@@ -52,15 +52,16 @@ class NPUGraph:
         self._streams: list[Stream] = []
         self._replayed: tuple[Stream, int] | None = None
 
-    def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
+    def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
         if current_stream() is _streams.default_stream:
             raise RuntimeError("The default stream cannot be captured.")
         if self._tasks or current_stream()._capture:
             raise RuntimeError("This graph or this stream is already in a capture.")
         self._add_stream(current_stream())
+        usage.pool = self._pool = pool or Pool()
 
     def capture_end(self) -> None:
-        streams, self._streams = self._streams, []
+        streams, self._streams, usage.pool = self._streams, [], None
         joined = all(_streams.has_waited_for((s, s._clocks.get(s, 0))) for s in streams)
         for stream in streams:
             stream._capture = None
@@ -110,8 +111,8 @@ def _capture_of(stream: Stream | None) -> NPUGraph:
 _open_groups: dict[Stream, TaskGroup] = {}
 
 
-def graph_pool_handle() -> object:
-    return object()
+def graph_pool_handle() -> Pool:
+    return Pool()
 
 
 def graph_task_group_begin(stream: Stream) -> None:

@@ -27,7 +27,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _sparse,
     _streams,
 )
-from vllm_cairn_ascend_emulator._memory import NZ, allocation_of
+from vllm_cairn_ascend_emulator._memory import NZ, allocation_of, weak_alias
 from vllm_cairn_ascend_emulator._operators import OPERATORS
 
 _NPU_NAMES = {
@@ -36,7 +36,7 @@ _NPU_NAMES = {
     _graphs: "ExternalEvent NPUGraph graph_pool_handle graph_task_group_begin graph_task_group_end"
     " graph_task_update_begin graph_task_update_end",
     _runtime: "_is_in_bad_fork config current_device device_count empty_cache"
-    " is_available is_initialized manual_seed_all max_memory_reserved"
+    " get_amp_supported_dtype is_available is_initialized manual_seed_all max_memory_reserved"
     " mem_get_info memory_reserved reset_peak_memory_stats set_device",
 }
 # These only make another view of a storage, and the CPU's kernels do that for any device.
@@ -68,8 +68,7 @@ def install_once() -> None:
         npu=npu,
         get_npu_format=lambda tensor, /: allocation_of(tensor).format,
         npu_fusion_attention=_not_emulated,  # transformers imports it wherever it finds a card.
-        # Emulated graphs own all their memory, so nothing can be left dangling.
-        _C=SimpleNamespace(_weak_ref_tensor=lambda tensor, /: tensor.detach()),
+        _C=SimpleNamespace(_weak_ref_tensor=weak_alias),
         profiler=SimpleNamespace(
             ProfilerActivity=SimpleNamespace(CPU="CPU", NPU="NPU"),
             profile=_runtime.profile,
@@ -136,7 +135,7 @@ def _call(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) ->
         except ValueError as broken:
             raise RuntimeError(f"{name}: {broken}") from None
 
-    result = _dispatch.execute(_find(torch.ops.npu, name), counted, args, kwargs)
+    result = _dispatch.executor(_find(torch.ops.npu, name), counted, args, kwargs)
     if name == "npu_format_cast":
         if args[1] == NZ and not _runtime.config.allow_internal_format:
             raise RuntimeError("NZ needs torch_npu.npu.config.allow_internal_format = True.")

@@ -1,6 +1,7 @@
 """torch_npu's operators, from Huawei's documentation, with its limits for Atlas A2 and A3.
 
-These get host aliases of their tensors. They share no code with Cairn's portable definitions.
+These get host aliases of their tensors. In a dry run they get meta tensors,
+and give only the forms of their results. They share no code with Cairn's portable definitions.
 """
 
 from collections.abc import Callable
@@ -25,7 +26,8 @@ def operator(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def require(condition: object, rule: str) -> None:
-    if not condition:
+    """A rule about values holds in a dry run, whose meta tensors have none."""
+    if not getattr(condition, "is_meta", False) and not condition:
         raise ValueError(rule)
 
 
@@ -130,15 +132,16 @@ def scatter_pa_kv_cache(
     require(slot_mapping.dtype in (torch.int32, torch.int64), "slots must be int32 or int64")
     # That negative slots are skipped is not documented, but vllm-ascend relies on it.
     live = slot_mapping >= 0
-    slots = slot_mapping[live].long()
-    require(len(slots.unique()) == len(slots), "slots must be unique")
     for new, cache in (key, key_cache), (value, value_cache):
         require(new.dtype is cache.dtype is key.dtype, "all must have one dtype")
         require(new.is_contiguous() and cache.is_contiguous(), "all must be contiguous")
         fits = cache.dim() == 4 and new.shape == (len(live), *cache.shape[2:])
         require(fits, "new entries must be [tokens, heads, width], as in the cache")
-        require((slots < cache.shape[0] * cache.shape[1]).all(), "a slot is out of range")
-        cache.flatten(0, 1)[slots] = new[live]
+        require((slot_mapping < cache.shape[0] * cache.shape[1]).all(), "a slot is out of range")
+        if not cache.is_meta:
+            slots = slot_mapping[live].long()
+            require(len(slots.unique()) == len(slots), "slots must be unique")
+            cache.flatten(0, 1)[slots] = new[live]
 
 
 @operator("npu_prefetch(Tensor input, Tensor? dependency, int max_size, int offset=0) -> ()")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from vllm_cairn_ascend_emulator._card import cards_per_host
 from vllm_cairn_ascend_emulator._memory import usage
 
 config = SimpleNamespace(allow_internal_format=False)
@@ -21,6 +22,10 @@ def is_initialized() -> bool:
     return True
 
 
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
 def _is_in_bad_fork() -> bool:
     return False
 
@@ -28,7 +33,7 @@ def _is_in_bad_fork() -> bool:
 def device_count() -> int:
     """A process has one emulated card, whichever number it selects."""
     visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-    return 8 if visible is None else len(list(filter(None, visible.split(","))))
+    return cards_per_host() if visible is None else len(list(filter(None, visible.split(","))))
 
 
 def current_device() -> int:

@@ -22,6 +22,8 @@ def _tokens(
     # CANN would copy the whole of a strided one, at every call.
     require(all(x.is_contiguous() for x in (table, ends, lengths)), "indexes must be contiguous")
     require(ends[-1] == count, "the query lengths must add up to T")
+    if key.is_meta:
+        return
     start = 0
     for blocks, stop, length in zip(table, ends.tolist(), lengths.tolist(), strict=True):
         require(stop >= start, "the query lengths must be running totals")

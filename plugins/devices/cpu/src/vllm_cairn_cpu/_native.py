@@ -51,6 +51,9 @@ class Library:
     observer: Observer | None = None
     """While a graph is captured, gets each kernel's address, packed arguments and fields."""
 
+    is_dry = False
+    """Whether the kernels are left out, so that their results hold nothing."""
+
     def __init__(self, path: Path, threads: int) -> None:
         self._library = ctypes.CDLL(str(path))
         self._library.cairn_set_threads(threads)
@@ -68,12 +71,15 @@ class Library:
                 for f in fields
             ]
         )
-        kernel(arguments)
+        if not self.is_dry:
+            kernel(arguments)
         if self.observer:
             self.observer(ctypes.cast(kernel, ctypes.c_void_p).value or 0, arguments, fields)
 
     def program(self, calls: Sequence[tuple[int, bytes]]) -> Callable[[], None]:
         """A function that makes all the observed `calls` without returning to Python."""
+        if self.is_dry:
+            return lambda: None
         arguments = [ctypes.create_string_buffer(packed) for _, packed in calls]
         table = (ctypes.c_void_p * (2 * len(calls)))()
         table[0::2] = [kernel for kernel, _ in calls]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
@@ -63,17 +64,18 @@ def pack_mxfp4(weight: Mxfp4) -> Mxfp4:
 @Operation
 def grouped_mxfp4(x: Tensor, weight: Mxfp4, counts: Tensor) -> Tensor:
     """Multiply each expert's rows of `x` by its matrix."""
-    dtype = x.dtype
+    # Tables by a byte's value, so that each expert takes a few passes over its matrix.
+    dtype, byte = x.dtype, torch.arange(256, dtype=torch.int32, device=x.device)
+    codes = torch.stack([byte & 15, byte // 16], dim=-1)  # Ascend shifts on a slower unit.
+    exponent, mantissa = codes // 2 & 3, codes & 1
+    halves = torch.where(exponent > 0, (2 + mantissa) * 2.0 ** (exponent - 1), mantissa)
+    pairs, factors = torch.where(codes > 7, -halves, halves), 2.0 ** (byte[:, None].float() - 128)
 
     def matrix_of(expert: int) -> Tensor:
         assert weight.scales is not None
-        pairs = weight.codes[expert].int()
-        # Ascend shifts on a slower unit.
-        codes = torch.stack([pairs & 15, pairs // 16], dim=-1).view(weight.rows, -1, 32)
-        exponent, mantissa = codes // 2 & 3, codes & 1
-        halves = torch.where(exponent > 0, (2 + mantissa) * 2.0 ** (exponent - 1), mantissa)
-        scales = 2.0 ** (weight.scales[expert].float() - 128)
-        return (torch.where(codes > 7, -halves, halves) * scales[..., None]).flatten(1).to(dtype)
+        values = functional.embedding(weight.codes[expert].int(), pairs).view(weight.rows, -1, 32)
+        scales = functional.embedding(weight.scales[expert].int(), factors)
+        return (values * scales).flatten(1).to(dtype)
 
     out = x.new_empty(len(x), weight.rows)
     outside_graph(multiply_by_expert, x, matrix_of, counts, out)

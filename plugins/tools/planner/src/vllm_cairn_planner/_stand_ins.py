@@ -1,0 +1,33 @@
+"""What takes the place of the parts of vLLM that would read weights or reach other servers."""
+
+import inspect
+from typing import Any
+from unittest import mock
+
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+
+
+def install() -> None:
+    register_model_loader("dummy")(_NoWeights)
+    mock.patch.object(KVConnectorFactory, "create_connector", _idle_connector).start()
+
+
+class _NoWeights(BaseModelLoader):
+    def download_model(self, model_config: Any) -> None:
+        """There is nothing to fetch."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        """The parameters have no memory to fill."""
+
+
+def _idle_connector(config: Any, role: Any, kv_cache_config: Any) -> Any:
+    """It has the real one's name and overrides the same methods, but each does nothing."""
+    real = KVConnectorFactory.get_connector_class(config.kv_transfer_config)
+    overrides = {
+        name: lambda *args, inherited=method, **kwargs: inherited(*args, **kwargs)
+        for name, method in vars(KVConnectorBase_V1).items()
+        if inspect.isfunction(method) and getattr(real, name) is not method
+    }
+    return type(real.__name__, (KVConnectorBase_V1,), overrides)(config, role, kv_cache_config)
