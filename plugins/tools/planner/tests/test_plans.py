@@ -158,4 +158,5 @@ def test_the_command_on_the_cpu(shallow, tmp_path):
     )
     assert made["cache"]["max_model_len"] == 512
     assert made["memory"][0]["weights"] == pytest.approx(2 * parameters_of(shallow), rel=0.02)
+    assert made["memory"][0]["other"] < 0.05 * made["memory"][0]["weights"]
     assert all(step["estimated_seconds"] > 0 for step in made["steps"])

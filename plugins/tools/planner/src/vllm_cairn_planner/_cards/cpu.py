@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from vllm.config import VllmConfig
 
@@ -66,7 +66,8 @@ class CpuCard(Card):
 
         def run(*args: Any) -> Any:
             result = kernel.run(*args)
-            forms = tree_map_only(Tensor, _meta, (result, *args))
+            with _disable_current_modes():  # A capture would give these memory of its own.
+                forms = tree_map_only(Tensor, _meta, (result, *args))
             outside_graph(self._meter.launch, partial(rule, *forms))
             return result
 
