@@ -58,6 +58,7 @@ def test_each_draft_token_gets_room_for_a_state(mamba2, prefix_caching):
     with engine(mamba2[0], enable_prefix_caching=prefix_caching) as llm:
 
         def one_request(drafts):
+            llm.collective_rpc(lambda worker: vars(worker._state.caches).pop("_groups"))  # Cached.
             with mock.patch.object(
                 type(llm.llm_engine.vllm_config), "num_speculative_tokens", drafts
             ):
