@@ -14,6 +14,7 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from vllm_cairn import StartupError
 from vllm_cairn_ascend_emulator import counters
+from vllm_cairn_ascend_emulator._memory import usage
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.engines import engine, generate, preemptions, statistics
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
@@ -188,16 +189,22 @@ def test_nz_weights_and_prefetch(wide_heads, mode):
 
 
 def test_graph_memory_comes_out_of_the_cache(wide_heads):
-    def cache_bytes(mode):
+    block = 128 * (2 * 2 * 2 * 64 * 4)
+
+    def cache_and_graphs(mode):
         arguments = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.05}
         with engine(wide_heads, compilation_config=graphs(mode, [256]), **arguments) as llm:
             outputs = generate(llm, [[1, 2, 3]], SamplingParams(max_tokens=3, logprobs=2))
             assert Reference(wide_heads).worst_error(outputs) < TOLERANCE
             blocks = llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
-        return blocks * 128 * (2 * 2 * 2 * 64 * 4)
+            return blocks * block, usage.graphs
 
-    eager = cache_bytes("NONE")
-    assert cache_bytes("FULL") + (2 << 20) < eager < 0.05 * (4 << 30)
+    eager, held_before = cache_and_graphs("NONE")
+    replayed, held_after = cache_and_graphs("FULL")
+    pools = held_after - held_before
+    assert pools > 4 * block
+    assert eager - replayed == pytest.approx(pools, abs=block)
+    assert eager < 0.05 * (4 << 30)
 
 
 @pytest.mark.parametrize(
