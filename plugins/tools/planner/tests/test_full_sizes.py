@@ -59,7 +59,9 @@ def test_kimi_k3_in_a_pipeline_with_sp_and_dspark(plan, folder_with):
     )
     spec = {"method": "dspark", "model": str(folder_with(DSPARK)), "num_speculative_tokens": 7}
     options = "--speculative-config", spec, "--additional-config", {"enable_flashcomm1": True}
-    made = plan(model, *layout, *options, "--max-model-len", 32768, "--max-num-seqs", 16)
+    # The weights all but fill 32 dies: at the default of 0.9, each is a quarter of a GB short.
+    room = "--max-model-len", 32768, "--max-num-seqs", 16, "--gpu-memory-utilization", 0.95
+    made = plan(model, *layout, *options, *room)
     assert made.refusals == []
     whole = plan(model, *ALONE, weights="bf16", workloads=[])
     assert whole.memory[0].weights == pytest.approx(2 * 2.8e12, rel=0.02)
