@@ -73,6 +73,15 @@ class CairnScheduler(CheckingSleep, Outdating, SharingSlots):
                 packed.cu_num_generated_tokens.append(len(packed.logprobs))
         return outputs
 
+    def _handle_stopped_request(self, request: Request) -> bool:
+        """A state cannot step back to where a session's turn ended, so it is computed anew."""
+        may_be_ahead = request.num_in_flight_tokens or self.num_spec_tokens
+        is_finished: bool = super()._handle_stopped_request(request)
+        if not is_finished and may_be_ahead and self.has_mamba_layers:
+            self._free_request_blocks(request)
+            request.num_computed_tokens = 0
+        return is_finished
+
     def _disown_blocks(self, name: str) -> None:
         """They may hold NaN, which a kernel that masks a block's tail by adding would let out."""
         blocks = [each for group in self.kv_cache_manager.get_blocks(name).blocks for each in group]

@@ -1,6 +1,6 @@
 """What Cairn adds to the server's routes, where only the whole HTTP request shows a fault."""
 
-from starlette.exceptions import HTTPException
+from fastapi import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_cairn._adapter import request_size
