@@ -49,7 +49,7 @@ fewer than 95% pass.
 | `--keep-passes` | Counts the passes from before the sources changed. This page then says so. |
 | `--plan` | Lists the runs that are left. |
 | `--run A,B,...` | Makes one run, and names its log. |
-| `--sample N` | Makes N runs of the whole plan, others for other sources. CI makes three. |"""
+| `--sample N` | Makes N runs of the plan, which vary with the sources. CI makes three. |"""
 
 
 def refused_in(text: str) -> list[frozenset[str]]:

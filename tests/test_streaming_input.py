@@ -33,9 +33,12 @@ def session(request, tmp_path_factory):
     architecture, arguments = request.param
     path, reference = tiny_architecture(tmp_path_factory.mktemp("model"), architecture)
 
-    async def replies(turns, params):
+    async def replies(turns, params, waits):
         async def inputs():
-            for tokens in turns:  # vLLM extends the list that it is given.
+            for number, tokens in enumerate(turns):
+                while waits and len(found) <= number:
+                    await asyncio.sleep(0.05)
+                # vLLM extends the list that it is given.
                 yield StreamingInput({"prompt_token_ids": list(tokens)})
 
         found = [[]]
@@ -49,11 +52,12 @@ def session(request, tmp_path_factory):
     def check(context, reply):
         assert reference.logits(context + reply)[len(context) - 1 : -1].argmax(-1).tolist() == reply
 
+    def run(*turns, waits=False, **params):
+        """With `waits`, each turn is sent only after the reply to the one before."""
+        return running.run(replies(turns, SamplingParams(**GREEDY, **params), waits))
+
     with engines(path, enforce_eager=True, **arguments) as running:
-        yield (
-            lambda *turns, **rest: running.run(replies(turns, SamplingParams(**GREEDY, **rest))),
-            check,
-        )
+        yield run, check
 
 
 def test_a_turn_that_overflows_is_dropped_and_the_session_goes_on(session):
@@ -65,12 +69,16 @@ def test_a_turn_that_overflows_is_dropped_and_the_session_goes_on(session):
     check(first + one[:-1] + last, two)  # vLLM leaves a turn's last token out of the session.
 
 
-def test_a_turn_that_ends_at_a_stop_token_leaves_no_later_step_in_the_cache(session):
+@pytest.mark.parametrize("waits", [False, True], ids=["queued", "paused"])
+def test_a_turn_that_ends_at_a_stop_token_leaves_no_later_step_in_the_cache(session, waits):
     replies, check = session
     turns = [random_prompt(length, 256, length) for length in (150, 20, 3)]
     for number, stop in enumerate(replies(turns[0], ignore_eos=True)[0][2:7]):
         scores = 1 if number == 4 else None  # They skip the prefix cache.
-        context, found = [], replies(*turns, stop_token_ids=[stop], prompt_logprobs=scores)
+        context, found = (
+            [],
+            replies(*turns, waits=waits, stop_token_ids=[stop], prompt_logprobs=scores),
+        )
         assert len(found[0]) < 12
         for turn, reply in zip(turns, found, strict=True):
             check(context + turn, reply)
