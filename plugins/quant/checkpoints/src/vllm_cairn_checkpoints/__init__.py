@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vllm_cairn import hookimpl
+from vllm_cairn_checkpoints._names import METHODS
 
 if TYPE_CHECKING:
     from vllm_cairn.settings import Settings
@@ -12,8 +13,7 @@ if TYPE_CHECKING:
 
 @hookimpl
 def cairn_quantizations() -> dict[str, str]:
-    methods = {"ascend": "ModelSlim", "compressed-tensors": "CompressedTensors"}
-    return {method: f"{__name__}._methods:{name}" for method, name in methods.items()}
+    return {method: f"{__name__}._methods:{name}" for method, name in METHODS.items()}
 
 
 @hookimpl

@@ -1,0 +1,1 @@
+"""FP8 checkpoints, converted while loading."""

@@ -1,0 +1,1 @@
+"""Linear layers and experts for any quantized format of matrices."""

@@ -1,0 +1,1 @@
+"""4-bit weights with int8 activations."""
