@@ -11,6 +11,7 @@ from vllm_cairn_lora import ops as lora
 from vllm_cairn_mamba import ops as mamba
 from vllm_cairn_mla import ops as mla
 from vllm_cairn_moe import ops as moe
+from vllm_cairn_mxfp4 import ops as mxfp4
 from vllm_cairn_paged import ops as paged
 from vllm_cairn_sparse import entries
 from vllm_cairn_sparse import ops as sparse
@@ -133,12 +134,12 @@ def grouped_linear(s):
     return s.strided(s.tokens, columns), weight, s.counts(experts)
 
 
-@case(kimi.grouped_mxfp4)
+@case(mxfp4.grouped_mxfp4)
 def grouped_mxfp4(s):
     experts, rows, runs = s.few(), s.width(), s.few()
     codes = torch.randint(256, (experts, rows, 16 * runs), dtype=torch.uint8)
     scales = torch.randint(120, 124, (experts, rows, runs), dtype=torch.uint8)
-    weight = kimi.pack_mxfp4(kimi.Mxfp4(codes, scales, rows, 32 * runs))
+    weight = mxfp4.pack_mxfp4(mxfp4.Mxfp4(codes, scales, rows, 32 * runs, s.dtype))
     return s.strided(s.tokens, 32 * runs), weight, s.counts(experts)
 
 

@@ -100,8 +100,8 @@ def kernels(library: Library) -> list[Kernel]:
             _panels.can_pack_stack,
         ),
         Kernel("vllm_cairn_moe.ops:grouped_linear", "cpu", grouped_linear, _panels.is_packed),
-        Kernel("vllm_cairn_kimi_k3.ops:pack_mxfp4", "cpu", pack_mxfp4, _takes_mxfp4),
-        Kernel("vllm_cairn_kimi_k3.ops:grouped_mxfp4", "cpu", grouped_mxfp4, _panels.is_packed),
+        Kernel("vllm_cairn_mxfp4.ops:pack_mxfp4", "cpu", pack_mxfp4, _takes_mxfp4),
+        Kernel("vllm_cairn_mxfp4.ops:grouped_mxfp4", "cpu", grouped_mxfp4, _panels.is_packed),
         Kernel("vllm_cairn_moe.ops:combine", "cpu", combine, _COMBINE.fits),
     ]
 
