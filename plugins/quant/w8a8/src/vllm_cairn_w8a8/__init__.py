@@ -31,7 +31,7 @@ def cairn_model_edits(settings: Settings) -> list[ModelEdit]:
     # vLLM reads the head's matrix directly when it is to be applied in another dtype.
     if model.quantization != "w8a8" or model.head_dtype != model.dtype:
         return []
-    from vllm_cairn_w8a8._layers import QuantizeVocabulary
+    from vllm_cairn_w8a8.vocabulary import QuantizeVocabulary
 
     return [QuantizeVocabulary()]
 

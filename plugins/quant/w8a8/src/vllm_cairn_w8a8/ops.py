@@ -14,7 +14,17 @@ from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
 from vllm_cairn_moe.ops import multiply_by_expert
 
-__all__ = ["Int8Weight", "int8_embed", "int8_grouped_linear", "int8_linear", "pack_int8"]
+__all__ = [
+    "Int8Weight",
+    "int8_embed",
+    "int8_grouped_linear",
+    "int8_linear",
+    "mixed",
+    "mixing_for",
+    "pack_int8",
+    "quantized",
+    "rounded",
+]
 
 _WIDEST_MIXING = 64
 _TINY = 1e-30  # A row of zeros has a scale too.
@@ -45,6 +55,7 @@ class Int8Weight:
 
 
 def mixing_for(columns: int) -> int:
+    """How many channels are `mixed` together, in a matrix with so many inputs."""
     return math.gcd(columns, _WIDEST_MIXING)
 
 
