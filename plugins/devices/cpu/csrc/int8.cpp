@@ -5,42 +5,11 @@
 #include <array>
 
 #include "integers.h"
+#include "rounding.h"
 #include "tiles.h"
 
 namespace cairn {
 namespace {
-
-template <int Half>
-CAIRN_INLINE Floats mix_lanes(Floats x, i64 width) {
-  if constexpr (Half < kLanes) {
-    if (Half >= width) return x;
-    Floats partner, sign;
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kLanes; ++lane) {
-      partner[lane] = x[lane ^ Half];
-      sign[lane] = lane & Half ? -1 : 1;
-    }
-    return mix_lanes<2 * Half>(fused(x, sign, partner), width);
-  }
-  return x;
-}
-
-// The Hadamard transform of each `width` of kInt8Depth values, divided by `width`.
-CAIRN_INLINE void mix(Floats* values, i64 width) {
-  constexpr int kCount = kInt8Depth / kLanes;
-  for (int at = 0; at < kCount; ++at) values[at] = mix_lanes<1>(values[at] * (1.0f / width), width);
-#pragma GCC unroll 4
-  for (int half = 1; half < kCount; half *= 2) {
-    if (half * kLanes >= width) break;
-#pragma GCC unroll 16
-    for (int at = 0; at < kCount; ++at)
-      if (!(at & half)) {
-        const Floats low = values[at], high = values[at + half];
-        values[at] = low + high;
-        values[at + half] = low - high;
-      }
-  }
-}
 
 // A step takes `Run` inputs: four neighbours as bytes, or the even or odd two of them as int16.
 template <int Run>
@@ -56,38 +25,23 @@ struct Int8Format {
       : scaling(a.scaling),
         width(a.depth),
         depth(round_up(width, kInt8Depth) / Run),
+        turns(depth / kLanes),
         panel_bytes(depth * kPanel * Run) {}
 
-  bool is_direct() const { return true; }
-  const Element* elements(const void* panel) const { return (const Element*)panel; }
+  template <int Rows, int Panels>
+  void multiply(const float* x, const char* w, i64 stride, Ahead ahead, float* sums) const {
+    multiply_whole<Rows, Panels, Int8Format>(x, (const Element*)w, stride, depth, ahead, sums);
+  }
 
   template <class T>
-  Note pack_row(const T* x, float* to, i64 height) const {
-    static thread_local Scratch scratch;
-    const i64 padded = depth * Run;
-    float* const row = scratch.reserve(padded);
-    Floats peak = splat(1e-30f), poison = {};
-    for (i64 k = 0; k < padded; k += kInt8Depth) {
-      Floats values[kInt8Depth / kLanes];
-      for (i64 at = 0; at < kInt8Depth; at += kLanes)
-        values[at / kLanes] = load(x + k + at, std::max<i64>(0, width - k - at));
-      if (scaling.mixing > 1) mix(values, scaling.mixing);
-      for (i64 at = 0; at < kInt8Depth; at += kLanes) {
-        const Floats value = values[at / kLanes];
-        peak = larger((Floats)((Words)value & 0x7fffffff), peak);
-        poison = fused(value, Floats{}, poison);  // Or a NaN would become a plausible byte.
-        store(row + k + at, value);
-      }
-    }
-
+  Note pack_row(const T* x, Place place) const {
+    const MixedRow row = mixed_row(x, width, scaling.mixing);
     const bool dynamic = scaling.input_scale == 0;
-    const float scale = dynamic ? max_of(peak) / 127 : scaling.input_scale;
+    const float scale = dynamic ? row.scale : scaling.input_scale;
     const float offset = scaling.input_offset;
     Ints total = {};
-    for (i64 k = 0; k < padded; k += kLanes) {
-      const Floats low = larger(load(row + k) / scale + offset, splat(-128));
-      // After this sum, the nearest integer sits in the low bits of the mantissa.
-      const Ints codes = (Ints)((low < 127.0f ? low : splat(127)) + 0x1.8p23f) - 0x4b400000;
+    for (i64 k = 0; k < depth * Run; k += kLanes) {
+      const Ints codes = nearest_bytes(load(row.values + k) / scale + offset);
       Ints paired = codes;
       if constexpr (Run == 2) {
 #pragma GCC unroll 16
@@ -95,13 +49,12 @@ struct Int8Format {
           paired[lane] = codes[(lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1];
       }
       const Narrow narrow = __builtin_convertvector(paired, Narrow);
-      const i64 word = k / Run;
-      std::memcpy(to + word / kLanes * kLanes * height + word % kLanes, &narrow, sizeof narrow);
+      std::memcpy(place.at<kLanes>(k / Run), &narrow, sizeof narrow);
       total += codes;
     }
     std::int32_t sum = 0;
     for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
-    return {(dynamic ? scale : 1) + sum_of(poison), 128 * sum};
+    return {(dynamic ? scale : 1) + row.poison, 128 * sum};
   }
 
   static CAIRN_INLINE Floats weights_at(const Element* panel, int k, int half) {
@@ -135,7 +88,7 @@ struct Int8Format {
   }
 
   const Scaling scaling;
-  const i64 width, depth, panel_bytes;
+  const i64 width, depth, turns, panel_bytes;
 };
 
 struct Int8Embed {

@@ -1,6 +1,6 @@
 // Exact sums of products of bytes, in 32 bits.
 //
-// x86's vpmaddubsw is not used, because it saturates at 16 bits. The vectors are Floats only
+// x86's vpmaddubsw saturates at 16 bits, so it serves only nibbles. The vectors are Floats only
 // in name, as those of the tiles are: with casts between them, the compiler spills the sums.
 #pragma once
 
@@ -62,6 +62,21 @@ CAIRN_INLINE Floats add_pairs(Floats sum, Floats a, Floats b) {
                : "+v"(sum), "=&v"(products)
                : "v"(a), "v"(b));
   return sum;
+}
+
+// In each int16: sum + two nibbles of `a` times two signed bytes of `b`.
+CAIRN_INLINE Floats add_nibble_pairs(Floats sum, Floats a, Floats b) {
+  Ints products;
+  asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+               : "+v"(sum), "=&v"(products)
+               : "v"(a), "v"(b));
+  return sum;
+}
+
+// The sum of each word's two int16.
+CAIRN_INLINE Floats sum_of_halves(Floats x) {
+  asm("vpmaddwd %1, %0, %0" : "+v"(x) : "v"(Words{} + 0x10001));
+  return x;
 }
 
 // The even or the odd ones of unsigned bytes, as int16.

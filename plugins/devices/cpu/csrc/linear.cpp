@@ -33,13 +33,7 @@ struct GroupedLinear {
 };
 
 void grouped_linear(const GroupedLinear& a) {
-  std::vector<Part> parts;
-  for (i64 matrix = 0, row = 0; matrix < a.matrices; ++matrix) {
-    const i64 count = std::clamp<i64>(a.counts[matrix], 0, a.rows - row);
-    if (count)
-      parts.push_back({matrix, count, row * a.product.x_stride, row * a.product.out_stride});
-    row += count;
-  }
+  const std::vector<Part> parts = counted_parts(a.product, a.counts, a.matrices, a.rows);
   multiply_parts(a.product, parts.data(), parts.size());
 }
 

@@ -9,24 +9,6 @@ struct Pair {
   std::uint32_t bits;
 };
 
-// An MXFP4 panel as bf16, which holds its values exactly.
-const void* widen_panel(const std::uint8_t* codes, i64 depth) {
-  static thread_local Scratch scratch;
-  float* const wide = scratch.reserve(depth / 2 * kPanel);
-  const std::uint8_t* scales = codes + depth / 2 * kPanel;
-  for (i64 group = 0; group < depth / kDepth; ++group)
-    for (int column = 0; column < kPanel; column += kLanes) {
-      const Floats scale = (Floats)(widen(scales + group * kPanel + column) << 23);
-      for (i64 pair = group * kDepth / 2; pair < (group + 1) * kDepth / 2; ++pair) {
-        const Words both = widen(codes + pair * kPanel + column);
-        const Words even = (Words)(from_fp4(both) * scale),
-                    odd = (Words)(from_fp4(both >> 4) * scale);
-        store(wide + pair * kPanel + column, (Floats)(even >> 16 | (odd & 0xffff0000)));
-      }
-    }
-  return wide;
-}
-
 template <class W>
 struct FloatFormat {
   using Element = W;
@@ -34,20 +16,18 @@ struct FloatFormat {
   static constexpr int kPerElement = std::is_same_v<W, Pair> ? 2 : 1;
 
   explicit FloatFormat(const Product& a)
-      : fp4(a.weight_type == Type::kFp4),
-        width(a.depth),
+      : width(a.depth),
         depth(round_up(width, kDepth) / kPerElement),
-        panel_bytes(fp4 ? round_up(width, kDepth) * kPanel * 17 / 32 : depth * kPanel * sizeof(W)) {
-  }
+        turns(depth / kLanes),
+        panel_bytes(depth * kPanel * sizeof(W)) {}
 
-  bool is_direct() const { return !fp4; }
-
-  const W* elements(const void* panel) const {
-    return (const W*)(fp4 ? widen_panel((const std::uint8_t*)panel, depth * kPerElement) : panel);
+  template <int Rows, int Panels>
+  void multiply(const float* x, const char* w, i64 stride, Ahead ahead, float* sums) const {
+    multiply_whole<Rows, Panels, FloatFormat>(x, (const W*)w, stride, depth, ahead, sums);
   }
 
   template <class T>
-  Note pack_row(const T* x, float* to, i64 height) const {
+  Note pack_row(const T* x, Place place) const {
     for (i64 k = 0; k < depth; k += kLanes) {
       const i64 left = std::max<i64>(0, width - k * kPerElement);
       Floats values = {};
@@ -57,7 +37,7 @@ struct FloatFormat {
         values = read<Floats>(x + 2 * k);
       else
         std::memcpy(&values, x + 2 * k, left * sizeof(Bf16));
-      store(to + k * height, values);
+      store(place.at<kLanes>(k), values);
     }
     return {};
   }
@@ -86,18 +66,27 @@ struct FloatFormat {
     return [](Floats sum, Note) { return sum; };
   }
 
-  const bool fp4;
-  const i64 width, depth, panel_bytes;
+  const i64 width, depth, turns, panel_bytes;
 };
 
 }  // namespace
+
+std::vector<Part> counted_parts(const Product& a, const i64* counts, i64 matrices, i64 rows) {
+  std::vector<Part> parts;
+  for (i64 matrix = 0, row = 0; matrix < matrices; ++matrix) {
+    const i64 count = std::clamp<i64>(counts[matrix], 0, rows - row);
+    if (count) parts.push_back({matrix, count, row * a.x_stride, row * a.out_stride});
+    row += count;
+  }
+  return parts;
+}
 
 void multiply_parts(const Product& a, const Part* parts, i64 count) {
   if (a.weight_type == Type::kInt8) return multiply_int8_parts(a, parts, count);
   const auto run = [&](auto element) {
     Multiplier(a, FloatFormat<decltype(element)>(a), parts, count).run();
   };
-  const Type type = a.weight_type == Type::kFp4 ? Type::kBf16 : a.weight_type;
+  const Type type = a.weight_type;
 #ifdef CAIRN_BF16_PAIRS
   if (type == Type::kBf16 && a.x_type == Type::kBf16 && multiplies_bf16_pairs()) return run(Pair{});
 #endif

@@ -2,8 +2,8 @@
 //
 // A weight is stored as panels of kPanel output columns, with k padded to kDepth and the columns to
 // kGroup. A panel is [k][column]. In bf16 it is [k / 2][column][2], so that a word holds two
-// neighbours in k. In MXFP4 a byte holds them, and the panel ends in its [k / 32][column] scales.
-// In int8 it is [k / 4][column][4], with k padded to kInt8Depth and 128 added to each byte.
+// neighbours in k. In int8 it is [k / 4][column][4], with k padded to kInt8Depth and 128 added to
+// each byte. groups.h has the panels of weights whose scales change along k.
 //
 // Every output is summed in fp32 or int32 in order of k, whatever the number of rows or threads. A
 // row's result therefore does not depend on the batch that it is in.
@@ -43,6 +43,9 @@ struct Product {
 struct Part {
   i64 matrix, rows, x_offset, out_offset;
 };
+
+// For a stack whose matrices each have `counts` consecutive rows, of `rows` in all.
+std::vector<Part> counted_parts(const Product& product, const i64* counts, i64 matrices, i64 rows);
 
 void multiply_parts(const Product& product, const Part* parts, i64 count);
 void multiply_int8_parts(const Product& product, const Part* parts, i64 count);

@@ -49,8 +49,8 @@ struct Half {
   std::uint16_t bits;
 };
 
-// The numbers are those of DTYPES in _native.py. Only a packed weight can be kFp4 or kInt8.
-enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2, kFp4 = 3, kInt8 = 4 };
+// The numbers are those of DTYPES in _native.py. Only a packed weight can be kUint8 or kInt8.
+enum class Type : i64 { kFloat = 0, kBf16 = 1, kHalf = 2, kUint8 = 3, kInt8 = 4 };
 
 // Calls `body` with a value of the C++ type that `type` names.
 template <class Body>

@@ -1,13 +1,11 @@
 // The walk over a packed matrix that all its formats share.
 //
 // A Format has:
-//   Element                  what a column holds for one step in k
 //   Note                     what `pack_row` learns of a row, for the finisher
-//   depth, panel_bytes       the steps in k, which are a multiple of kLanes, and a panel's size
-//   is_direct()              whether `elements` gives a panel as it is stored
-//   elements(panel)          the panel as Elements
-//   pack_row(x, to, height)  makes one word of each step: kLanes of them every kLanes * height
-//   weights_at, add_product  one step of the sums
+//   depth, panel_bytes       the words of a packed row of inputs, and a panel's size
+//   pack_row(x, place)       puts a row of inputs into its tile
+//   multiply<Rows, Panels>   sums[Panels][Rows][kPanel], for a tile and panels `stride` bytes apart
+//   turns                    how often `multiply` fetches ahead
 //   announce(column)         starts fetching what a panel's finisher will read
 //   finisher(column, left)   a function of those columns' sums and a Note, for the results
 #pragma once
@@ -19,21 +17,37 @@ namespace cairn {
 // The rows that pass over a panel while it is in cache should themselves stay in L2.
 constexpr i64 kRowBlockBytes = 256 << 10;
 
-// Weights that will be needed soon: `lines` cache lines are asked for at each step of kLanes in k.
+// Weights that will be needed soon, of which each turn asks for `lines` cache lines.
 struct Ahead {
   const char* next;
   i64 lines;
+
+  CAIRN_INLINE void fetch() {
+    for (i64 line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next, 0, 2);
+  }
 };
 
-// sums[Panels][Rows][kPanel] = x * w, for panels that are `stride` apart.
+// A row of a tile of `height` rows, and the matrix of the stack that it meets.
+struct Place {
+  float* tile;
+  i64 row, height, matrix;
+
+  // Where a word of the row lies, if the tile is [word / Run][row][Run].
+  template <int Run>
+  float* at(i64 word) const {
+    return tile + (word / Run * height + row) * Run + word % Run;
+  }
+};
+
+// The `multiply` of a format that has one Element for each word of x, and one sum over all of k.
 // x is [k / kLanes][Rows][kLanes].
 template <int Rows, int Panels, class Format, class W = typename Format::Element>
-__attribute__((noinline)) void multiply(const float* x, const W* w, i64 stride, i64 depth,
-                                        Ahead ahead, float* sums) {
+__attribute__((noinline)) void multiply_whole(const float* x, const W* w, i64 stride, i64 depth,
+                                              Ahead ahead, float* sums) {
+  stride /= sizeof(W);
   Floats sum[Panels][Rows][2] = {};
   for (const W* end = w + depth * kPanel; w < end; w += kLanes * kPanel, x += Rows * kLanes) {
-    for (i64 line = 0; line < ahead.lines; ++line, ahead.next += 64)
-      __builtin_prefetch(ahead.next, 0, 2);
+    ahead.fetch();
 #pragma GCC unroll 16
     for (int k = 0; k < kLanes; ++k) {
       // Or the compiler keeps a word of weights for the next k, and runs out of registers.
@@ -111,7 +125,6 @@ class Multiplier {
   }
 
  private:
-  using W = typename Format::Element;
   using Note = typename Format::Note;
 
   static constexpr int streams(i64 rows) {
@@ -123,7 +136,7 @@ class Multiplier {
     return jobs;
   }
 
-  bool is_few(const Part& part) const { return part.rows <= 2 && format_.is_direct(); }
+  static bool is_few(const Part& part) { return part.rows <= 2; }
 
   const Job& job_of(i64 index, i64 Job::* first) const {
     return *std::partition_point(jobs_.rbegin(), jobs_.rend(),
@@ -144,7 +157,7 @@ class Multiplier {
       for (i64 row = 0; row < height; ++row) {
         const auto* x = (const decltype(element)*)a_.x + job.x_offset + (first + row) * a_.x_stride;
         notes_[job.first_row + first + row] =
-            format_.pack_row(x, inputs_of(job, first) + row * kLanes, height);
+            format_.pack_row(x, Place{inputs_of(job, first), row, height, job.matrix});
       }
     });
   }
@@ -176,8 +189,8 @@ class Multiplier {
     for (int stream = 0; stream < kStreams; ++stream)
       format_.announce(job.matrix * a_.columns + (task + stream * apart) * kPanel);
     alignas(64) float sums[kStreams][Rows * kPanel];
-    multiply<Rows, kStreams, Format>(inputs_of(job, 0), (const W*)panel_of(job, task),
-                                     apart * depth_ * kPanel, depth_, Ahead{}, sums[0]);
+    format_.template multiply<Rows, kStreams>(inputs_of(job, 0), panel_of(job, task),
+                                              apart * format_.panel_bytes, Ahead{}, sums[0]);
     for (int stream = 0; stream < kStreams; ++stream)
       store_tile(job, sums[stream], 0, Rows, (task + stream * apart) * kPanel);
   }
@@ -185,19 +198,19 @@ class Multiplier {
   // For more rows. A task passes a block of them over one panel, and meanwhile fetches the next.
   void multiply_many(const Job& job, i64 task) const {
     const i64 panels = divide_up(a_.columns, kPanel), block = task / panels, panel = task % panels;
-    const i64 last_tile = job.tiles * (block + 1) / job.blocks, steps = depth_ / kLanes;
-    const W* weights = format_.elements(panel_of(job, panel));
+    const i64 last_tile = job.tiles * (block + 1) / job.blocks, turns = format_.turns;
+    const char* weights = panel_of(job, panel);
     format_.announce(job.matrix * a_.columns + panel * kPanel);
     const char* next = panel_of(job, panel + 1);
     i64 lines_left = format_.panel_bytes / 64;
     for (i64 tile = job.tiles * block / job.blocks; tile < last_tile; ++tile) {
       const i64 first = job.start(tile), height = job.height(tile);
-      const Ahead ahead{next, divide_up(std::max<i64>(0, lines_left), (last_tile - tile) * steps)};
-      next += ahead.lines * steps * 64;
-      lines_left -= ahead.lines * steps;
+      const Ahead ahead{next, divide_up(std::max<i64>(0, lines_left), (last_tile - tile) * turns)};
+      next += ahead.lines * turns * 64;
+      lines_left -= ahead.lines * turns;
       alignas(64) float sums[kTileRows * kPanel];
       with_count<kTileRows>(height, [&](auto rows) {
-        multiply<rows, 1, Format>(inputs_of(job, first), weights, 0, depth_, ahead, sums);
+        format_.template multiply<rows, 1>(inputs_of(job, first), weights, 0, ahead, sums);
       });
       store_tile(job, sums, first, height, panel * kPanel);
     }

@@ -15,7 +15,9 @@ from vllm_cairn_mxfp4 import ops as mxfp4
 from vllm_cairn_paged import ops as paged
 from vllm_cairn_sparse import entries
 from vllm_cairn_sparse import ops as sparse
+from vllm_cairn_w4a8 import ops as w4a8
 from vllm_cairn_w8a8 import ops as w8a8
+from vllm_cairn_wna16 import ops as wna16
 
 CASES = {}
 
@@ -101,6 +103,76 @@ def int8_embed(s):
     return torch.randint(weight.rows, (s.tokens,)), weight
 
 
+def _in_groups(s, stack, bits):
+    """Codes, scales, rows, columns and the size of a group."""
+    rows, columns = s.width(), 2 * s.width()
+    group = s.pick(32, 64, columns)
+    codes = torch.randint(256, (*stack, rows, columns * bits // 8), dtype=torch.uint8)
+    scales = torch.randn(*stack, rows, -(-columns // group)) / 2**bits / columns**0.5
+    exact = s.pick(torch.float32, torch.bfloat16, torch.float16)
+    return codes, scales.to(exact).float(), rows, columns, group
+
+
+def _wna16(s, *stack, ordered=False):
+    bits = s.pick(4, 8)
+    codes, scales, rows, columns, group = _in_groups(s, stack, bits)
+    zeros = s.maybe(torch.randint(2**bits, scales.shape, dtype=torch.uint8))
+    inputs = s.width() if ordered else columns
+    order = torch.randint(inputs, (*stack, columns), dtype=torch.int32) if ordered else None
+    plain = wna16.GroupWeight(codes, scales, zeros, rows, columns, s.dtype, bits, group, order)
+    return s.strided(s.tokens, inputs), wna16.pack_wna16(plain)
+
+
+@case(wna16.wna16_linear)
+def wna16_linear(s):
+    x, weight = _wna16(s, ordered=s.flag())
+    return x, weight, s.maybe(s.dense(weight.rows))
+
+
+@case(wna16.wna16_grouped_linear)
+def wna16_grouped_linear(s):
+    experts = s.few()
+    return *_wna16(s, experts, ordered=s.flag()), s.counts(experts)
+
+
+def _int4(s, *stack):
+    *stored, columns, group = _in_groups(s, stack, 4)
+    plain = w4a8.Int4Weight(*stored, columns, s.dtype, group, w8a8.mixing_for(columns))
+    return s.strided(s.tokens, columns).mul_(4).round_(), w4a8.pack_int4(plain)
+
+
+@case(w4a8.int4_linear)
+def int4_linear(s):
+    x, weight = _int4(s)
+    return x, weight, s.maybe(s.dense(weight.rows))
+
+
+@case(w4a8.int4_grouped_linear)
+def int4_grouped_linear(s):
+    experts = s.few()
+    return *_int4(s, experts), s.counts(experts)
+
+
+def _mxfp4(s, *stack):
+    rows, runs = s.width(), s.few()
+    codes = torch.randint(256, (*stack, rows, 16 * runs), dtype=torch.uint8)
+    scales = torch.randint(120, 124, (*stack, rows, runs), dtype=torch.uint8)
+    weight = mxfp4.pack_mxfp4(mxfp4.Mxfp4(codes, scales, rows, 32 * runs, s.dtype))
+    return s.strided(s.tokens, 32 * runs), weight
+
+
+@case(mxfp4.mxfp4_linear)
+def mxfp4_linear(s):
+    x, weight = _mxfp4(s)
+    return x, weight, s.maybe(s.dense(weight.rows))
+
+
+@case(mxfp4.grouped_mxfp4)
+def grouped_mxfp4(s):
+    experts = s.few()
+    return *_mxfp4(s, experts), s.counts(experts)
+
+
 @case(lora.add_low_rank)
 def add_low_rank(s):
     adapters, rank, inputs, outputs = s.few(), s.few(), s.width(), s.width()
@@ -132,15 +204,6 @@ def grouped_linear(s):
     experts, columns = s.few(), s.width()
     weight = moe.pack_experts(s.matrices(experts, s.width(), columns))
     return s.strided(s.tokens, columns), weight, s.counts(experts)
-
-
-@case(mxfp4.grouped_mxfp4)
-def grouped_mxfp4(s):
-    experts, rows, runs = s.few(), s.width(), s.few()
-    codes = torch.randint(256, (experts, rows, 16 * runs), dtype=torch.uint8)
-    scales = torch.randint(120, 124, (experts, rows, runs), dtype=torch.uint8)
-    weight = mxfp4.pack_mxfp4(mxfp4.Mxfp4(codes, scales, rows, 32 * runs, s.dtype))
-    return s.strided(s.tokens, 32 * runs), weight, s.counts(experts)
 
 
 @case(moe.combine)

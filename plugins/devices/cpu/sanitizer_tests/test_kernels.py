@@ -50,7 +50,7 @@ def effects(result, arguments):
     return {
         path: tensor[1:] if path[-1] in ("keys", "values") else tensor
         for path, tensor in found.items()
-        if path[-1] not in ("data", "codes", "scales")
+        if path[-1] not in ("data", "codes", "scales", "zeros")
     }
 
 

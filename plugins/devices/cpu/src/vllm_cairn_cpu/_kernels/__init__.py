@@ -6,6 +6,7 @@ from vllm_cairn_cpu._kernels import (
     attention,
     deepseek,
     experts,
+    groups,
     int8,
     kimi,
     latent,
@@ -19,6 +20,6 @@ from vllm_cairn_cpu._native import Library
 
 
 def kernels_of(library: Library) -> list[Kernel]:
-    common = linear, int8, rowwise, attention, experts, adapters, sampling
+    common = linear, int8, groups, rowwise, attention, experts, adapters, sampling
     special = latent, sparse, recurrent, kimi, deepseek
     return [kernel for module in (*common, *special) for kernel in module.kernels(library)]

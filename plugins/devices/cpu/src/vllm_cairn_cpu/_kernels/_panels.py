@@ -10,10 +10,10 @@ from vllm_cairn_cpu._signature import Signature
 
 GROUP, DEPTH, INT8_DEPTH = 64, 32, 64
 FORMAT = "cpu-panels"
-# The formats of a Weight that stands for another plugin's quantized one, within these kernels.
-FP4, INT8 = "cpu-fp4", "cpu-int8"
-_STORED = {FORMAT: tuple(DTYPES), FP4: (torch.uint8,), INT8: (torch.int8,)}
-_QUANTIZED = {torch.uint8: 3, torch.int8: 4}  # kFp4 and kInt8.
+# The format of a Weight that stands for another plugin's quantized one, within these kernels.
+INT8 = "cpu-int8"
+_STORED = {FORMAT: tuple(DTYPES), INT8: (torch.int8,)}
+TYPES = DTYPES | {torch.uint8: 3, torch.int8: 4}  # With kUint8 and kInt8.
 _NO_SCALING = None, None, 1, 0.0, 0.0
 # A large matrix is packed in slices, so that no third copy of it ever exists.
 _ROWS_AT_ONCE = 64 * GROUP
@@ -53,8 +53,6 @@ def matrices_in(weight: Weight) -> int:
     """How many whole matrices of its rows and columns a packed weight holds."""
     data, rows, columns = weight.data, weight.rows, weight.columns
     depth = columns + -columns % (INT8_DEPTH if data.dtype is torch.int8 else DEPTH)
-    if data.dtype is torch.uint8:  # 32 numbers take 16 bytes, and their scale one.
-        depth = depth // 32 * 17
     size = (rows + -rows % GROUP) * depth
     usable = data.dtype in _STORED[weight.format] and data.is_cpu and data.is_contiguous()
     return data.numel() // size if usable and size > 0 else 0
@@ -133,18 +131,6 @@ def _panels(
     return packed
 
 
-def pack_fp4(codes: torch.Tensor, scales: torch.Tensor, lanes: int) -> torch.Tensor:
-    """A stack of MXFP4 matrices."""
-    count, rows, width = len(codes), codes.shape[1], codes.shape[2] + scales.shape[2]
-    packed = allocate_weights(count * (rows + -rows % GROUP) * width).view(
-        count, -1, width, 2 * lanes
-    )
-    for target, *parts in zip(packed, codes, scales, strict=True):
-        padded = functional.pad(torch.cat(parts, dim=1), (0, 0, 0, -rows % GROUP))
-        target.copy_(padded.view(-1, 2 * lanes, width).mT)
-    return packed
-
-
 def pack_int8(codes: torch.Tensor, lanes: int) -> torch.Tensor:
     """One int8 matrix, or a stack of them."""
     return _panels(codes, torch.int8, INT8_DEPTH, lanes, run=4).bitwise_xor_(-128)
@@ -159,10 +145,9 @@ def product(
     scaling: tuple[Field, ...] = _NO_SCALING,
 ) -> tuple[Field, ...]:
     """The fields of a Product. A row of `out` starts every `stride` elements."""
-    stored = _QUANTIZED.get(weight.data.dtype) or DTYPES[weight.data.dtype]
     return (
         *(x, DTYPES[x.dtype], x.stride(0)),
-        *(weight.data, stored, weight.rows, weight.columns, bias),
+        *(weight.data, TYPES[weight.data.dtype], weight.rows, weight.columns, bias),
         *(out, DTYPES[out.dtype], stride),
         *scaling,
     )

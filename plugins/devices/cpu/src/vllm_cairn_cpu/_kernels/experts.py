@@ -3,12 +3,10 @@
 from functools import partial
 from typing import Any
 
-import attrs
 import torch
 from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._kernels import _panels
 from vllm_cairn_cpu._native import DTYPES, Library
 from vllm_cairn_cpu._signature import Signature
@@ -27,13 +25,6 @@ _ROUTE = Signature(
     ),
 )
 _DISPATCH = Signature(x="any[tokens* width]/", chosen="any[tokens* top_k]/", experts="experts")
-_MXFP4 = Signature(
-    codes="u8[experts rows pairs]/",
-    scales="u8[experts rows runs]/",
-    rows="rows",
-    columns="columns",
-    where=lambda n: n.columns == 2 * n.pairs == 32 * n.runs,
-)
 _COMBINE = Signature(
     rows="T[rows* width]/",
     places="i32[choices*]",
@@ -71,14 +62,6 @@ def kernels(library: Library) -> list[Kernel]:
 
     grouped_linear = partial(_panels.grouped_linear, library)
 
-    def pack_mxfp4(weight: Any) -> Any:
-        panels = _panels.pack_fp4(weight.codes, weight.scales, library.lanes)
-        return attrs.evolve(weight, codes=panels, scales=None, format=_panels.FORMAT)
-
-    def grouped_mxfp4(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
-        panels = Weight(weight.codes, weight.rows, weight.columns, x.dtype, _panels.FP4)
-        return grouped_linear(x, panels, counts)
-
     def combine(rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         out = torch.empty(len(weights), rows.shape[1], dtype=rows.dtype)
         library.launch(
@@ -100,8 +83,6 @@ def kernels(library: Library) -> list[Kernel]:
             _panels.can_pack_stack,
         ),
         Kernel("vllm_cairn_moe.ops:grouped_linear", "cpu", grouped_linear, _panels.is_packed),
-        Kernel("vllm_cairn_mxfp4.ops:pack_mxfp4", "cpu", pack_mxfp4, _takes_mxfp4),
-        Kernel("vllm_cairn_mxfp4.ops:grouped_mxfp4", "cpu", grouped_mxfp4, _panels.is_packed),
         Kernel("vllm_cairn_moe.ops:combine", "cpu", combine, _COMBINE.fits),
     ]
 
@@ -109,7 +90,3 @@ def kernels(library: Library) -> list[Kernel]:
 def _takes_routing(logits: Tensor, routing: Any) -> bool:
     sizes = routing.top_k, routing.groups, routing.top_groups
     return routing.scoring in _SCORINGS and _ROUTE.fits(logits, routing.bias, routing.given, *sizes)
-
-
-def _takes_mxfp4(weight: Any) -> bool:
-    return _MXFP4.fits(weight.codes, weight.scales, weight.rows, weight.columns)

@@ -1,0 +1,73 @@
+// How a row of inputs becomes int8: a Hadamard transform, a scale, and rounding.
+#pragma once
+
+#include "products.h"
+
+namespace cairn {
+
+template <int Half>
+CAIRN_INLINE Floats mix_lanes(Floats x, i64 width) {
+  if constexpr (Half < kLanes) {
+    if (Half >= width) return x;
+    Floats partner, sign;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kLanes; ++lane) {
+      partner[lane] = x[lane ^ Half];
+      sign[lane] = lane & Half ? -1 : 1;
+    }
+    return mix_lanes<2 * Half>(fused(x, sign, partner), width);
+  }
+  return x;
+}
+
+// The Hadamard transform of each `width` of kInt8Depth values, divided by `width`.
+CAIRN_INLINE void mix(Floats* values, i64 width) {
+  constexpr int kCount = kInt8Depth / kLanes;
+  for (int at = 0; at < kCount; ++at) values[at] = mix_lanes<1>(values[at] * (1.0f / width), width);
+#pragma GCC unroll 4
+  for (int half = 1; half < kCount; half *= 2) {
+    if (half * kLanes >= width) break;
+#pragma GCC unroll 16
+    for (int at = 0; at < kCount; ++at)
+      if (!(at & half)) {
+        const Floats low = values[at], high = values[at + half];
+        values[at] = low + high;
+        values[at + half] = low - high;
+      }
+  }
+}
+
+struct MixedRow {
+  const float* values;  // Padded with zeros to kInt8Depth, and good until the thread's next row.
+  float scale;          // What makes the largest 127.
+  float poison;         // 0, or NaN unless all are finite: a NaN would become a plausible byte.
+};
+
+template <class T>
+MixedRow mixed_row(const T* x, i64 width, i64 mixing) {
+  static thread_local Scratch scratch;
+  const i64 padded = round_up(width, kInt8Depth);
+  float* const row = scratch.reserve(padded);
+  Floats peak = splat(1e-30f), poison = {};
+  for (i64 k = 0; k < padded; k += kInt8Depth) {
+    Floats values[kInt8Depth / kLanes];
+    for (i64 at = 0; at < kInt8Depth; at += kLanes)
+      values[at / kLanes] = load(x + k + at, std::max<i64>(0, width - k - at));
+    if (mixing > 1) mix(values, mixing);
+    for (i64 at = 0; at < kInt8Depth; at += kLanes) {
+      const Floats value = values[at / kLanes];
+      peak = larger((Floats)((Words)value & 0x7fffffff), peak);
+      poison = fused(value, Floats{}, poison);
+      store(row + k + at, value);
+    }
+  }
+  return {row, max_of(peak) / 127, sum_of(poison)};
+}
+
+CAIRN_INLINE Ints nearest_bytes(Floats x) {
+  const Floats low = larger(x, splat(-128));
+  // After this sum, the nearest integer sits in the low bits of the mantissa.
+  return (Ints)((low < 127.0f ? low : splat(127)) + 0x1.8p23f) - 0x4b400000;
+}
+
+}  // namespace cairn
