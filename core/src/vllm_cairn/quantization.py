@@ -63,6 +63,8 @@ class NumberFormat:
     symmetric: bool = True
     dynamic: bool = False
     """Whether scales are worked out while running, and so are not stored."""
+    block: tuple[int, int] | None = None
+    """The rows and the columns of a "block"."""
 
     def __str__(self) -> str:
         symmetry = "symmetric" if self.symmetric else "asymmetric"

@@ -91,13 +91,14 @@ def _reviews(
         yield lambda: speculation.review(settings)
     yield lambda: StartupError.raise_all([*features.absent(settings), *wrong])
     yield lambda: _choose_scheduler(settings, device)
-    yield lambda: _review_quantization(config.model_config, plugins)
     yield lambda: layouts.refuse_misfit(config.model_config, config.parallel_config)
     if config.parallel_config.use_ray and not device.ray_resource:
         cause = f"Ray has no resource for the device '{startup.device_offer(plugins).name}'."
         faults.append(StartupError(cause, "Start without Ray. For several hosts, use --nnodes."))
     reviews = plugins.implementations("cairn_configure", settings=settings, device_class=device)
     yield from (review for _, review in reviews)
+    yield lambda: features.settle_cache_dtype(config)
+    yield lambda: _review_quantization(config.model_config, plugins)  # A plugin may have set it.
 
 
 def _review_quantization(model: Any, plugins: Composition) -> None:

@@ -78,7 +78,8 @@ def load_strictly(
     for name, shape in watch.shapes.items():
         if 0 < read_by_all[name] < shape.numel():
             raise refuse(name, "is larger than its place in the model")
-        if name not in used and _part_of(name) in used_parts and not _DISPENSABLE.search(name):
+        is_needed = name not in watch.idle and not _DISPENSABLE.search(name)
+        if name not in used and _part_of(name) in used_parts and is_needed:
             raise refuse(name, "has no place in the model")
     if unfilled := watch.unfilled():
         if missing := [name for each in unfilled for name in watch.lacking(each, unfilled)]:
@@ -139,6 +140,7 @@ class _Watch(TorchDispatchMode):
         self._written: defaultdict[str, dict[object, int]] = defaultdict(dict)
         self._by_address: dict[int, str] = {}
         self.used: set[str] = set()
+        self.idle: set[str] = set()
         self.current: tuple[str, torch.Tensor] | None = None
         self.shapes: dict[str, torch.Size] = {}
         self.read: Counter[str] = Counter()
@@ -147,6 +149,8 @@ class _Watch(TorchDispatchMode):
     def one_by_one(self, tensors: Tensors) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors:
             self.current, self.shapes[name] = (name, tensor), tensor.shape
+            if name.endswith(".bias") and not tensor.any():  # GPTQ's packers give each layer one.
+                self.idle.add(name)
             self._by_address[tensor.data_ptr()] = name
             yield name, tensor
             self.current = None

@@ -8,7 +8,6 @@ from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example
-    from vllm_cairn.quantization import QuantScheme
     from vllm_cairn.settings import Settings
 
 
@@ -35,13 +34,6 @@ def cairn_configure(settings: Settings) -> None:
             "mla_use_nope is false, but Kimi's latent attention is never rotated.",
             "Check the model's config.json.",
         )
-
-
-@hookimpl
-def cairn_quant_schemes() -> list[QuantScheme]:
-    from vllm_cairn_kimi_k3._quantization import Mxfp4Experts
-
-    return [Mxfp4Experts()]
 
 
 @hookimpl

@@ -20,16 +20,7 @@ def _mix(device: Device) -> Callable[[], torch.Tensor]:
     return lambda: torch.cat(ops.mix_residuals(bank, running, update, probe, 1e-5))
 
 
-def _multiply(device: Device) -> Callable[[], torch.Tensor]:
-    codes = torch.randint(256, (4, 96, 64), dtype=torch.uint8).to(device.torch_device)
-    scales = torch.randint(120, 128, (4, 96, 4), dtype=torch.uint8).to(device.torch_device)
-    weight = ops.pack_mxfp4(ops.Mxfp4(codes, scales, 96, 128))
-    counts = torch.tensor([1, 0, 17, 2]).to(device.torch_device)
-    return partial(ops.grouped_mxfp4, noise(device, 20, 128), weight, counts)
-
-
 EXAMPLES = [
     Example("situ", "both limits", _situ),
     Example("mix_residuals", "three banked sums", _mix),
-    Example("grouped_mxfp4", "with an idle expert", _multiply),
 ]

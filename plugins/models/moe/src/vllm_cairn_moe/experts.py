@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,16 @@ from vllm_cairn.slots import filled
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.placement import GroupedProduct, Placement, Shared
 
-__all__ = ["ExpertFormat", "Experts"]
+__all__ = ["Cut", "ExpertFormat", "Experts"]
 
 _STACKS = {"w1": "w13", "w3": "w13", "w2": "w2"}
+
+
+class Cut(NamedTuple):
+    """A rank's share of a matrix: the format that keeps it, and its tensors by runs of rows."""
+
+    format: ExpertFormat
+    slabs: Iterable[Mapping[str, Tensor]]
 
 
 class ExpertFormat(ABC):
@@ -40,6 +47,10 @@ class ExpertFormat(ABC):
         None says that the matrix is not quantized. A `ValueError` refuses the checkpoint.
         """
         return {name: tensor}
+
+    def cut(self, tensor: Tensor, expert: int, rows: slice, columns: slice) -> Cut | None:
+        """This rank's share of a "weight", for a format that cuts it itself. None asks `stored`."""
+        return None
 
     @abstractmethod
     def pack(self, stacks: Mapping[str, Tensor]) -> GroupedProduct:
@@ -76,6 +87,7 @@ class Experts(nn.Module):
     ) -> None:
         nn.Module.__init__(self)
         self.placement = filled(Placement)(count)
+        self.inner_width = inner_width
         inner_width //= self.placement.slicing.size
         self._activation = activation
         self._shards = dict(zip(names, ("w1", "w3", "w2"), strict=True))
@@ -161,6 +173,11 @@ class Experts(nn.Module):
 
     def _store(self, shard: str, expert: int, last: str, tensor: Tensor) -> None:
         stack = _STACKS[shard]
+        if last == "weight" and (cut := self._cut(shard, expert, tensor)):
+            self._store_cut(shard, expert, cut, tensor.shape)
+            return
+        if last == "bias" and not tensor.any():  # GPTQ's packers write such ones.
+            return
         kept = self._formats[stack].stored(last, tensor, self._sizes[stack][1])
         if kept is None:
             if stack in self._begun:
@@ -174,6 +191,28 @@ class Experts(nn.Module):
                 self._fill(place, values, 1)
             else:
                 self._fill(place.chunk(2)[shard == "w3"], values, 0)
+
+    def _cut(self, shard: str, expert: int, tensor: Tensor) -> Cut | None:
+        (width, inner), ranks = self._sizes["w2"], self.placement.slicing
+        own, whole = slice(ranks.rank * inner, (ranks.rank + 1) * inner), slice(0, width)
+        rows, columns = (whole, own) if shard == "w2" else (own, whole)
+        return self._formats[_STACKS[shard]].cut(tensor, expert, rows, columns)
+
+    def _store_cut(self, shard: str, expert: int, cut: Cut, shape: torch.Size) -> None:
+        (width, inner), stack = self._sizes["w2"], _STACKS[shard]
+        wanted = [self.inner_width, width][:: -1 if shard == "w2" else 1]
+        if list(shape) != wanted:
+            raise ValueError(f"it must stand for a matrix of {wanted}")
+        if cut.format is not self._formats[stack]:
+            if stack in self._begun:
+                raise ValueError("it is quantized unlike the matrices beside it")
+            self._allocate(stack, cut.format)
+        self._begun.add(stack)
+        start = inner if shard == "w3" else 0
+        for slab in cut.slabs:
+            rows = slice(start, start := start + len(slab["weight"]))
+            for name, values in slab.items():
+                self.get_parameter(f"{stack}_{name}").data[expert, rows].copy_(values)
 
     def _fill(self, place: Tensor, tensor: Tensor, split: int) -> None:
         """Copy this rank's share of the dimension `split`, if there is one."""

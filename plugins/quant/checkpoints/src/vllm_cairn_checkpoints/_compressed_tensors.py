@@ -1,70 +1,87 @@
 """compressed-tensors' `quantization_config`, which llmcompressor writes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from vllm_cairn import StartupError
 from vllm_cairn.checkpoints import StoredTensor
 from vllm_cairn.quantization import LayerFormat, NumberFormat
 from vllm_cairn.settings import Settings
-from vllm_cairn_checkpoints._schemes import Choice, choose
+from vllm_cairn_checkpoints._schemes import Choice, Reader
 
 METHOD = "compressed-tensors"
 
 _REMEDY = "Quantize only the weights and inputs of linear layers, with llmcompressor."
+_NARROW = "I8", "F8_E4M3", "F8_E5M2"
 
 
-def targets(settings: Settings, config: Mapping[str, Any], model: str) -> dict[str, Choice]:
-    """By target, which is a layer's name, a pattern after "re:", or the name of a class."""
-    file, found = f"{model}/config.json", dict[str, Choice]()
-    if not config.get("config_groups"):
-        raise StartupError(f"{file} has no config_groups in a quantization_config.", _REMEDY)
-    for key in "kv_cache_scheme", "transform_config", "sparsity_config":
-        if config.get(key) and config[key].get("format") != "dense":
-            raise StartupError(f"{file} has a {key}, which is not supported.", _REMEDY)
-    for group in config["config_groups"].values():
-        weights, inputs, outputs = (
-            _numbers(group.get(part))
-            for part in ("weights", "input_activations", "output_activations")
-        )
-        storage, names = group.get("format") or config.get("format"), group.get("targets") or []
-        format = LayerFormat(weights, inputs, METHOD, str(storage)) if weights else None
-        claim = (
-            f"{file} says that the weights of {', '.join(names[:3])} are {weights or 'floats'}, "
-            f"their inputs {inputs or 'floats'}, and their outputs {outputs or 'floats'}"
-        )
-        found |= dict.fromkeys(names or [""], choose(settings, None if outputs else format, claim))
-    return found
+class Groups(Reader):
+    """A target is a layer's name, a pattern after "re:", or the name of a class."""
+
+    def __init__(self, settings: Settings, config: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        if not config.get("config_groups"):
+            cause = f"{self.file} has no config_groups in a quantization_config."
+            raise StartupError(cause, _REMEDY)
+        for key in "transform_config", "sparsity_config":
+            if config.get(key) and config[key].get("format") != "dense":
+                raise StartupError(f"{self.file} has a {key}, which is not supported.", _REMEDY)
+        # The scales of an FP8 cache are for GPUs. Without them the cache is only more exact.
+        if (cache := _numbers(config.get("kv_cache_scheme"))) and cache.type != "float":
+            cause = f"{self.file} has a kv_cache_scheme of {cache}, which is not supported."
+            raise StartupError(cause, _REMEDY)
+        self._ignored, self._by_target = config.get("ignore") or [], dict[str, Choice]()
+        for group in config["config_groups"].values():
+            weights, inputs, outputs = (
+                _numbers(group.get(part))
+                for part in ("weights", "input_activations", "output_activations")
+            )
+            storage, names = group.get("format") or config.get("format"), group.get("targets") or []
+            format = LayerFormat(weights, inputs, METHOD, str(storage)) if weights else None
+            claim = (
+                f"{', '.join(names[:3])}: weights that are {weights or 'floats'}, stored as "
+                f"{storage}, inputs that are {inputs or 'floats'}, and outputs that are "
+                f"{outputs or 'floats'}"
+            )
+            choice = self.choose(None if outputs else format, claim)
+            self._by_target |= dict.fromkeys(names or [""], choice)
+
+    def declared(self, layer: str) -> Choice | None:
+        if _naming(layer, self._ignored):
+            return None
+        return self._by_target.get(_naming(layer, self._by_target) or "Linear")
+
+    def by_layer(self, tensors: Mapping[str, StoredTensor]) -> dict[str, Choice]:
+        """Its tensors show whether a layer is quantized, whatever `ignore` says."""
+        found, by_target = {}, self._by_target
+        by_class = "Linear" if "Linear" in by_target else next(iter(by_target))
+        for name, tensor in tensors.items():
+            layer, _, last = name.rpartition(".")
+            is_narrow = last == "weight" and tensor.dtype in _NARROW
+            if is_narrow or last in ("weight_scale", "weight_packed"):
+                found[layer] = by_target[_naming(layer, by_target) or by_class]
+        return found
 
 
-def choices(
-    by_target: Mapping[str, Choice], tensors: Mapping[str, StoredTensor]
-) -> dict[str, Choice]:
-    """By layer. Its tensors show whether it is quantized, whatever `ignore` says."""
-    found = {}
-    for name, tensor in tensors.items():
-        layer, _, last = name.rpartition(".")
-        if last == "weight_scale" or (last == "weight" and tensor.dtype == "I8"):
-            found[layer] = by_target[_target_of(layer, list(by_target))]
-    return found
-
-
-def _target_of(layer: str, candidates: Sequence[str]) -> str:
-    """As in compressed-tensors, a name goes before a pattern, and that before a class."""
-    patterns = (t for t in sorted(candidates) if t.startswith("re:") and re.match(t[3:], layer))
-    by_class = "Linear" if "Linear" in candidates else candidates[0]
-    return layer if layer in candidates else next(patterns, by_class)
+def _naming(layer: str, targets: Iterable[str]) -> str | None:
+    """As in compressed-tensors, a name goes before a pattern."""
+    patterns = (t for t in sorted(targets) if t.startswith("re:") and re.match(t[3:], layer))
+    return layer if layer in targets else next(patterns, None)
 
 
 def _numbers(given: Mapping[str, Any] | None) -> NumberFormat | None:
     if not given:
         return None
+    group, block = max(given.get("group_size") or 0, 0), given.get("block_structure")
+    if isinstance(block, str):  # Such as "128x128".
+        block = [int(size) for size in block.split("x")]
     return NumberFormat(
         bits=given.get("num_bits", 8),
         type=given.get("type", "int"),
-        granularity=given.get("strategy") or ("group" if given.get("group_size") else "tensor"),
-        group_size=given.get("group_size"),
+        granularity=given.get("strategy") or ("group" if group else "tensor"),
+        group_size=group or None,
         symmetric=given.get("symmetric", True),
         dynamic=bool(given.get("dynamic")),
+        block=(block[0], block[1]) if block else None,
     )

@@ -1,4 +1,4 @@
-"""ModelSlim's description file."""
+"""What ModelSlim's description says of the matrices."""
 
 import re
 from collections.abc import Mapping
@@ -15,10 +15,20 @@ from vllm_cairn_checkpoints.descriptions import description_in
 
 METHOD = "ascend"
 
-_FLOAT = "FLOAT"
-_NAME = re.compile(r"W(?P<weights>\d+)A(?P<inputs>\d+)(?P<rest>_\w+)?")
+WRAPPED_NORM = re.compile(r"\.module(?=\.(weight|bias)$)")
+"""Older versions store a smoothed norm once more, with the label of the matrices after it."""
+
+_FLOATS = "FLOAT", "W16A16S"  # The second has many zeros, which are stored.
+_LABEL = re.compile(r"W(?P<weights>\d+)A(?P<inputs>\d+)(?P<rest>S|_\w+)?")
 _OF_THE_CACHE = "kv_cache_type", "kv_quant_type", "fa_quant_type"
 _CACHE_FEATURE = "kv_quantization"
+# Names of the tensors by which the quantizer asks for more work in each step, and what that is.
+_EXTRA_WORK = {
+    r"\.(heads_rotation|kronecker_rotation_[mn]|[qk]_rot)$": "online rotation",
+    r"\.(left|right)_trans$": "FlatQuant",
+    r"\.div\.mul_scale$": "smoothing that is not folded into a layer",
+    r"\.tp_list\.": "simulated tensor parallelism",
+}
 
 
 def choices(
@@ -27,10 +37,15 @@ def choices(
     """By layer. Without `tensors`, as for dummy weights, the description is believed."""
     entries = description_in(file)
     _require_cache_plugin(settings, file, entries)
-    labels = {name: str(label) for name, label in entries.items() if name.endswith(".weight")}
+    _refuse_extra_work(file, entries, tensors or {})
+    labels = {
+        name: str(label)
+        for name, label in entries.items()
+        if name.endswith(".weight") and not WRAPPED_NORM.search(name)
+    }
     by_label: dict[str, Choice] = {}
     by_layer = {}
-    for name, label in ((name, label) for name, label in labels.items() if label != _FLOAT):
+    for name, label in ((name, label) for name, label in labels.items() if label not in _FLOATS):
         if label not in by_label:
             format = _format(label, entries.get("group_size") or None)
             by_label[label] = choose(settings, format, f"{file} says that {name} is {label}")
@@ -49,15 +64,17 @@ def choices(
 
 def _format(label: str, group_size: int | None) -> LayerFormat | None:
     """A label does not say all. A scheme should therefore go by the label too."""
-    if not (found := _NAME.fullmatch(label)):
+    if not (found := _LABEL.fullmatch(label)):
         return None
     rest, weights, inputs = found["rest"] or "", int(found["weights"]), int(found["inputs"])
+    # The file has one size for all its groups, which may be another layer's.
     number, group_size = "float" if "FP" in rest else "int", group_size if weights < 8 else None
+    # "MIX" has the tensors for either way. A token's own scale is the more exact.
     by_token = NumberFormat(inputs, number, "token", dynamic=True)
     static = NumberFormat(inputs, number, "tensor", symmetric=False)
     return LayerFormat(
         NumberFormat(weights, number, "group" if group_size else "channel", group_size),
-        None if inputs == 16 else by_token if "DYNAMIC" in rest else static,
+        None if inputs == 16 else by_token if re.search(r"DYNAMIC|MIX|MXFP", rest) else static,
         METHOD,
         label,
     )
@@ -71,4 +88,17 @@ def _require_cache_plugin(settings: Settings, file: Path, entries: Mapping[str, 
                 f"'{_CACHE_FEATURE}'. No plugin in use provides it.",
                 settings.plugins.hint("features", _CACHE_FEATURE)
                 or "Quantize the model without its attention and its KV cache.",
+            )
+
+
+def _refuse_extra_work(
+    file: Path, entries: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
+) -> None:
+    """The description leaves some of these tensors out."""
+    for pattern, what in _EXTRA_WORK.items():
+        if name := next(filter(re.compile(pattern).search, [*entries, *tensors]), None):
+            raise StartupError(
+                f"{file if name in entries else tensors[name].file} has {name}, which is for "
+                f"{what}: not supported.",
+                "Quantize the model by a recipe without that step.",
             )

@@ -1,3 +1,0 @@
-"""The values of `--quantization`, and the class that reads each."""
-
-METHODS = {"ascend": "ModelSlim", "compressed-tensors": "CompressedTensors"}

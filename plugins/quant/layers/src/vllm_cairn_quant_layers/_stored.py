@@ -1,0 +1,108 @@
+"""Passing a quantized matrix through a model class's own mapping of names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from vllm_cairn import StartupError
+from vllm_cairn_quant_layers.matrices import Matrix, SplitError
+from vllm_cairn_quant_layers.schemes import INCOMPLETE
+
+_FEWER_RANKS = (
+    "Lower --tensor-parallel-size, or serve a checkpoint with smaller groups. "
+    "For experts, --enable-expert-parallel keeps each one whole."
+)
+
+_ABOUT_SHAPE = {
+    *(getattr(Tensor, name).__get__ for name in ("device", "dtype", "ndim", "shape")),
+    *(Tensor.__len__, Tensor.dim, Tensor.is_floating_point, Tensor.numel, Tensor.size),
+}
+
+
+class StoredMatrix(Tensor):
+    """Looks like the float matrix, and becomes it in any use but by a quantized layer.
+
+    Nothing is decoded before that, so a rank spends no time on other ranks' experts.
+    """
+
+    where: str
+    _tensors: Mapping[str, Tensor]
+    _decode: Callable[[Mapping[str, Tensor]], Matrix]
+
+    @classmethod
+    def of(
+        cls,
+        tensors: Mapping[str, Tensor],
+        decode: Callable[[Mapping[str, Tensor]], Matrix],
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        where: str,
+    ) -> StoredMatrix:
+        """`where` names the layer and its file."""
+        made = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape).as_subclass(cls)
+        made._tensors, made._decode, made.where = tensors, decode, where
+        return made
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        # Core refuses a tensor that nothing has touched, and a format may do without some.
+        with refusing(self.where):
+            return self._decode({end: each.detach() for end, each in self._tensors.items()})
+
+    def expert(self, number: int) -> StoredMatrix:
+        """One matrix of a stack."""
+        own = {end: each[number] for end, each in self._tensors.items()}
+        return self.of(own, self._decode, tuple(self.shape[1:]), self.dtype, self.where)
+
+    def floats(self) -> Tensor:
+        out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if out.dim() == 3:
+            for number, place in enumerate(out):
+                place.copy_(self.expert(number).floats())
+            return out
+        with refusing(self.where):
+            for rows in self.matrix.slabs(slice(0, len(out))):
+                out[rows] = self.matrix.floats(rows)
+        return out
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ABOUT_SHAPE:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def matrix_of(tensor: Tensor, quantizer: Callable[[Tensor], Matrix] | None) -> Matrix | None:
+    """What a quantized layer makes of a tensor that arrives. None means floats."""
+    if isinstance(tensor, StoredMatrix):
+        return tensor.matrix
+    if not tensor.is_floating_point() or tensor.itemsize == 1:
+        raise ValueError("it is quantized in a way that the checkpoint does not declare")
+    if tensor.dim() != 2:
+        raise ValueError("it is no matrix")
+    return quantizer(tensor) if quantizer else None
+
+
+def where_of(tensor: Tensor) -> str | None:
+    return tensor.where if isinstance(tensor, StoredMatrix) else None
+
+
+@contextmanager
+def refusing(where: str | None) -> Iterator[None]:
+    """Name a matrix in the refusal of a `ValueError`. Core does that for a plain tensor."""
+    try:
+        yield
+    except ValueError as error:
+        if where is None:
+            raise
+        remedy = _FEWER_RANKS if isinstance(error, SplitError) else INCOMPLETE
+        raise StartupError(f"{where} cannot load: {error}.", remedy) from None
