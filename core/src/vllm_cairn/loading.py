@@ -5,9 +5,19 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from vllm_cairn import ops
 from vllm_cairn.ops import Weight
 
-__all__ = ["ModelEdit", "Tensors", "WeightLoader", "WeightTransform", "float_weight", "towers"]
+__all__ = [
+    "ModelEdit",
+    "Rotation",
+    "Tensors",
+    "WeightLoader",
+    "WeightTransform",
+    "float_weight",
+    "multiplier",
+    "towers",
+]
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 """Tensors with the names that they have in the checkpoint."""
@@ -54,6 +64,32 @@ class ModelEdit:
 
     def loaded(self, model: torch.nn.Module) -> None:
         """Called once the weights are loaded and packed into their final formats."""
+
+
+class Rotation(ABC):
+    """A quantizer's change of the basis of the hidden states, which whatever reads them must undo.
+
+    The plugin that reads the checkpoint sets it as the model's `rotation` before the weights load,
+    and passes it to each module that has a method `follow_rotation`.
+    """
+
+    @abstractmethod
+    def matrix(self) -> torch.Tensor | None:
+        """Q in fp32, on the host: an original state `h` is `h @ Q` here. None if it is unknown."""
+
+    @abstractmethod
+    def final_norm(self) -> torch.Tensor | None:
+        """The weights of the final norm went into the head. This matrix gives them back to the
+        model's output, as a linear layer in the new basis. None if they are unknown.
+        """
+
+
+def multiplier(
+    matrix: torch.Tensor, dtype: torch.dtype, device: torch.device
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """What applies a square `matrix`, as a linear layer's, to each run of so many channels."""
+    weight = ops.pack_weight(matrix.to(dtype).contiguous().to(device), False)
+    return lambda x: ops.linear(x.reshape(-1, weight.columns), weight, None, x.dtype).view(x.shape)
 
 
 def float_weight(layer: torch.nn.Module) -> Weight | None:

@@ -42,12 +42,6 @@ class DeepseekConfig:
         for key, value in (known | {"mlp_bias": False, "tie_word_embeddings": False}).items():
             if self.get(key, value) != value:
                 raise _misfit(f"{key} is {self.get(key)!r}, but DeepSeek V4's is {value!r}.")
-        if self.get("engram_rotation_config"):
-            raise StartupError(
-                "The checkpoint's streams are rotated (QuaRot) and its Engram keys are not, which "
-                "vllm-cairn-deepseek-v4 does not implement.",
-                "Quantize the model without that rotation.",
-            )
         self.plain = LayerPlan(config.n_routed_experts, config.num_experts_per_tok)
         plan = self._plan_v41 if self.is_v41 else self._plan_v4
         self.layers = [plan(number) for number in range(config.num_hidden_layers)]

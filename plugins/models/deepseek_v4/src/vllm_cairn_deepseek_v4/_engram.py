@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -14,11 +15,21 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.models.deepseek_v41.common import engram
 
 from vllm_cairn import StartupError
+from vllm_cairn.loading import Rotation, multiplier
 from vllm_cairn.ops import rms_norm
 from vllm_cairn.parts import Linears, vector
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch
 from vllm_cairn_deepseek_v4._config import DeepseekConfig
+
+_ROTATION_KEY = "engram_rotation_config"
+# The values are rotated with the streams, and what the streams are matched against is not.
+_ROTATION = {
+    "value_projection_rotated": True,
+    "value_basis": "quarot_global",
+    "key_and_gate_basis": "original",
+    "runtime_delta_rotation": False,
+}
 
 
 class Lookback(Service):
@@ -77,6 +88,27 @@ class Engram(nn.Module):
         inputs, outputs = layout.n_hash_cols * layout.head_dim, (config.hc_mult + 1) * hidden
         self.wkv = Linears(engine, prefix).replicated("wkv", inputs, outputs)
         self.q_weight, self.k_weight = (vector(config.hc_mult, hidden) for _ in "qk")
+        self._model = engine.model_config
+        self._declared = getattr(self._model.hf_config, _ROTATION_KEY, config.get(_ROTATION_KEY))
+        self._unrotate: Callable[[Tensor], Tensor] | None = None
+
+    def follow_rotation(self, rotation: Rotation) -> None:
+        if self._declared != _ROTATION:
+            raise StartupError(
+                f"The streams of {self._model.model} are rotated (QuaRot), but the {_ROTATION_KEY} "
+                f"in its config.json is {self._declared}, and only {_ROTATION} is implemented.",
+                "Quantize the model without that rotation.",
+            )
+        if (matrix := rotation.matrix()) is not None:
+            self._unrotate = multiplier(matrix, self._model.dtype, self.q_weight.device)
+
+    def process_weights_after_loading(self) -> None:
+        if self._declared and not self._unrotate:
+            raise StartupError(
+                f"{self._model.model}/config.json has an {_ROTATION_KEY}, but no description of "
+                "the checkpoint names the matrix of that rotation.",
+                "Check that the files are whole, and that vllm-cairn-checkpoints is in use.",
+            )
 
     def forward(self, streams: Tensor, classes: Tensor) -> Any:
         """`classes` has those of each token's n-gram."""
@@ -85,7 +117,8 @@ class Engram(nn.Module):
         rows = (torch.stack(hashes, dim=1)[..., None] % primes).flatten(1) + starts
         width, epsilon = self._config.hidden_size, self._config.rms_norm_eps
         found = self.wkv(self.embed(rows).flatten(1))[0].unflatten(1, (-1, width))
-        queries, keys = (rms_norm(x, None, epsilon) for x in (streams, found[:, :-1]))
+        original = self._unrotate(streams) if self._unrotate else streams
+        queries, keys = (rms_norm(x, None, epsilon) for x in (original, found[:, :-1]))
         match = (queries * self.q_weight * keys * self.k_weight).sum(2, keepdim=True) / width**0.5
         root = match.abs().clamp(min=1e-6).sqrt()
         share = torch.where(match < 0, -root, root).sigmoid()

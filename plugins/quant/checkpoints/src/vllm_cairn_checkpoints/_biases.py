@@ -36,7 +36,7 @@ class ReceiveBiases(WeightTransform):
             layer.bias = slot
         proceed(read_checkpoint)
 
-        shifted = {layer for layer in layers if len(layer.bias) and layer.bias.any()}
+        shifted = {layer for layer in layers if len(layer.bias)}
         norms = {layer for layer in shifted if isinstance(layer, _NORMS)}
         # A block may fuse its inner norms with its matrices, unless those have biases.
         blocks = (block for block in model.modules() if not norms.isdisjoint(block.children()))
@@ -78,6 +78,8 @@ def _allocate(layer: Any) -> None:
 def _load(layer: Any, bias: Tensor, values: Tensor, *shard: Any, **named: Any) -> None:
     if not values.isfinite().all():
         raise ValueError("it is not finite")
+    if not values.any():  # Most recipes only rescale.
+        return
     if not len(bias):
         _allocate(layer)
     owner = layer if isinstance(layer, LinearBase) else layer.weight

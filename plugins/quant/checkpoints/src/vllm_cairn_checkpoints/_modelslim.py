@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from vllm_cairn import StartupError
 from vllm_cairn.checkpoints import StoredTensor
 from vllm_cairn.quantization import LayerFormat, NumberFormat
 from vllm_cairn.settings import Settings
-from vllm_cairn_checkpoints._schemes import INCOMPLETE, Choice, choose
+from vllm_cairn_checkpoints._schemes import INCOMPLETE, Choice, Choices, Reader
 from vllm_cairn_checkpoints.descriptions import DESCRIPTION as DESCRIPTION
-from vllm_cairn_checkpoints.descriptions import description_in
+from vllm_cairn_checkpoints.descriptions import description
 
 METHOD = "ascend"
 
@@ -31,35 +30,45 @@ _EXTRA_WORK = {
 }
 
 
-def choices(
-    settings: Settings, file: Path, tensors: Mapping[str, StoredTensor] | None
-) -> dict[str, Choice]:
-    """By layer. Without `tensors`, as for dummy weights, the description is believed."""
-    entries = description_in(file)
-    _require_cache_plugin(settings, file, entries)
-    _refuse_extra_work(file, entries, tensors or {})
-    labels = {
-        name: str(label)
-        for name, label in entries.items()
-        if name.endswith(".weight") and not WRAPPED_NORM.search(name)
-    }
-    by_label: dict[str, Choice] = {}
-    by_layer = {}
-    for name, label in ((name, label) for name, label in labels.items() if label not in _FLOATS):
-        if label not in by_label:
-            format = _format(label, entries.get("group_size") or None)
-            by_label[label] = choose(settings, format, f"{file} says that {name} is {label}")
-        if tensors is not None and name not in tensors:
-            raise StartupError(f"{file} lists {name}, which no weights file has.", INCOMPLETE)
-        by_layer[name.removesuffix(".weight")] = by_label[label]
-    for name, tensor in (tensors or {}).items():
-        label = labels.get(name, "not listed")
-        narrow = tensor.dtype.startswith(("I8", "F8")) and name.endswith(".weight")
-        if narrow and label not in by_label:
-            raise StartupError(
-                f"{name} is {tensor.dtype} in {tensor.file}, but {label} in {file}.", INCOMPLETE
+class Description(Reader):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        model = settings.vllm_config.model_config
+        self.file, entries = f"{model.model}/{DESCRIPTION}", description(model)
+        _require_cache_plugin(settings, self.file, entries)
+        _refuse_extra_work(dict.fromkeys(entries, self.file))
+        self._labels = {
+            name: str(label)
+            for name, label in entries.items()
+            if name.endswith(".weight") and not WRAPPED_NORM.search(name)
+        }
+        group_size = entries.get("group_size") or None
+        self._by_layer = {
+            name.removesuffix(".weight"): self.choose(
+                _format(label, group_size), f"{name} the format {label}"
             )
-    return by_layer
+            for name, label in self._labels.items()
+            if label not in _FLOATS
+        }
+
+    def by_layer(self, tensors: Mapping[str, StoredTensor]) -> Mapping[str, Choice]:
+        # The description leaves some of those tensors out.
+        _refuse_extra_work({name: tensor.file for name, tensor in tensors.items()})
+        for name in (f"{layer}.weight" for layer in self._by_layer):
+            if name not in tensors:
+                cause = f"{self.file} lists {name}, which no weights file has."
+                raise StartupError(cause, INCOMPLETE)
+        for name, tensor in tensors.items():
+            layer, _, last = name.rpartition(".")
+            is_narrow = last == "weight" and tensor.dtype.startswith(("I8", "F8"))
+            if is_narrow and layer not in self._by_layer:
+                label = self._labels.get(name, "not listed")
+                cause = f"{name} is {tensor.dtype} in {tensor.file}, but {label} in {self.file}."
+                raise StartupError(cause, INCOMPLETE)
+        return self._by_layer
+
+    def believed(self) -> Choices:
+        return Choices(self._by_layer)
 
 
 def _format(label: str, group_size: int | None) -> LayerFormat | None:
@@ -80,7 +89,7 @@ def _format(label: str, group_size: int | None) -> LayerFormat | None:
     )
 
 
-def _require_cache_plugin(settings: Settings, file: Path, entries: Mapping[str, Any]) -> None:
+def _require_cache_plugin(settings: Settings, file: str, entries: Mapping[str, Any]) -> None:
     for key in _OF_THE_CACHE:
         if entries.get(key) and _CACHE_FEATURE not in settings.plugins.features():
             raise StartupError(
@@ -91,14 +100,10 @@ def _require_cache_plugin(settings: Settings, file: Path, entries: Mapping[str, 
             )
 
 
-def _refuse_extra_work(
-    file: Path, entries: Mapping[str, Any], tensors: Mapping[str, StoredTensor]
-) -> None:
-    """The description leaves some of these tensors out."""
+def _refuse_extra_work(files: Mapping[str, object]) -> None:
     for pattern, what in _EXTRA_WORK.items():
-        if name := next(filter(re.compile(pattern).search, [*entries, *tensors]), None):
+        if name := next(filter(re.compile(pattern).search, files), None):
             raise StartupError(
-                f"{file if name in entries else tensors[name].file} has {name}, which is for "
-                f"{what}: not supported.",
+                f"{files[name]} has {name}, which is for {what}: not supported.",
                 "Quantize the model by a recipe without that step.",
             )

@@ -113,7 +113,9 @@ class _StoredRotation(Rotation):
             with safe_open(file, "pt") as opened:
                 matrix: Tensor = opened.get_tensor(name).float()
         except (OSError, SafetensorError) as error:
-            cause = f"The hidden states are rotated, but {name} cannot be read from {file}: {error}."
+            cause = (
+                f"The hidden states are rotated, but {name} cannot be read from {file}: {error}."
+            )
             raise StartupError(cause, INCOMPLETE) from None
         if matrix.shape != (self._width, self._width):
             raise StartupError(

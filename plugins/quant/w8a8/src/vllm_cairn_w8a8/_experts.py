@@ -5,17 +5,26 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from vllm_cairn.quantization import LayerFormat
 from vllm_cairn_moe.experts import ExpertFormat
 from vllm_cairn_moe.placement import GroupedProduct
 from vllm_cairn_w8a8 import ops
-from vllm_cairn_w8a8._stored import COMPANIONS, WEIGHT_OFFSETS, require_symmetric, scales_of
+from vllm_cairn_w8a8._stored import (
+    COMPANIONS,
+    EITHER_WAY,
+    STATIC,
+    WEIGHT_OFFSETS,
+    require_symmetric,
+    scales_of,
+)
 
 
 class Int8Experts(ExpertFormat):
-    """If it `quantizes`, the checkpoint has floats."""
+    """Without a `format`, the checkpoint has floats."""
 
-    def __init__(self, quantizes: bool) -> None:
-        self._quantizes = quantizes
+    def __init__(self, format: LayerFormat | None) -> None:
+        self._quantizes = format is None
+        self._spare = STATIC if format and format.storage == EITHER_WAY else ()
         self._dtype = torch.get_default_dtype()
 
     def tensors(self, columns: int) -> Mapping[str, tuple[int | None, torch.dtype]]:
@@ -28,6 +37,9 @@ class Int8Experts(ExpertFormat):
             return {}
         if name == "weight_scale":
             return {name: scales_of(tensor).flatten()}
+        if name in self._spare:
+            tensor.detach()  # Core refuses a tensor that nothing has touched.
+            return {}
         if name != "weight":
             raise ValueError("it is of static W8A8, and experts must be quantized dynamically")
         if not tensor.is_floating_point():

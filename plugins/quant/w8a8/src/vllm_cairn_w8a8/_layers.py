@@ -1,4 +1,4 @@
-"""The int8 weight format of vLLM's linear layers."""
+"""The int8 weight formats of vLLM's linear layers and heads."""
 
 from typing import Any
 
@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase
 
+from vllm_cairn.quantization import LayerFormat
 from vllm_cairn_w8a8 import ops
 
 
 class Int8Linear(LinearMethodBase):
-    """If it `quantizes`, the checkpoint has floats. All but the codes is `loaded`."""
+    """Without a `format`, the checkpoint has floats. All but the codes is `loaded`."""
 
-    def __init__(self, quantizes: bool) -> None:
-        self.quantizes = quantizes
+    def __init__(self, format: LayerFormat | None) -> None:
+        self.format, self.quantizes = format, format is None
         self.loaded: ops.Int8Weight | None = None
 
     def create_weights(
@@ -40,9 +41,22 @@ class Int8Linear(LinearMethodBase):
         return ops.Int8Weight(None, scales, rows, columns, layer.params_dtype, mixing)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        plain = attrs.evolve(self.loaded or self.blank(layer), codes=layer.weight.data)
+        plain = attrs.evolve(self.loaded or self._dummy(layer), codes=layer.weight.data)
         self._weight = ops.pack_int8(plain, False)
         layer.weight.data = layer.weight.new_empty(0)
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.int8_linear(x, self._weight, bias, x.dtype)
+
+    def _dummy(self, layer: Any) -> ops.Int8Weight:
+        blank, inputs = self.blank(layer), self.format and self.format.inputs
+        if not inputs or inputs.dynamic:
+            return blank
+        return attrs.evolve(blank, input_scale=1.0, offsets=blank.scales.int())
+
+
+class Int8Head(Int8Linear):
+    """Logits keep the fp32 of their sums."""
+
+    def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return ops.int8_linear(x, self._weight, bias, torch.float32)

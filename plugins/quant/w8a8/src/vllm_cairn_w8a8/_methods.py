@@ -10,12 +10,14 @@ import torch
 
 from vllm_cairn.checkpoints import StoredTensor
 from vllm_cairn.quantization import LayerFormat, Quantization, QuantScheme
-from vllm_cairn_w8a8._stored import check_layer
+from vllm_cairn_w8a8._stored import EITHER_WAY, STATIC, check_layer
 
 _WEIGHTS = "int8 symmetric by channel", "int8 symmetric by tensor"
 # What a layer must have beside its matrix: by ModelSlim's label, or by compressed-tensors' inputs.
 _NEEDED = {
-    "W8A8": ("deq_scale", "quant_bias", "input_scale", "input_offset"),
+    "W8A8": STATIC,
+    "W8A8S": STATIC,  # Its codes are sparse, and stored like any.
+    EITHER_WAY: ("weight_scale",),
     "W8A8_DYNAMIC": ("weight_scale",),
     "int8 symmetric by token": ("weight_scale",),
     "int8 symmetric by tensor": ("weight_scale", "input_scale"),
@@ -27,7 +29,7 @@ class OnLoading(Quantization):
     name = "w8a8"
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        return _method_for(layer, quantizes=True)
+        return _method_for(layer, None)
 
 
 class Int8Scheme(QuantScheme):
@@ -42,14 +44,14 @@ class Int8Scheme(QuantScheme):
         check_layer(tensors, name, _NEEDED[_key(format)])
 
     def method(self, format: LayerFormat, layer: torch.nn.Module) -> Any:
-        return _method_for(layer, quantizes=False)
+        return _method_for(layer, format)
 
 
 def _key(format: LayerFormat) -> str:
     return format.storage if format.source == "ascend" else str(format.inputs)
 
 
-def _method_for(layer: torch.nn.Module, quantizes: bool) -> Any:
+def _method_for(layer: torch.nn.Module, format: LayerFormat | None) -> Any:
     from vllm.model_executor.layers.linear import LinearBase
 
     from vllm_cairn_moe.experts import Experts
@@ -57,5 +59,5 @@ def _method_for(layer: torch.nn.Module, quantizes: bool) -> Any:
     from vllm_cairn_w8a8._layers import Int8Linear
 
     if isinstance(layer, Experts):
-        return Int8Experts(quantizes)
-    return Int8Linear(quantizes) if isinstance(layer, LinearBase) else None
+        return Int8Experts(format)
+    return Int8Linear(format) if isinstance(layer, LinearBase) else None

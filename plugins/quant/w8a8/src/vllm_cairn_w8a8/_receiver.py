@@ -1,4 +1,4 @@
-"""Taking in whatever a checkpoint has for one linear layer."""
+"""Taking in whatever a checkpoint has for one linear layer, or for a head."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,23 +9,29 @@ import attrs
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_cairn.loading import Tensors
 from vllm_cairn_w8a8 import _stored, ops
+from vllm_cairn_w8a8._layers import Int8Linear
 
 
 class Receiver:
     """Gives `layer` a parameter for each name that a checkpoint may have, until `finish`.
 
     So the model class maps the names, and the layer's own loader cuts out this rank's share.
+    If an int8 matrix arrives, `method` becomes the layer's format.
     """
 
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
-        self._weight: ops.Int8Weight = layer.quant_method.blank(layer)
+    def __init__(self, layer: Any, method: Int8Linear) -> None:
+        self._layer, self._method = layer, method
+        self._weight = method.blank(layer)
+        is_head = isinstance(layer, VocabParallelEmbedding)
+        self._outputs = layer.org_vocab_size if is_head else layer.output_size
+        self._inputs = layer.embedding_dim if is_head else layer.input_size
         # Such a layer's matrix is used in other ways than by calling it.
         self._wants_floats = getattr(layer, "requires_unquantized_input", False)
-        self._quantizes = layer.quant_method.quantizes and not self._wants_floats
+        self._quantizes = method.quantizes and not self._wants_floats
         self._place = layer.weight.weight_loader
         self._arrivals: Counter[str] = Counter()
         self._rows = 0
@@ -46,17 +52,21 @@ class Receiver:
         return len(set(needed)) <= 1 and not {"float", "int8"} <= self._arrivals.keys()
 
     def finish(self) -> None:
+        """A `ValueError` refuses the layer."""
         layer = self._layer
         for name in _stored.COMPANIONS:
             delattr(layer, name)
         layer.weight.weight_loader = self._place
         vars(layer).pop("load_weights", None)
         if self._by_row.keys() & _stored.WEIGHT_SCALES:
-            layer.quant_method.loaded = weight = self._completed()
+            self._method.loaded = weight = self._completed()
             if self._wants_floats:
+                self._require_no_bias(weight)
                 scales = weight.scales[:, None] / (weight.input_scale or 1)
                 layer.weight.data = (layer.weight.data * scales).to(weight.dtype)
-        if layer.weight.is_floating_point():
+        if not layer.weight.is_floating_point():
+            layer.quant_method = self._method
+        elif layer.quant_method is self._method:
             layer.quant_method = UnquantizedLinearMethod()
 
     def _load_weights(self, tensors: Tensors) -> Iterator[str]:
@@ -66,20 +76,19 @@ class Receiver:
             yield name
 
     def _load_matrix(self, parameter: Any, matrix: Tensor, *shard: Any, **named: Any) -> None:
-        layer = self._layer
         self._rows += len(matrix)
         if self._quantizes:  # Core sees only the codes, so it cannot tell.
-            if matrix.shape[1:] != (layer.input_size,) or self._rows > layer.output_size:
+            if matrix.shape[1:] != (self._inputs,) or self._rows > self._outputs:
                 raise ValueError("its shape is wrong")
             if not matrix.is_floating_point():
                 raise ValueError("it is quantized already")
             matrix, scales = ops.quantized(matrix, self._weight.mixing)
             self._put("weight_scale", scales, *shard, **named)
-        elif matrix.is_floating_point():
-            if not parameter.is_floating_point():
-                parameter.data = torch.empty_like(parameter, dtype=self._weight.dtype)
-        elif self._splits_inputs():
+        elif not matrix.is_floating_point() and self._splits_inputs():
             self._put("totals", matrix.sum(1, dtype=torch.int32), *shard, **named)
+        if matrix.is_floating_point() != parameter.is_floating_point():
+            dtype = self._weight.dtype if matrix.is_floating_point() else torch.int8
+            parameter.data = torch.empty_like(parameter, dtype=dtype)
         self._arrivals["float" if matrix.is_floating_point() else "int8"] += 1
         self._place(parameter, matrix, *shard, **named)
 
@@ -105,14 +114,21 @@ class Receiver:
             self._by_row[name] = nn.Parameter(empty, False)
             vars(self._by_row[name]).update(output_dim=0)
         values = values.flatten()
-        every = values.expand(self._layer.output_size) if len(values) == 1 else values
+        every = values.expand(self._outputs) if len(values) == 1 else values
         self._place(self._by_row[name], every, *shard, **named)
 
     def _splits_inputs(self) -> bool:
-        return bool(self._weight.columns < self._layer.input_size)
+        return bool(self._weight.columns < self._inputs)
+
+    def _require_no_bias(self, weight: ops.Int8Weight) -> None:
+        totals = self._layer.weight.data.sum(1, dtype=torch.int32)
+        if weight.offsets is not None and (weight.offsets + weight.input_offset * totals).any():
+            raise ValueError("its quant_bias holds a bias, and its matrix is used without one")
 
     def _completed(self) -> ops.Int8Weight:
-        layer, by_row = self._layer, self._by_row
+        layer, by_row, format = self._layer, self._by_row, self._method.format
+        if format and format.storage == _stored.EITHER_WAY and "weight_scale" in by_row:
+            return attrs.evolve(self._weight, scales=by_row["weight_scale"].data)
         scales = by_row["deq_scale" if "deq_scale" in by_row else "weight_scale"].data
         if (input_scale := self._of_inputs.get("input_scale")) is None:
             return attrs.evolve(self._weight, scales=scales)

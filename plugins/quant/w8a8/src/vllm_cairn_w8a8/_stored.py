@@ -11,7 +11,12 @@ from vllm_cairn.checkpoints import StoredTensor
 WEIGHT_SCALES = "weight_scale", "deq_scale"
 WEIGHT_OFFSETS = "weight_offset", "weight_zero_point"
 INPUT_OFFSETS = "input_offset", "input_zero_point"
+STATIC = "deq_scale", "quant_bias", "input_scale", "input_offset"
+"""What ModelSlim stores for inputs with a fixed scale."""
 COMPANIONS = *WEIGHT_SCALES, *WEIGHT_OFFSETS, *INPUT_OFFSETS, "input_scale", "quant_bias"
+
+EITHER_WAY = "W8A8_MIX"
+"""ModelSlim's label for a layer with both kinds of scales. A token's own is the more exact."""
 
 INCOMPLETE = "Check that the files are whole, and that all come from one run of the quantizer."
 

@@ -19,6 +19,7 @@ from vllm_cairn.passes import Pass
 from vllm_cairn.runner import RunnerParts
 from vllm_cairn.settings import Settings
 from vllm_cairn.states import RecurrentLayer
+from vllm_cairn_verify._basis import AcrossRotation, Bridge, Change
 from vllm_cairn_verify._embeddings import SharedEmbeddings
 
 
@@ -32,7 +33,10 @@ def drafter_class(settings: Settings) -> type[Drafter]:
 def with_drafter(parts: RunnerParts, weights: Tensors | None) -> RunnerParts:
     workshop = _DraftWorkshop(parts, weights)
     drafter = drafter_class(parts.device.settings)(workshop)
+    if change := workshop.change_of_features():
+        drafter = AcrossRotation(drafter, change)
     workshop.newer = {}  # A drafter may keep its workshop.
+    workshop.bridge.forget_matrices()
     return attrs.evolve(parts, drafter=drafter, draft_passes=workshop.passes)
 
 
@@ -62,6 +66,9 @@ class _DraftWorkshop(Workshop):
         self.settings = _draft_settings(parts.device.settings)
         self.passes: list[Pass] = []
         self._target = parts.target.model.module
+        self.bridge = Bridge(self.device, self.settings, self._target)
+        self._has_taps = bool(drafter_class(self.settings).taps(self.device.settings).layers)
+        self._borrows = False
         # A draft that lies in the target's checkpoint, as an MTP layer does, is reloaded with it.
         target = parts.device.settings.vllm_config.model_config
         is_shared = self.settings.vllm_config.model_config.model == target.model
@@ -76,7 +83,8 @@ class _DraftWorkshop(Workshop):
                 f"The draft is quantized by '{method}', which no plugin in use provides.",
                 "Use a float draft.",
             )
-        shared = SharedEmbeddings(device, settings, self._target, borrowing)
+        shared = SharedEmbeddings(device, settings, self._target, borrowing, self.bridge)
+        self._borrows = borrowing != "nothing"
 
         def read(settings: Settings, module: nn.Module) -> Tensors:
             for name, tensor in read_checkpoint(settings, module):
@@ -91,6 +99,12 @@ class _DraftWorkshop(Workshop):
             )
         return self._module
 
+    def change_of_features(self) -> Change:
+        """A draft model that borrows nothing and has no taps reads only tokens."""
+        if self._has_taps:
+            return self.bridge.out_of_layers
+        return self.bridge.out_of_model() if self._borrows else None
+
     def new_pass(
         self,
         forward: Callable[[Tensor, Tensor, Tensor], Tensor],
@@ -102,7 +116,8 @@ class _DraftWorkshop(Workshop):
         device, settings = self.device, self.settings
         shape = settings.max_tokens, feature_width
         input_buffer = torch.zeros(shape, dtype=settings.dtype, device=device.torch_device)
-        model = _DraftModel(settings, self._module, forward, input_buffer)
+        change = self.bridge.into_each_pass() if feature_width and not self._has_taps else None
+        model = _DraftModel(settings, self._module, forward, input_buffer, change)
         model.token_shift, model.row_length = token_shift, row_length
         stages = settings.plugins.ordered(
             "cairn_stages", settings=settings, device=device, model=model
@@ -121,14 +136,18 @@ class _DraftModel(Model):
         module: nn.Module,
         call: Callable[..., Tensor],
         input_buffer: Tensor,
+        change: Change,
     ) -> None:
         self.module, self.input_buffer, self.indexes = module, input_buffer, ()
         self._config = settings.vllm_config
-        self._call = call
+        self._call, self._change = call, change
 
     def forward(self, tokens: Tensor, positions: Tensor, **others: Tensor) -> Tensor:
+        features = self.input_buffer[: len(tokens)]
         with forward_context(self._config):
-            return self._call(tokens, positions, self.input_buffer[: len(tokens)])
+            return self._call(
+                tokens, positions, self._change(features) if self._change else features
+            )
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.module.compute_logits(hidden)
