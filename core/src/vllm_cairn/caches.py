@@ -41,6 +41,10 @@ class PagedCache:
     values: torch.Tensor
     index: PageIndex
 
+    def at(self, blocks: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copy out the keys and values at these int64 places."""
+        return self.keys[blocks, offsets], self.values[blocks, offsets]
+
     def held(self, row: int, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Copy out the keys and values that this rank holds of a row, from `start` to `stop`."""
         size = self.index.block_size

@@ -45,9 +45,10 @@ class Caches:
         self._planned = {name: each for name, each in pages.items() if not each.page.own_blocks}
         self._unplanned = [each for each in pages.values() if each.page.own_blocks]
 
-        floats = (s for s in chain(*stages) if isinstance(s, CacheShape))
+        shapes = [s for s in chain(*stages) if isinstance(s, CacheShape)]
+        growing = [s for s in shapes if not s.window] or shapes  # Small windows may stay beside.
         if config.cache_config.cache_dtype != "auto" and device.settings.dtype in (
-            each.dtype for each in floats
+            each.dtype for each in growing
         ):
             raise StartupError(
                 "No plugin in use quantizes the caches of all of this model's layers.",

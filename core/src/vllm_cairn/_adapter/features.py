@@ -22,8 +22,11 @@ _NO_EFFECT = "%s has no effect: it is for vLLM's own runner, compiler or GPU ker
 def absent(settings: Settings) -> Iterator[StartupError]:
     """The refusal of each feature that is asked for and not provided."""
     config, provided = settings.vllm_config, settings.plugins.features()
-    if _asks_for_no_cache_dtype(config, can_quantize="kv_quantization" in provided):
+    if "kv_quantization" not in provided and _asks_for_no_cache_dtype(config):
         config.cache_config.cache_dtype = "auto"
+    for feature in (each for each in FEATURES if each.name == "kv_quantization"):
+        if _is_on(feature, config) and _is_vllms_choice(feature.setting, config):
+            _reset(feature.setting, config)  # A plugin would take it for the user's wish.
     for feature in (
         each for each in FEATURES if each.name not in provided and _is_on(each, config)
     ):
@@ -38,6 +41,12 @@ def absent(settings: Settings) -> Iterator[StartupError]:
             f"{what} needs the feature '{feature.name}', which no plugin in use provides.",
             f"{hint} Or {remedy[0].lower()}{remedy[1:]}" if hint else remedy,
         )
+
+
+def settle_cache_dtype(config: Any) -> None:
+    """The model's own dtype is "auto", once plugins have seen that the user insists on floats."""
+    if config.cache_config.cache_dtype == str(config.model_config.dtype).removeprefix("torch."):
+        config.cache_config.cache_dtype = "auto"
 
 
 def warn_of_unused(settings: Settings) -> None:
@@ -74,14 +83,13 @@ def _is_on(feature: Feature, config: Any) -> bool:
     return not is_off and (not feature.contains or feature.contains in str(value))
 
 
-def _asks_for_no_cache_dtype(config: Any, can_quantize: bool) -> bool:
+def _asks_for_no_cache_dtype(config: Any) -> bool:
     """It may be the model's own, or one that vLLM took from the checkpoint's description."""
     from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 
     model = config.model_config
     own = str(model.dtype).removeprefix("torch.")
-    described = own if can_quantize else resolve_kv_cache_dtype_string("auto", model)
-    return config.cache_config.cache_dtype in (own, described)
+    return config.cache_config.cache_dtype in (own, resolve_kv_cache_dtype_string("auto", model))
 
 
 def _is_vllms_choice(path: str, config: Any) -> bool:

@@ -15,7 +15,6 @@ TUTORIALS = {
     "recompute_scheduler_enable": True,
     "enable_shared_expert_dp": True,
     "enable_dsa_cp": True,
-    "enable_sparse_li_c8": True,
     "enable_fused_mc2": 1,
     "finegrained_tp_config": {"lmhead_tensor_parallel_size": 8},
     "ascend_fusion_config": {},
@@ -24,7 +23,6 @@ TUTORIALS = {
     "pa_shape_list": [48, 64],
     "enable_reduce_sample": True,
     "c8_enable_reshape_optim": True,
-    "enable_sparse_sfa_c8": True,
     "eplb_config": {},
     "enable_weight_nz_layout": True,
     "enable_npu_graph_ex": True,
@@ -59,8 +57,8 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
 def test_every_key_of_vllm_ascends_reference_is_accepted_at_its_default():
     objects = "ascend_compilation dynamic_spec eplb finegrained_tp rejection_sampler rl scheduler"
     off = "c8_enable_reshape_optim enable_dsa_cp enable_kv_nz enable_mc2_hierarchy_comm refresh "
-    off += "enable_prefill_mc2 enable_reduce_sample enable_shared_expert_dp enable_sparse_li_c8 "
-    off += "enable_sparse_sfa_c8 msmonitor_use_daemon multistream_overlap_shared_expert"
+    off += "enable_prefill_mc2 enable_reduce_sample enable_shared_expert_dp "
+    off += "msmonitor_use_daemon multistream_overlap_shared_expert"
     on = "enable_cpu_binding enable_mlapo enable_transpose_kv_cache_by_block"
     defaults = {f"{name}_config": {} for name in (*objects.split(), "xlite_graph")}
     defaults |= dict.fromkeys(off.split(), False) | dict.fromkeys(on.split(), True)

@@ -5,6 +5,7 @@
 // query's result therefore does not depend on the queries that it is computed with.
 #include <cmath>
 
+#include "codes.h"
 #include "pages.h"
 
 namespace cairn {
@@ -52,6 +53,9 @@ struct Attention {
   double scale, soft_cap;
   i64 causal;  // Or else each query sees all of its row.
   float* lse;  // Null, or [tokens][heads] for the log of each softmax's denominator.
+  HeadScales key_scales, value_scales;
+
+  bool is_int8() const { return key_scales.by_token || key_scales.by_channel; }
 };
 
 // Consecutive tokens of one row, for one head of the cache.
@@ -69,7 +73,9 @@ struct Partial {
   float *sums, *peaks, *masses;
 };
 
-template <class T>
+// The cache holds `Stored`: T or Code. Scales are applied to queries, scores, weights and results,
+// so no key or value is ever expanded.
+template <class T, class Stored>
 class Attender {
  public:
   Attender(const Attention& a, const Task& task)
@@ -82,9 +88,11 @@ class Attender {
         length_(a.rows.length(task.row)),
         first_position_(length_ - (a.rows.starts[task.row + 1] - task.first_token)) {
     static thread_local Scratch scratch;
-    scores_ = scratch.reserve(kRows * kChunk + count_ * pages_.key_width + 2 * partial_size());
+    scores_ = scratch.reserve(kRows * kChunk + count_ * (pages_.key_width + 1) +
+                              2 * partial_size());
     queries_ = scores_ + kRows * kChunk;
     own_partials_ = queries_ + count_ * pages_.key_width;
+    shifts_ = own_partials_ + 2 * partial_size();
   }
 
   i64 partial_size() const { return Partial::size(count_, pages_.value_width); }
@@ -98,8 +106,17 @@ class Attender {
   void attend_span(i64 span, float* memory) {
     for (i64 query = 0; query < count_; ++query) {
       const T* from = head_of(a_.query, query);
-      for (i64 w = 0; w < pages_.key_width; w += kLanes)
-        store(queries_ + query * pages_.key_width + w, load(from + w) * (float)a_.scale);
+      Floats shift = {};
+      for (i64 w = 0; w < pages_.key_width; w += kLanes) {
+        Floats some = load(from + w) * (float)a_.scale;
+        if (kIsInt8 && a_.key_scales.by_channel) {
+          const i64 channel = task_.head * pages_.key_width + w;
+          some *= load(a_.key_scales.by_channel + channel);
+          shift -= some * a_.key_scales.offsets_at(channel);
+        }
+        store(queries_ + query * pages_.key_width + w, some);
+      }
+      if constexpr (kIsInt8) shifts_[query] = sum_of(shift);
     }
     const Partial partial = empty(memory);
     const i64 start = (oldest(0) / kSpan + span) * kSpan;
@@ -121,8 +138,15 @@ class Attender {
     for (i64 query = 0; query < count_; ++query) {
       const float inverse = spans() ? 1 / whole.masses[query] : 0;
       T* out = head_of(a_.out, query);
-      for (i64 w = 0; w < pages_.value_width; w += kLanes)
-        store(out + w, load(whole.sums + query * pages_.value_width + w) * inverse);
+      for (i64 w = 0; w < pages_.value_width; w += kLanes) {
+        Floats mean = load(whole.sums + query * pages_.value_width + w) * inverse;
+        if (kIsInt8 && a_.value_scales.by_channel && spans()) {
+          const i64 channel = task_.head * pages_.value_width + w;
+          mean -= a_.value_scales.offsets_at(channel);
+          mean *= load(a_.value_scales.by_channel + channel);
+        }
+        store(out + w, mean);
+      }
       if (a_.lse)
         a_.lse[((task_.first_token + query / a_.group) * pages_.heads + task_.head) * a_.group +
                query % a_.group] = whole.peaks[query] + std::log(whole.masses[query]);
@@ -130,6 +154,8 @@ class Attender {
   }
 
  private:
+  static constexpr bool kIsInt8 = std::is_same_v<Stored, Code>;
+
   // The last key that a query sees.
   i64 position(i64 query) const {
     return a_.causal ? first_position_ + query / a_.group : length_ - 1;
@@ -148,14 +174,23 @@ class Attender {
     return bounded(blocks_[(std::uint64_t)key / kBlock], block_count_);
   }
 
-  const T* keys_at(i64 key) const {
-    return (const T*)pages_.keys + block_of(key) * pages_.key_block_stride +
+  const Stored* keys_at(i64 key) const {
+    return (const Stored*)pages_.keys + block_of(key) * pages_.key_block_stride +
            task_.head * pages_.key_width * kBlock;
   }
 
-  const T* values_at(i64 key) const {
-    return (const T*)pages_.values + block_of(key) * pages_.value_block_stride +
+  const Stored* values_at(i64 key) const {
+    return (const Stored*)pages_.values + block_of(key) * pages_.value_block_stride +
            (task_.head * kBlock + key % kBlock) * pages_.value_width;
+  }
+
+  // Multiplies `Rows` queries' numbers for the block of `key` by its tokens' scales.
+  template <int Rows>
+  void scale_by_token(const HeadScales& scales, i64 key, float* numbers) const {
+    const float* own = scales.by_token + block_of(key) * scales.block_stride + task_.head * kBlock;
+    for (int row = 0; row < Rows; ++row)
+      for (int at = 0; at < kBlock; at += kLanes)
+        store(numbers + row * kChunk + at, load(numbers + row * kChunk + at) * load(own + at));
   }
 
   Partial empty(float* memory) const {
@@ -190,15 +225,21 @@ class Attender {
 
     for (i64 key = base; key < to; key += kBlock) {
       Floats sum[Rows][kVectors] = {};
+      if constexpr (kIsInt8)
+        start_sums(sum, [&](int row, int) { return splat(shifts_[first + row]); });
       // Each product fetches the other's next blocks, which the hardware cannot foresee.
       accumulate(sum, queries_ + first * key_width, key_width, keys_at(key), kBlock, key_width, 1,
                  values_at(key));
       store_sums(sum, scores_ + key - base, kChunk);
+      if (kIsInt8 && a_.key_scales.by_token)
+        scale_by_token<Rows>(a_.key_scales, key, scores_ + key - base);
     }
 
     float fade[Rows];
     for (int row = 0; row < Rows; ++row)
       fade[row] = weigh(partial, first + row, scores_ + row * kChunk, base, to);
+    for (i64 key = base; kIsInt8 && a_.value_scales.by_token && key < to; key += kBlock)
+      scale_by_token<Rows>(a_.value_scales, key, scores_ + key - base);
 
     for (i64 w = 0; w < value_width; w += kBlock) {
       float* sums = partial.sums + first * value_width + w;
@@ -256,31 +297,32 @@ class Attender {
   const std::int32_t* const blocks_;
   const i64 block_count_, length_, first_position_;
   float *scores_, *queries_, *own_partials_;
+  float* shifts_;  // What the keys' offsets add to each of a query's scores.
 };
 
-template <class T>
+template <class Worker>
 void attend_all(const Attention& a, const std::vector<Task>& tasks) {
   const i64 count = tasks.size();
   // Where each task's spans start among all, if they are shared out.
   i64 starts[kEnoughTasks + 1] = {}, size = 0;
   bool shared = false;
   for (i64 i = 0; i < count && count < kEnoughTasks; ++i) {
-    const Attender<T> attender(a, tasks[i]);
+    const Worker attender(a, tasks[i]);
     starts[i + 1] = starts[i] + attender.spans();
     size = std::max(size, attender.partial_size());
     shared = shared || attender.spans() > 1;
   }
-  if (!shared) return parallel_for(count, [&](i64 i) { Attender<T>(a, tasks[i]).run(nullptr); });
+  if (!shared) return parallel_for(count, [&](i64 i) { Worker(a, tasks[i]).run(nullptr); });
 
   static thread_local Scratch scratch;
   float* const partials = scratch.reserve(starts[count] * size);
   parallel_for(starts[count], [&](i64 number) {
     const i64 i = std::upper_bound(starts, starts + count, number) - starts - 1;
     const i64 span = number - starts[i];
-    Attender<T> attender(a, tasks[i]);
+    Worker attender(a, tasks[i]);
     attender.attend_span(span, partials + starts[i] * size + span * attender.partial_size());
   });
-  parallel_for(count, [&](i64 i) { Attender<T>(a, tasks[i]).run(partials + starts[i] * size); });
+  parallel_for(count, [&](i64 i) { Worker(a, tasks[i]).run(partials + starts[i] * size); });
 }
 
 void attention(const Attention& a) {
@@ -294,7 +336,10 @@ void attention(const Attention& a) {
       for (i64 token = a.rows.starts[row]; token < stop; token += step)
         tasks.push_back({row, head, token, std::min(step, stop - token)});
   }
-  with_type(a.pages.type, [&](auto element) { attend_all<decltype(element)>(a, tasks); });
+  with_type(a.pages.type, [&](auto element) {
+    using T = decltype(element);
+    a.is_int8() ? attend_all<Attender<T, Code>>(a, tasks) : attend_all<Attender<T, T>>(a, tasks);
+  });
 }
 
 }  // namespace

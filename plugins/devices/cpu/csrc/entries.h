@@ -1,7 +1,7 @@
 // A gathered cache: [block][entry][width], with an entry for every `rate` tokens.
 #pragma once
 
-#include "runtime.h"
+#include "codes.h"
 
 namespace cairn {
 
@@ -26,6 +26,26 @@ struct Entries {
   const T* at(i64 token, std::uint32_t number) const {
     const std::uint32_t each = per_block;
     return in_block<T>(blocks.at(bounded(rows[token], blocks.rows), number / each), number % each);
+  }
+};
+
+// Both planes of such a cache, in floats or in int8. The model's type is T.
+struct EntryCache {
+  Entries keys, values;
+  EntryForm form;
+
+  struct Place {
+    const EntryForm* form;
+    const char *own, *beside;
+  };
+
+  template <class T>
+  Place at(i64 token, std::uint32_t number) const {
+    if (form.layout == EntryForm::kFloats)
+      return {&form, (const char*)keys.at<T>(token, number),
+              form.turned ? (const char*)values.at<T>(token, number) : nullptr};
+    return {&form, keys.at<char>(token, number),
+            form.layout == EntryForm::kApart ? values.at<char>(token, number) : nullptr};
   }
 };
 

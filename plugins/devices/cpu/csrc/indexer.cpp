@@ -8,7 +8,7 @@ namespace cairn {
 namespace {
 
 struct SelectEntries {
-  Entries cache;
+  EntryCache cache;
   Heads query;
   const void* weights;
   i64 weights_stride;
@@ -26,7 +26,7 @@ struct SelectEntries {
   }
 
   i64 candidates(i64 token) const {
-    const i64 visible = cache.visible(token);
+    const i64 visible = cache.keys.visible(token);
     if (!restricted()) return visible;
     i64 total = 0;
     for (const std::int32_t* run = runs + token * run_count; total < run_count * run_size; ++run) {
@@ -50,7 +50,7 @@ constexpr i64 kScoresAtOnce = 1 << 20;
 // The heads lie side by side in the lanes, and each number of an entry is broadcast across them.
 template <class T>
 void score_span(const SelectEntries& a, i64 token, i64 first, i64 stop, float* scores) {
-  const i64 width = a.cache.width, heads = round_up(a.heads, kStrip);
+  const i64 width = a.cache.form.width, heads = round_up(a.heads, kStrip);
   static thread_local Scratch scratch;
   float* const queries = scratch.reserve((width + 1) * heads + kStripRows * width);
   float *const weights = queries + width * heads, *const keys = weights + heads;
@@ -63,8 +63,10 @@ void score_span(const SelectEntries& a, i64 token, i64 first, i64 stop, float* s
   }
   for (i64 at = first; at < stop; at += kStripRows) {
     const i64 count = std::min<i64>(kStripRows, stop - at);
-    for (i64 key = 0; key < count; ++key)
-      convert(a.cache.at<T>(token, a.entry(token, at + key)), keys + key * width, width);
+    for (i64 key = 0; key < count; ++key) {
+      const EntryCache::Place place = a.cache.at<T>(token, a.entry(token, at + key));
+      a.cache.form.decode<T>(place.own, place.beside, keys + key * width, nullptr);
+    }
     Floats totals[kStripRows] = {};
     for (i64 head = 0; head < heads; head += kStrip) {
       Floats sum[kStripRows][kVectors] = {};

@@ -14,7 +14,7 @@ struct Pages {
   void* keys;
   void* values;
   i64 key_block_stride, value_block_stride;
-  Type type;
+  Type type;  // The model's, even if the cache is in int8.
   i64 heads, key_width, value_width;
 };
 

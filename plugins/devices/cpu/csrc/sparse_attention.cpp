@@ -28,7 +28,7 @@ void store_entries(const StoreEntries& a) {
 }
 
 struct Source {
-  Entries keys, rotary;        // Without data in `keys`, there is no such source.
+  EntryCache cache;            // Without data in its keys, there is no such source.
   const std::int32_t* chosen;  // Null, or [tokens][most].
   i64 most;                    // Without `chosen` it is a window, and 0 is none.
 };
@@ -42,18 +42,12 @@ struct SparseAttention {
   double scale;
 };
 
-template <class T>
-struct Vector {
-  const T *plain, *turned;
-};
+using Vector = EntryCache::Place;
 
 template <class T>
-void collect(const Source& source, i64 token, i64 turned, std::vector<Vector<T>>& vectors) {
-  const auto add = [&](i64 number) {
-    vectors.push_back({source.keys.at<T>(token, number),
-                       turned ? source.rotary.at<T>(token, number) : nullptr});
-  };
-  const i64 visible = source.keys.visible(token);
+void collect(const Source& source, i64 token, std::vector<Vector>& vectors) {
+  const auto add = [&](i64 number) { vectors.push_back(source.cache.at<T>(token, number)); };
+  const i64 visible = source.cache.keys.visible(token);
   if (source.chosen) {
     for (i64 at = token * source.most; at < (token + 1) * source.most; ++at)
       if (source.chosen[at] >= 0 && source.chosen[at] < visible) add(source.chosen[at]);
@@ -65,13 +59,13 @@ void collect(const Source& source, i64 token, i64 turned, std::vector<Vector<T>>
 
 template <class T>
 void attend(const SparseAttention& a, i64 token, i64 first_head) {
-  static thread_local std::vector<Vector<T>> kept;
-  std::vector<Vector<T>>& vectors = kept;
+  static thread_local std::vector<Vector> kept;
+  std::vector<Vector>& vectors = kept;
   vectors.clear();
   for (const Source& source : a.sources)
-    if (source.keys.data) collect(source, token, a.turned, vectors);
+    if (source.cache.keys.data) collect<T>(source, token, vectors);
 
-  const i64 width = a.sources[0].keys.width, total = vectors.size();
+  const i64 width = a.sources[0].cache.form.width, total = vectors.size();
   const i64 heads = std::min<i64>(kStrip, a.heads - first_head);
   LatentStrip<true> strip(width, a.turned);
   for (i64 query = 0, head = first_head; query < heads; ++query, ++head) {
@@ -83,14 +77,17 @@ void attend(const SparseAttention& a, i64 token, i64 first_head) {
   for (i64 first = 0; first < total; first += kStrip) {
     const i64 count = std::min<i64>(kStrip, total - first);
     for (i64 key = 0; key < count; ++key) {
-      convert(vectors[first + key].plain, strip.latents + key * width, width);
-      convert(vectors[first + key].turned, strip.rotary + key * a.turned, a.turned);
+      const Vector& each = vectors[first + key];
+      each.form->decode<T>(each.own, each.beside, strip.latents + key * width,
+                           strip.rotary + key * a.turned);
     }
     strip.take(first, count, [&](i64 w) {
       if (w % (64 / sizeof(T))) return;
       for (i64 key = first + kStrip; key < std::min(first + 2 * kStrip, total); ++key) {
-        __builtin_prefetch(vectors[key].plain + w, 0, 2);
-        if (w < a.turned) __builtin_prefetch(vectors[key].turned + w, 0, 2);
+        const bool is_floats = vectors[key].form->layout == EntryForm::kFloats;
+        __builtin_prefetch(vectors[key].own + (is_floats ? w * sizeof(T) : w), 0, 2);
+        if (is_floats && w < a.turned)
+          __builtin_prefetch(vectors[key].beside + w * sizeof(T), 0, 2);
       }
     });
   }

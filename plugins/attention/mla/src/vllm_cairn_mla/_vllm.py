@@ -65,7 +65,8 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         layers, rank = self._layers, self._query_rank
         fused = (layers.fused_qkv_a_proj, layers.q_b_proj) if rank else ()
         floats = all(layer.weight.is_floating_point() and layer.bias is None for layer in fused)
-        if self._fusable and rank and self._adjacent and floats:
+        # The fused form writes floats into the cache.
+        if self._fusable and rank and self._adjacent and floats and not self.attention.coding:
             projections = ops.Projections(
                 query_down=layers.fused_qkv_a_proj.weight.data[:rank],
                 query_scale=layers.q_a_layernorm.weight.data,

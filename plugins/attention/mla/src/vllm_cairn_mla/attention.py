@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from vllm_cairn import StartupError
 from vllm_cairn.attention import as_attention
-from vllm_cairn.caches import CacheShape, PagedLayer
+from vllm_cairn.caches import CacheShape
 from vllm_cairn.capture import outside_graph
 from vllm_cairn_mla import ops
+from vllm_cairn_paged.coding import CodableLayer
 from vllm_cairn_paged.long_rows import attend_long_rows, short_tokens
 from vllm_cairn_paged.ops import cache_write
 
@@ -32,8 +33,10 @@ class LatentShape:
     scale: float
 
 
-class LatentAttention(nn.Module, PagedLayer):
+class LatentAttention(nn.Module, CodableLayer):
     """`expand` is the vLLM linear layer that makes each head's key and value of a latent."""
+
+    content = "latents"
 
     def __init__(self, shape: LatentShape, expand: nn.Module) -> None:
         super().__init__()

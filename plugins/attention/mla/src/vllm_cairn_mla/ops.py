@@ -16,6 +16,7 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
 from vllm_cairn.ops import Weight, linear, rms_norm, rope
+from vllm_cairn_paged.coding import CacheOperation
 from vllm_cairn_paged.ops import attention_with_lse, cache_write
 
 __all__ = [
@@ -40,7 +41,7 @@ def per_head(x: Tensor, weight: Weight, out: Tensor) -> None:
     out.copy_(torch.bmm(x.transpose(0, 1), weight.data.mT).transpose(0, 1))
 
 
-@Operation
+@CacheOperation
 def latent_attention(
     cache: PagedCache, scale: float, query: Tensor, rotary: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:

@@ -8,10 +8,15 @@ from vllm_cairn.attention import Attention, AttentionShape
 from vllm_cairn.caches import CacheShape
 from vllm_cairn.capture import outside_graph
 from vllm_cairn_paged import ops
+from vllm_cairn_paged.coding import CodableLayer
 from vllm_cairn_paged.long_rows import attend_long_rows, short_tokens
 
 
-class PagedAttention(Attention):
+class PagedAttention(Attention, CodableLayer):
+    """Causal attention, with or without a window and a cap."""
+
+    content = "heads"
+
     def __init__(self, shape: AttentionShape) -> None:
         self._shape = shape
         self.cache_shape = CacheShape(

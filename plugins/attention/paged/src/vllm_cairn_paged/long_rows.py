@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.indexes import PageIndex
+from vllm_cairn_paged.coding import CodedCache
 from vllm_cairn_paged.ops import attention_with_lse
 
 __all__ = ["attend_long_rows", "short_tokens"]
@@ -51,7 +52,10 @@ def attend_long_rows(
     `new` is the joined pair that the step wrote to the cache. `expand` makes keys and values of it.
     """
     for row in _long_rows(cache.index):
-        keys, values = expand(new[0][row.new], new[1][row.new])
+        pair = new[0][row.new], new[1][row.new]
+        if isinstance(cache, CodedCache):  # Or a result would depend on where its chunk began.
+            pair = cache.rounded(*pair)
+        keys, values = expand(*pair)
         pieces = [
             attention_with_lse(query[piece], keys[:seen], values[:seen], scale, True)
             for piece, seen in row.pieces

@@ -9,6 +9,7 @@ from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Operation
+from vllm_cairn_paged.coding import CacheOperation
 
 __all__ = ["attention_with_lse", "cache_write", "paged_attention"]
 
@@ -17,7 +18,7 @@ _QUERIES_AT_ONCE = 256
 _ELEMENTS_AT_ONCE = 1 << 24
 
 
-@Operation
+@CacheOperation
 def cache_write(key: Tensor, value: Tensor, cache: PagedCache) -> None:
     """Store each token's key and value in its slot. Padding may go to block 0, or nowhere."""
     slots = cache.index.slots[: len(key)].long().clamp(min=0)
@@ -26,7 +27,7 @@ def cache_write(key: Tensor, value: Tensor, cache: PagedCache) -> None:
     cache.values[place] = value
 
 
-@Operation
+@CacheOperation
 def paged_attention(
     cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, lse: Tensor | None
 ) -> None:
@@ -70,15 +71,15 @@ def _attend(
     grouped = query.float().unflatten(1, (shape.kv_heads, -1))
 
     def over(seen: Tensor) -> tuple[Tensor, Tensor]:
-        place = cache.index.blocks[row, seen // size].long(), seen % size
-        scores = torch.einsum("qhgw,khw->hgqk", grouped, cache.keys[place].float()) * shape.scale
+        keys, values = cache.at(cache.index.blocks[row, seen // size].long(), seen % size)
+        scores = torch.einsum("qhgw,khw->hgqk", grouped, keys.float()) * shape.scale
         if shape.soft_cap:
             scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
         if shape.causal:
             distance = torch.arange(begin, end, device=query.device)[:, None] - seen
             # Finite, because a query may see nothing of a span.
             scores = scores.masked_fill((distance < 0) | (distance >= window), -1e30)
-        result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), cache.values[place].float())
+        result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), values.float())
         return result.flatten(1, 2), scores.logsumexp(-1).flatten(0, 1).T
 
     for_each_key = max(len(query) * query.shape[1], shape.kv_heads * shape.key_width)

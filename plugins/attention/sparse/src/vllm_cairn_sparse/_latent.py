@@ -36,7 +36,7 @@ class IndexedAttention(SelectiveAttention):
         register = get_current_vllm_config().compilation_config.static_forward_context
         del register[indexer.k_cache.prefix], indexer.k_cache, indexer.indexer_op
         self.cache_shape = SparseCache(*attrs.astuple(self.cache_shape))
-        self.index_keys = Entries(indexer.head_dim)
+        self.index_keys = Entries(indexer.head_dim, content="index keys")
         self._parts, self._scale = modules, shape.scale
 
     @property

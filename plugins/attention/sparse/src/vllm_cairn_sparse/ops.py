@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
-from vllm_cairn.kernels import Operation
-from vllm_cairn_sparse.entries import compress_ratio_of, gather, index_of
+from vllm_cairn_paged.coding import CacheOperation
+from vllm_cairn_sparse.entries import compress_ratio_of, gather_from, index_of
 
 __all__ = ["Shortlist", "Source", "select_entries", "sparse_attention"]
 
@@ -47,7 +47,7 @@ class Source:
     window: int | None = None
 
 
-@Operation
+@CacheOperation
 def select_entries(
     query: Tensor, weights: Tensor, cache: PagedCache, shortlist: Shortlist | None, out: Tensor
 ) -> None:
@@ -67,7 +67,7 @@ def _select_by_rows(
         pairwise(index.host_query_starts), index.host_lengths, strict=True
     ):
         numbers = torch.arange(max(1, length // rate), device=query.device)
-        keys = gather(cache.keys, index, index.rows[start : start + 1], numbers[None])[0]
+        keys = gather_from(cache, index.rows[start : start + 1], numbers[None])[0][0]
         for own in _pieces(start, stop, len(numbers)):
             scores = ((query[own].float() @ keys.T).relu() * weights[own, :, None].float()).sum(1)
             visible = index.seen[own, None] // rate
@@ -100,7 +100,7 @@ def _fill_with_best(scores: Tensor, out: Tensor) -> None:
     out[:, : rising.shape[1]] = rising.masked_fill(rising == torch.inf, -1)
 
 
-@Operation
+@CacheOperation
 def sparse_attention(
     sources: Sequence[Source],
     scale: float,
@@ -133,11 +133,11 @@ def _attend(
         entries, scores = [], []
         for source in sources:
             cache, numbers = source.cache, _numbers(source, own)
-            where = index_of(cache), index_of(cache).rows[own], numbers
-            entries.append(gather(cache.keys, *where))
-            score = query[own].float() @ entries[-1].mT
+            keys, values = gather_from(cache, index_of(cache).rows[own], numbers)
+            entries.append(keys)
+            score = query[own].float() @ keys.mT
             if rotary is not None:
-                score = score + rotary[own].float() @ gather(cache.values, *where).mT
+                score = score + rotary[own].float() @ values.mT
             scores.append((score * scale).masked_fill(numbers[:, None] < 0, -torch.inf))
         # Without sinks this only keeps padding, which sees nothing, finite.
         sink = scores[0].new_full((query.shape[1],), -1e30) if sinks is None else sinks

@@ -39,7 +39,6 @@ class AscendOptions:
 
 
 _NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
-_NO_C8 = "the caches of sparse attention are not quantized"
 _PLAIN_SPLIT = "tensor parallelism splits these layers like any other"
 _NO_FUSED_MC2 = "it is vllm-ascend's own operator, and Cairn uses torch_npu's dispatch and combine"
 _NO_DUMPS = "Cairn drives neither msprobe nor msMonitor, but --profiler-config works"
@@ -54,9 +53,7 @@ INERT_KEYS = {
     "enable_fused_mc2": _NO_FUSED_MC2,
     "eplb_config": "experts stay on the ranks where they were loaded",
     "enable_dsa_cp": "--prefill-context-parallel-size splits the prompts of sparse attention",
-    "enable_sparse_li_c8": _NO_C8,
-    "enable_sparse_sfa_c8": _NO_C8,
-    "c8_enable_reshape_optim": _NO_C8,
+    "c8_enable_reshape_optim": "it is vllm-ascend's own operator for writing an int8 cache",
     "finegrained_tp_config": _PLAIN_SPLIT,
     "enable_reduce_sample": "every rank samples from the whole vocabulary",
     "recompute_scheduler_enable": _STOCK_SCHEDULER,

@@ -25,7 +25,8 @@ class FusionReport(Stage):
         if options.enable_mlapo and given & {"enable_mlapo", "VLLM_ASCEND_ENABLE_MLAPO"}:
             self.warnings["fuse_projections"] = (
                 "enable_mlapo has no effect: the operator takes only DeepSeek V3's latent "
-                "attention, in bfloat16, with a --block-size that is a multiple of 128."
+                "attention, in bfloat16, with a float cache and a --block-size that is a multiple "
+                "of 128."
             )
 
     def warm_up(self, dummy_run: Callable[[Batch], object]) -> None:

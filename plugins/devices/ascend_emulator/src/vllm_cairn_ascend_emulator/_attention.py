@@ -7,17 +7,20 @@ import attrs
 import torch
 from torch import Tensor
 
+from vllm_cairn_ascend_emulator._int8_attention import Int8Call
 from vllm_cairn_ascend_emulator._operators import HALVES, operator, require
 
 _UNLIMITED = 2147483647
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, *, Tensor? atten_mask=None,"
     " SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None,"
+    " Tensor? key_antiquant_scale=None, Tensor? key_antiquant_offset=None,"
+    " Tensor? value_antiquant_scale=None, Tensor? value_antiquant_offset=None,"
     " Tensor? block_table=None, Tensor? query_rope=None, Tensor? key_rope=None,"
     " int num_heads=1, float scale=1.0,"
     f" int pre_tokens={_UNLIMITED}, int next_tokens={_UNLIMITED}, str input_layout='BSH',"
     " int num_key_value_heads=0, int sparse_mode=0, int block_size=0,"
-    " bool softmax_lse_flag=False"
+    " int key_antiquant_mode=0, int value_antiquant_mode=0, bool softmax_lse_flag=False"
 )
 _MASK = torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu(1)
 
@@ -178,9 +181,13 @@ class _Call:
         return out.transpose(0, 1), scores.logsumexp(-1, keepdim=True).transpose(0, 1)
 
 
+def _call(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> _Call | Int8Call:
+    return (Int8Call if key.dtype is torch.int8 else _Call)(query, key, value, **given)
+
+
 @operator(f"npu_fused_infer_attention_score({_ARGUMENTS}) -> (Tensor, Tensor)")
 def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    call = _Call(*args, **kwargs)
+    call = _call(*args, **kwargs)
     out, lse = call.result()
     return out, lse if call.softmax_lse_flag else lse.new_empty(0)
 
@@ -192,7 +199,7 @@ def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
 def attention_into(
     *args: Any, out: list[Tensor], workspace: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, ...]:
-    call = _Call(*args, **kwargs)
+    call = _call(*args, **kwargs)
     require(workspace is None or workspace.nbytes >= call.workspace_bytes(), "workspace too small")
     fits = (out[0].shape, out[0].dtype) == (call.query.shape, call.query.dtype)
     require(len(out) == 2 and fits and out[0].is_contiguous(), "out must be [like the query, lse]")
@@ -200,14 +207,14 @@ def attention_into(
     out[0].copy_(result)
     if call.softmax_lse_flag:
         fits = (out[1].shape, out[1].dtype) == (lse.shape, lse.dtype)
-        require(fits and out[1].is_contiguous(), "the lse must be fp32 [T,N,1]")
+        require(fits and out[1].is_contiguous(), "the lse must be fp32 [T,N,1] or [B,N,1,1]")
         out[1].copy_(lse)
     return tuple(out)
 
 
 @operator(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def attention_workspace(*args: Any, **kwargs: Any) -> Tensor:
-    return torch.empty(_Call(*args, **kwargs).workspace_bytes(), dtype=torch.uint8, device="cpu")
+    return torch.empty(_call(*args, **kwargs).workspace_bytes(), dtype=torch.uint8, device="cpu")
 
 
 @operator(

@@ -103,3 +103,76 @@ def sparse_flash_attention(
         scores = query[token].float() @ keys.T + query_rope[token].float() @ ropes.T
         out[token] = (scale * scores).softmax(-1) @ values
     return out, torch.empty(0), torch.empty(0)
+
+
+@operator(
+    "npu_quant_lightning_indexer(Tensor query, Tensor key, Tensor weights,"
+    " Tensor query_dequant_scale, Tensor key_dequant_scale, int query_quant_mode,"
+    " int key_quant_mode, *, Tensor? actual_seq_lengths_query=None,"
+    " Tensor? actual_seq_lengths_key=None, Tensor? block_table=None, str layout_query='BSND',"
+    " str layout_key='BSND', int sparse_count=2048, int sparse_mode=3) -> Tensor"
+)
+def quant_lightning_indexer(query: Tensor, key: Tensor, *others: Any, **given: Any) -> Tensor:
+    """From op-plugin's page of this name. Only A3 is said to take keys with gaps."""
+    weights, query_scale, key_scale, *modes = others
+    count, layouts = given.get("sparse_count", 2048), (given["layout_query"], given["layout_key"])
+    require(layouts == ("TND", "PA_BSND"), "only TND with PA_BSND is emulated")
+    require(modes == [0, 0], "both modes must be 0, by token and head")
+    require(query.dtype is key.dtype is torch.int8, "the query and the keys must be int8")
+    require(weights.dtype is torch.float16, "the weights and the scales must be fp16")
+    _require_halves(weights, query_scale, key_scale)
+    require(query.is_contiguous() and key.is_contiguous(), "all must be contiguous")
+    require(query.shape[1] <= 64, "N must be at most 64")
+    require(query.shape[2] == key.shape[3] == 128, "D must be 128")
+    require(weights.shape == query_scale.shape == query.shape[:2], "these must be [T,N]")
+    require(key_scale.shape == key.shape[:3], "key_dequant_scale must be [blocks, block, 1]")
+    require(0 < count <= 2048, "sparse_count must be 1 to 2048")
+    lengths = given["actual_seq_lengths_query"], given["actual_seq_lengths_key"]
+    chosen, mode = torch.full((len(query), 1, count), -1), given.get("sparse_mode", 3)
+    for token, slots in _tokens(len(query), key, given["block_table"], *lengths, mode):
+        factors = weights[token] * query_scale[token]
+        require(not factors.isinf().any(), "weights times the query's scales must fit fp16")
+        sums = key.flatten(0, 2)[slots].double() @ query[token].double().T
+        scores = (sums * key_scale.flatten()[slots, None]).clamp(min=0) @ factors.double()
+        best = scores.argsort(descending=True)[:count]
+        chosen[token, 0, : len(best)] = best
+    return chosen.int()
+
+
+@operator(
+    "npu_kv_quant_sparse_flash_attention(Tensor query, Tensor key, Tensor value,"
+    " Tensor sparse_indices, float scale_value, int key_quant_mode, int value_quant_mode, *,"
+    " Tensor? block_table=None, Tensor? actual_seq_lengths_query=None,"
+    " Tensor? actual_seq_lengths_kv=None, int sparse_block_size=1, str layout_query='BSND',"
+    " str layout_kv='BSND', int sparse_mode=3, int attention_mode=0) -> Tensor"
+)
+def kv_quant_sparse_flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, indices: Tensor, *others: Any, **given: Any
+) -> Tensor:
+    """From op-plugin's page of this name. Its source leaves the rope out of the result's shape."""
+    (scale, *modes), run = others, given.get("sparse_block_size", 1)
+    form = given["layout_query"], given["layout_kv"], given.get("attention_mode")
+    require(form == ("TND", "PA_BSND", 2), "only the absorbed form, TND with PA_BSND, is emulated")
+    require(modes == [2, 2], "both modes must be 2, by tile")
+    _require_halves(query)
+    require(query.dim() == 3 and query.shape[2] == 576, "the query must be [T,N,512+64]")
+    require(query.shape[1] in (1, 2, 4, 8, 16, 32, 64, 128), "N must be a power of two, up to 128")
+    require(key.dtype is value.dtype is torch.int8, "the keys and the values must be int8")
+    require(key.shape[-1] == 656, "an entry must have 512 codes, a rope of 64, and 4 fp32 scales")
+    require(key.is_contiguous(), "A2 and A3 take only contiguous keys")
+    require(key.data_ptr() == value.data_ptr(), "the keys and the values must be one tensor")
+    require(run in (1, 2, 4, 8, 16), "sparse_block_size must be a power of two, up to 16")
+    require(indices.dtype is torch.int32 and indices.is_contiguous(), "indices must be whole int32")
+    require(indices.shape[:2] == (len(query), 1), "sparse_indices must be [T,1,K]")
+    lengths = given["actual_seq_lengths_query"], given["actual_seq_lengths_kv"]
+    out, mode = query.new_empty(*query.shape[:2], 512), given.get("sparse_mode", 3)
+    for token, slots in _tokens(len(query), key, given["block_table"], *lengths, mode):
+        valid = indices[token, 0] >= 0
+        require(valid[0] and (valid[1:] <= valid[:-1]).all(), "the valid indices must come first")
+        numbers = (indices[token, 0, valid, None].long() * run + torch.arange(run)).flatten()
+        entries = key.flatten(0, 2)[slots[numbers[numbers < len(slots)]]]
+        codes, rope, scales = (x.contiguous() for x in entries.split([512, 128, 16], dim=1))
+        latents = codes * scales.view(torch.float32).repeat_interleave(128, dim=1)
+        keys = torch.cat([latents, rope.view(query.dtype).float()], dim=1)
+        out[token] = (scale * query[token].float() @ keys.T).softmax(-1) @ latents
+    return out

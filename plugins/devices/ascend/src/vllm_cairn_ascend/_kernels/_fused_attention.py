@@ -1,6 +1,7 @@
 """Launching fused infer attention in the TND layout, eagerly or as a task of a graph."""
 
 from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -56,32 +57,43 @@ def attend_pages(
     index: PageIndex, out: Tensor, lse: Tensor | None, query: Tensor, **arguments: Any
 ) -> None:
     """Fill the contiguous results, for the step's first rows or for all."""
-    pool, rows = AclGraphPool.capturing, _rows(index, len(query))
+    rows = _rows(index, len(query))
     inputs = query.contiguous(), arguments.pop("key"), arguments.pop("value")
     fixed: dict[str, Any] = arguments | {
         "block_table": index.blocks[:rows],
         "block_size": BLOCK,
         "input_layout": "TND",
         "num_heads": query.shape[1],
-        "softmax_lse_flag": lse is not None,
     }
-    attend = torch_npu.npu_fused_infer_attention_score
+    sums = None if lse is None else lse[..., None]
+    launch(inputs, fixed, lambda: _lengths(index, rows), out, sums)
+
+
+def launch(
+    inputs: Sequence[Tensor],
+    fixed: dict[str, Any],
+    lengths: Callable[[], dict[str, list[int]]],
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    """`lengths` gives the arguments that a graph must be given anew for each replay."""
+    attend, pool = torch_npu.npu_fused_infer_attention_score, AclGraphPool.capturing
+    fixed = fixed | {"softmax_lse_flag": lse is not None}
     if pool is None:
-        result, sums = attend(*inputs, **fixed, **_lengths(index, rows))
+        result, sums = attend(*inputs, **fixed, **lengths())
         out.copy_(result)
         if lse is not None:
-            lse.copy_(sums[..., 0])
+            lse.copy_(sums)
         return
 
     workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-        *inputs, **fixed, **_lengths(index, rows)
+        *inputs, **fixed, **lengths()
     )
     kept = [borrowed(each) for each in inputs]
-    if "query_rope" in fixed:
-        fixed["query_rope"] = borrowed(fixed["query_rope"])
-    sums = query.new_empty(1, dtype=torch.float32) if lse is None else borrowed(lse[..., None])
+    fixed = {name: borrowed(x) if isinstance(x, Tensor) else x for name, x in fixed.items()}
+    sums = out.new_empty(1, dtype=torch.float32) if lse is None else borrowed(lse)
     fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), sums]}
-    pool.record_task(lambda: attend.out(*kept, **fixed, **_lengths(index, rows)))
+    pool.record_task(lambda: attend.out(*kept, **fixed, **lengths()))
 
 
 def _lengths(index: PageIndex, rows: int) -> dict[str, list[int]]:

@@ -83,9 +83,12 @@ def _paged(
 def _takes_paged(
     cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, _: object
 ) -> bool:
+    return _fused_attention.takes_pages(query, cache) and takes_shape(shape, query, out)
+
+
+def takes_shape(shape: AttentionShape, query: Tensor, out: Tensor) -> bool:
     return (
-        _fused_attention.takes_pages(query, cache)
-        and shape.soft_cap is None
+        shape.soft_cap is None
         and not shape.variants
         and shape.key_width in _WIDTHS
         and shape.value_width == shape.key_width

@@ -14,16 +14,16 @@ from vllm_cairn_ascend._blocks import BLOCK
 from vllm_cairn_ascend._kernels import _objections
 from vllm_cairn_ascend._kernels._fused_attention import padded_heads
 
-_INDEX_QUERIES = (32, 128), (64, 128)
+INDEX_QUERIES = (32, 128), (64, 128)
 _COUNTS = *range(1, 2049), *range(3072, 8193, 1024)
 _BLOCKS = range(16, 1025, 16)
-_LATENT_WIDTHS = 512, 64
-_MOST_HEADS = 128
+LATENT_WIDTHS = 512, 64
+MOST_HEADS = 128
 _LARGEST_TABLE = 1 << 24  # Of block numbers in one call, to bound its memory.
-_UNMASKED, _CAUSAL, _ABSORBED = 0, 3, 2
+_UNMASKED, CAUSAL, ABSORBED = 0, 3, 2
 
 
-def _rows(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+def rows_of(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's end, length and blocks. A graph fixes their number, so the last ones are empty."""
     count = min(tokens, len(index.lengths))
     ends = index.query_starts[1 : count + 1]
@@ -34,12 +34,24 @@ def _rows(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     return ends, torch.maximum(index.lengths[:count], queries), index.blocks[:count]
 
 
+def token_rows(ends: Tensor, lengths: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's row among `rows_of`, and the keys that it sees."""
+    places = torch.arange(tokens, dtype=torch.int32, device=ends.device)
+    rows = (places[:, None] >= ends).sum(1)
+    return rows, (lengths - ends + 1).index_select(0, rows) + places
+
+
+def never_empty(chosen: Tensor) -> Tensor:
+    """The documentation does not say what a token without any entry gets, so padding gets one."""
+    return torch.cat([chosen[:, :1].clamp(min=0), chosen[:, 1:]], dim=1)
+
+
 def _select(query: Tensor, weights: Tensor, cache: PagedCache, _: None, out: Tensor) -> None:
     index: Any = cache.index
     tokens, rate = len(query), index.block_size // cache.keys.shape[1]
     visible = index.seen[:tokens]
     if rate == 1:
-        out.copy_(_best(query, weights, cache.keys, _rows(index, tokens), out.shape[1], _CAUSAL))
+        out.copy_(_best(query, weights, cache.keys, rows_of(index, tokens), out.shape[1], CAUSAL))
     else:  # The causal mask counts in tokens, so each token is a row of its own.
         visible = visible // rate
         step = max(1, _LARGEST_TABLE // index.blocks.shape[1])
@@ -80,7 +92,7 @@ def _takes_selection(
     return (
         shortlist is None
         and query.dtype is weights.dtype is keys.dtype
-        and query.shape[1:] in _INDEX_QUERIES
+        and query.shape[1:] in INDEX_QUERIES
         and out.shape[1] in _COUNTS
         and BLOCK * keys.shape[1] // cache.index.block_size in _BLOCKS
         and keys[0].is_contiguous()
@@ -93,11 +105,9 @@ def _attend(
 ) -> None:
     cache, chosen, heads = sources[0].cache, sources[0].chosen, query.shape[1]
     query, rotary = padded_heads(query), padded_heads(rotary)
-    ends, lengths, table = _rows(cache.index, len(query))
-    # The documentation does not say what a token without any entry gets, so padding gets one.
-    chosen = torch.cat([chosen[:, :1].clamp(min=0), chosen[:, 1:]], dim=1)
+    ends, lengths, table = rows_of(cache.index, len(query))
     result = torch_npu.npu_sparse_flash_attention(
-        *(query.contiguous(), cache.keys, cache.keys, chosen[:, None], scale),
+        *(query.contiguous(), cache.keys, cache.keys, never_empty(chosen)[:, None], scale),
         block_table=table,
         actual_seq_lengths_query=ends,
         actual_seq_lengths_kv=lengths,
@@ -106,8 +116,8 @@ def _attend(
         sparse_block_size=1,
         layout_query="TND",
         layout_kv="PA_BSND",
-        sparse_mode=_CAUSAL,
-        attention_mode=_ABSORBED,
+        sparse_mode=CAUSAL,
+        attention_mode=ABSORBED,
     )[0]
     out.copy_(result[:, :heads])
 
@@ -119,34 +129,34 @@ def _takes_attention(
     cache = sources[0].cache
     return (
         (len(sources), sinks, rotary is None, sources[0].chosen is None) == (1, None, False, False)
-        and (query.shape[2], rotary.shape[2]) == _LATENT_WIDTHS
-        and query.shape[1] <= _MOST_HEADS
+        and (query.shape[2], rotary.shape[2]) == LATENT_WIDTHS
+        and query.shape[1] <= MOST_HEADS
         and cache.keys.shape[1] == cache.index.block_size
         and cache.keys.is_contiguous()
         and cache.values.is_contiguous()
     )
 
 
-def _objection(query: Tensor, cache: PagedCache) -> str | None:
+def objection(query: Tensor, cache: PagedCache) -> str | None:
     if cache.keys.shape[1] not in _BLOCKS:
         size = cache.index.block_size
         return f"blocks hold {size} tokens, and the kernel needs --block-size {BLOCK}"
     return _objections.to_dtype(query.dtype)
 
 
-def _to_selection(query: Tensor, weights: Tensor, cache: PagedCache, *_: object) -> str | None:
-    return _objection(query, cache)
+def to_selection(query: Tensor, weights: Tensor, cache: PagedCache, *_: object) -> str | None:
+    return objection(query, cache)
 
 
-def _to_attention(sources: Sequence[Any], *others: Any) -> str | None:
-    return _objection(others[2], sources[0].cache)
+def to_attention(sources: Sequence[Any], *others: Any) -> str | None:
+    return objection(others[2], sources[0].cache)
 
 
 KERNELS = [
     Kernel(
-        "vllm_cairn_sparse.ops:select_entries", "ascend", _select, _takes_selection, _to_selection
+        "vllm_cairn_sparse.ops:select_entries", "ascend", _select, _takes_selection, to_selection
     ),
     Kernel(
-        "vllm_cairn_sparse.ops:sparse_attention", "ascend", _attend, _takes_attention, _to_attention
+        "vllm_cairn_sparse.ops:sparse_attention", "ascend", _attend, _takes_attention, to_attention
     ),
 ]

@@ -8,6 +8,7 @@ from vllm_cairn_cpu._kernels import (
     experts,
     groups,
     int8,
+    int8_cache,
     kimi,
     latent,
     linear,
@@ -21,5 +22,5 @@ from vllm_cairn_cpu._native import Library
 
 def kernels_of(library: Library) -> list[Kernel]:
     common = linear, int8, groups, rowwise, attention, experts, adapters, sampling
-    special = latent, sparse, recurrent, kimi, deepseek
+    special = latent, sparse, int8_cache, recurrent, kimi, deepseek
     return [kernel for module in (*common, *special) for kernel in module.kernels(library)]

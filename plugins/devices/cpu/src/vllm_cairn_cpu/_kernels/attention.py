@@ -12,6 +12,9 @@ from vllm_cairn_cpu._signature import Signature
 
 BLOCK = 16
 
+UNSCALED = (0,) * 8
+"""The fields of the two HeadScales of a cache in floats."""
+
 # Tokens are innermost only in the layout that cache_layout() gives these kernels.
 _PAGES = {
     "block_size": "block",
@@ -49,7 +52,7 @@ def kernels(library: Library) -> list[Kernel]:
             *(*pages(cache.keys, cache.values), *heads(query), *heads(out)),
             *paged_rows(cache, query.shape[0]),
             *(query.shape[1] // shape.kv_heads, shape.window or 0),
-            *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, lse),
+            *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, lse, *UNSCALED),
         )
 
     return [

@@ -10,6 +10,7 @@ from vllm_cairn_cpu._kernels import _panels
 from vllm_cairn_cpu._kernels.attention import (
     BLOCK,
     CACHE,
+    UNSCALED,
     cache_arguments,
     cache_layout,
     is_whole,
@@ -86,7 +87,7 @@ def kernels(library: Library) -> list[Kernel]:
             "attention",
             *(*cache, *heads(query), *heads(out), *query_rows(row[:2], len(query))),
             *(*block_table(in_order[None], len(memory)), row[2:]),
-            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, lse),
+            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, lse, *UNSCALED),
         )
         return out, lse
 

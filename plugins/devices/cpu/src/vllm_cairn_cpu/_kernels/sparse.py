@@ -1,6 +1,7 @@
 """Gathered caches: storing entries, selecting them, and attending to them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,8 @@ from vllm_cairn_cpu._kernels.attention import BLOCK
 from vllm_cairn_cpu._native import DTYPES, Field, Library, block_table, heads
 from vllm_cairn_cpu._signature import Signature
 
-_MOST_SOURCES = 2
+MOST_SOURCES = 2
+_FLOATS, _PACKED, _APART = range(3)
 
 GATHERED = {
     "block_size": "block",
@@ -59,31 +61,6 @@ def kernels(library: Library) -> list[Kernel]:
         store(key, cache.keys, cache.index)
         store(value, cache.values, cache.index)
 
-    def select(query: Tensor, weights: Tensor, cache: PagedCache, among: Any, out: Tensor) -> None:
-        runs = (among.runs, among.runs.shape[1], among.size, among.made_here) if among else [0] * 4
-        library.launch(
-            "select_entries",
-            *(*entries(cache.keys, cache.index), *heads(query), weights, weights.stride(0), out),
-            *(*runs, DTYPES[query.dtype], *query.shape[:2], out.shape[1]),
-        )
-
-    def attend(
-        sources: Sequence[Any],
-        scale: float,
-        sinks: Tensor | None,
-        query: Tensor,
-        rotary: Tensor | None,
-        out: Tensor,
-    ) -> None:
-        fields = [_source(each) for each in sources]
-        fields += [(0,) * len(fields[0])] * (_MOST_SOURCES - len(sources))
-        turned = query[..., :0] if rotary is None else rotary
-        library.launch(
-            "sparse_attention",
-            *(*fields[0], *fields[1], *heads(query), *heads(turned), *heads(out), sinks),
-            *(DTYPES[query.dtype], *query.shape[:2], turned.shape[2], float(scale)),
-        )
-
     return [
         Kernel(
             "vllm_cairn_sparse.entries:store_entries",
@@ -92,9 +69,49 @@ def kernels(library: Library) -> list[Kernel]:
             _takes_store,
         ),
         Kernel("vllm_cairn_paged.ops:cache_write", "cpu", cache_write, _takes_write),
-        Kernel("vllm_cairn_sparse.ops:select_entries", "cpu", select, _takes_selection),
-        Kernel("vllm_cairn_sparse.ops:sparse_attention", "cpu", attend, _takes_attention),
+        Kernel(
+            "vllm_cairn_sparse.ops:select_entries",
+            "cpu",
+            partial(select, library),
+            _takes_selection,
+        ),
+        Kernel(
+            "vllm_cairn_sparse.ops:sparse_attention",
+            "cpu",
+            partial(attend, library),
+            _takes_attention,
+        ),
     ]
+
+
+def select(
+    library: Library, query: Tensor, weights: Tensor, cache: PagedCache, among: Any, out: Tensor
+) -> None:
+    runs = (among.runs, among.runs.shape[1], among.size, among.made_here) if among else [0] * 4
+    library.launch(
+        "select_entries",
+        *(*_entry_cache(cache), *heads(query), weights, weights.stride(0), out),
+        *(*runs, DTYPES[query.dtype], *query.shape[:2], out.shape[1]),
+    )
+
+
+def attend(
+    library: Library,
+    sources: Sequence[Any],
+    scale: float,
+    sinks: Tensor | None,
+    query: Tensor,
+    rotary: Tensor | None,
+    out: Tensor,
+) -> None:
+    fields = [_source(each) for each in sources]
+    fields += [(0,) * len(fields[0])] * (MOST_SOURCES - len(sources))
+    turned = query[..., :0] if rotary is None else rotary
+    library.launch(
+        "sparse_attention",
+        *(*fields[0], *fields[1], *heads(query), *heads(turned), *heads(out), sinks),
+        *(DTYPES[query.dtype], *query.shape[:2], turned.shape[2], float(scale)),
+    )
 
 
 def entries(pages: Tensor, index: Any) -> tuple[Field, ...]:
@@ -113,8 +130,20 @@ def gathered(cache: PagedCache, pages: Tensor | None = None) -> tuple[object, ..
 
 def _source(source: Any) -> tuple[Field, ...]:
     cache, most = source.cache, source.window if source.chosen is None else source.chosen.shape[1]
-    pair = *entries(cache.keys, cache.index), *entries(cache.values, cache.index)
-    return *pair, source.chosen, most
+    return *_entry_cache(cache), source.chosen, most
+
+
+def _entry_cache(cache: PagedCache) -> tuple[Field, ...]:
+    """The fields of an EntryCache."""
+    planes = *entries(cache.keys, cache.index), *entries(cache.values, cache.index)
+    return *planes, *entry_form(cache)
+
+
+def entry_form(cache: Any) -> tuple[int, ...]:
+    """The fields of an EntryForm. Only an int8 cache has a `form`."""
+    if form := getattr(cache, "form", None):
+        return _PACKED if form.is_packed else _APART, form.width, form.rotary_width, form.tiles
+    return _FLOATS, cache.keys.shape[3], cache.values.shape[3], 1
 
 
 def _takes_store(x: Tensor, cache: PagedCache, pages: Tensor | None = None) -> bool:
@@ -130,11 +159,15 @@ def _takes_selection(
     query: Tensor, weights: Tensor, cache: PagedCache, among: Any, out: Tensor
 ) -> bool:
     shortlist = (among.runs, among.size) if among else (None, 1)
-    return _SELECT.fits(*gathered(cache), query, weights, *shortlist, out)
+    fits = _SELECT.fits(*gathered(cache), query, weights, *shortlist, out)
+    return fits and cache.values.dim() == 4 and not cache.values.shape[3]
 
 
 def _takes_attention(sources: Sequence[Any], scale: float, *tensors: Tensor | None) -> bool:
-    return 0 < len(sources) <= _MOST_SOURCES and all(
-        _SOURCE.fits(*gathered(s.cache), s.cache.values, s.chosen, s.window or 0, *tensors)
-        for s in sources
-    )
+    return 0 < len(sources) <= MOST_SOURCES and all(takes_source(s, *tensors) for s in sources)
+
+
+def takes_source(source: Any, *tensors: Tensor | None) -> bool:
+    cache, window = source.cache, source.window or 0
+    fits = _SOURCE.fits(*gathered(cache), cache.values, source.chosen, window, *tensors)
+    return fits and (tensors[2] is not None or not cache.values.shape[3])  # Both rotary, or none.

@@ -88,6 +88,10 @@ class AscendCard(Card):
     def _npu_fused_infer_attention_score(
         self, outs: Any, query: Tensor, key: Tensor, value: Tensor, **given: Any
     ) -> Work:
+        if key.dtype is torch.int8:  # One query in each row, which reads all its keys.
+            keys, has_scales = sum(given["actual_seq_lengths_kv"]), given.get("key_antiquant_mode")
+            entry = 2 * key.shape[2] + 8 * given["num_key_value_heads"] * bool(has_scales)
+            return Work(bytes_in(outs, query) + keys * entry, 4 * keys * query[0].numel())
         ends, lengths = given["actual_seq_lengths"], given["actual_seq_lengths_kv"]
         rotary, paged = given.get("key_rope"), given.get("block_table") is not None
         if not paged:
@@ -109,7 +113,17 @@ class AscendCard(Card):
         rows = given["actual_seq_lengths_query"].tolist(), given["actual_seq_lengths_key"].tolist()
         keys, pairs = attended(*rows, math.inf)
         moved = bytes_in(outs, query) + keys * key.shape[3] * key.itemsize
-        return Work(moved, 2 * pairs * math.prod(query.shape[1:]))
+        return Work(moved, 2 * pairs * math.prod(query.shape[1:]), key.dtype is torch.int8)
+
+    _npu_quant_lightning_indexer = _npu_lightning_indexer
+
+    def _npu_kv_quant_sparse_flash_attention(
+        self, out: Tensor, query: Tensor, key: Tensor, *args: Any, **given: Any
+    ) -> Work:
+        rows = given["actual_seq_lengths_query"].tolist(), given["actual_seq_lengths_kv"].tolist()
+        _, pairs = attended(*rows, args[1].shape[2] * given.get("sparse_block_size", 1))
+        sums = 2 * pairs * query.shape[1] * (query.shape[2] + out.shape[2])
+        return Work(bytes_in(out, query) + pairs * key.shape[3], sums)
 
     def _npu_sparse_flash_attention(
         self, outs: Any, query: Tensor, *args: Any, **given: Any

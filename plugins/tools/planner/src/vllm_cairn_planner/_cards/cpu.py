@@ -99,7 +99,7 @@ class CpuCard(Card):
         return _attention(cache, query, width, shape.window or math.inf)
 
     def _latent_attention(self, _: None, cache: Any, scale: float, query: Tensor, *a: Any) -> Work:
-        return _attention(cache, query, 2 * cache.keys.shape[3] + cache.values.shape[3], math.inf)
+        return _attention(cache, query, 2 * query.shape[2] + a[0].shape[2], math.inf)
 
     def _attention_with_lse(self, outs: Any, query: Tensor, key: Tensor, *args: Any) -> Work:
         value, _, causal = args

@@ -1,0 +1,5 @@
+"""This plugin's attention, for another that takes a variant of it."""
+
+from vllm_cairn_paged._layer import PagedAttention
+
+__all__ = ["PagedAttention"]

@@ -1,0 +1,120 @@
+"""transformers with a cache that is rounded to int8, and checkpoints that declare such a cache."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import DynamicCache
+
+from vllm_cairn_testkit.reference import Reference
+
+__all__: list[str] = []
+
+DESCRIPTION = "quant_model_description.json"
+
+Rounding = Callable[[Tensor, int, str], Tensor]
+"""It gets [..., heads, tokens, width], the layer's number, and "k" or "v"."""
+
+
+def by_token(x: Tensor, *_: object) -> Tensor:
+    step = x.abs().amax(-1, keepdim=True) / 127
+    return (x / step).nan_to_num().round() * step
+
+
+def by_tile(x: Tensor, *_: object) -> Tensor:
+    return by_token(x if x.shape[-1] % 128 else x.unflatten(-1, (-1, 128))).view(x.shape)
+
+
+def as_stored(path: str) -> Rounding:
+    """By the tensors of a checkpoint in any of the formats. A layer without any is left alone."""
+    stored = {k: v for file in Path(path).glob("*.safetensors") for k, v in load_file(file).items()}
+
+    def rounded(x: Tensor, layer: int, side: str) -> Tensor:
+        for names in (
+            (f"{side}_proj.kv_cache_scale", f"{side}_proj.kv_cache_offset"),
+            (f"fa_{side}.scale", f"fa_{side}.offset"),
+            (f"{side}_scale", f"{side}_zero_point"),
+        ):
+            step, zero = (stored.get(f"model.layers.{layer}.self_attn.{name}") for name in names)
+            if step is not None:
+                heads = x.shape[-3] if step.numel() > 1 else 1
+                step = step.float().view(heads, 1, -1)
+                zero = torch.zeros_like(step) if zero is None else zero.float().view(step.shape)
+                return ((x / step + zero).round().clip(-128, 127) - zero) * step
+        return x
+
+    return rounded
+
+
+class RoundedReference(Reference):
+    """It attends to rounded keys and values, or in a model with latents to rounded latents."""
+
+    def __init__(self, model: str | torch.nn.Module, rounding: Rounding) -> None:
+        super().__init__(model)
+        self._rounding = rounding
+
+    @torch.inference_mode()
+    def logits(self, tokens: Sequence[int]) -> Tensor:
+        rounding, hooks = self._rounding, []
+
+        class Rounded(DynamicCache):
+            def update(self, key: Any, value: Any, layer: int, *rest: Any, **more: Any) -> Any:
+                pair = rounding(key, layer, "k"), rounding(value, layer, "v")
+                return super().update(*pair, layer, *rest, **more)
+
+        for name, module in self.module.named_modules():
+            if name.endswith("kv_a_layernorm"):
+
+                def hook(_: object, __: object, y: Tensor, n: int = int(name.split(".")[2])) -> Any:
+                    return rounding(y, n, "k")
+
+                hooks.append(module.register_forward_hook(hook))
+        cache = None if hooks else Rounded(config=self.module.config)
+        result = self.module(torch.tensor([tokens]), past_key_values=cache, use_cache=not hooks)
+        for each in hooks:
+            each.remove()
+        logits: Tensor = result.logits[0]
+        return logits
+
+
+def with_tensors(
+    source: str, folder: Path, tensors: Mapping[str, Tensor], entries: Mapping[str, str] | None
+) -> str:
+    """A copy of a float checkpoint with more `tensors`, and with `entries` ModelSlim's file."""
+    shutil.copytree(source, folder)
+    floats = load_file(folder / "model.safetensors")
+    save_file({**floats, **tensors}, folder / "model.safetensors", {"format": "pt"})
+    if entries is not None:
+        described = dict.fromkeys([*floats, *tensors, "model_quant_type"], "FLOAT") | dict(entries)
+        (folder / DESCRIPTION).write_text(json.dumps(described))
+    return str(folder)
+
+
+def c8_checkpoint(source: str, folder: Path, layers: Sequence[int] = (0, 1)) -> str:
+    """With scales that differ by channel and clip a few numbers, and with offsets."""
+    config, tensors = json.loads(Path(source, "config.json").read_text()), {}
+    size, drawn = config["num_key_value_heads"] * config["head_dim"], torch.Generator()
+    drawn.manual_seed(0)
+    for name in (f"model.layers.{n}.self_attn.{s}_proj.kv_cache" for n in layers for s in "kv"):
+        tensors[f"{name}_scale"] = (0.025 + 0.05 * torch.rand(size, generator=drawn)).bfloat16()
+        tensors[f"{name}_offset"] = torch.randint(-20, 20, (size,), generator=drawn).float()
+    entries = dict.fromkeys([*tensors, "kv_cache_type", "kv_quant_type"], "C8")
+    return with_tensors(source, folder, tensors, entries)
+
+
+def fak_checkpoint(source: str, folder: Path, layers: Sequence[int]) -> str:
+    """Only `fa_k` matters, so the other scales are far from it."""
+    heads = json.loads(Path(source, "config.json").read_text())["num_attention_heads"]
+    tensors, types = {}, {"fa_quant_type": "FAKQuant"}
+    for layer in layers:
+        prefix = f"model.layers.{layer}.self_attn"
+        types[f"{prefix}.quant_type"] = "INT8"
+        for side, count, scale in ("q", heads, 0.5), ("k", 1, 0.02 + layer / 64), ("v", 1, 0.7):
+            tensors[f"{prefix}.fa_{side}.scale"] = torch.full((count, 1), scale)
+            tensors[f"{prefix}.fa_{side}.offset"] = torch.zeros(count, 1, dtype=torch.int8)
+    return with_tensors(source, folder, tensors, dict.fromkeys(tensors, "FAQuant") | types)
