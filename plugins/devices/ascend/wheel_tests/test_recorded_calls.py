@@ -36,9 +36,9 @@ def recording(tmp_path_factory):
         subprocess.run(command, env=os.environ | variables, check=True)
     # The operators that exchange need several cards, and the widest heads a model that has them.
     tests = Path(__file__).parents[2] / "ascend_emulator" / "tests"
-    files = [tests / f"test_{name}.py" for name in ("defaults", "exchanges")]
+    files = [tests / f"test_{name}.py" for name in ("defaults", "exchanges", "narrow_weights")]
     python = Path(__file__).parents[4] / ".venv/bin/python"
-    command = [python, "-m", "pytest", *files, "-k", "fused or mc2 or (mtp and a3)"]
+    command = [python, "-m", "pytest", *files, "-k", "fused or mc2 or (mtp and a3) or _inputs"]
     subprocess.run(command, env=os.environ | variables, check=True)
     return [json.loads(line) for line in file.read_text().splitlines()]
 
@@ -77,6 +77,10 @@ def test_the_recording_has_the_arguments_that_few_calls_take(recording):
 
     assert {tuple(each) for each in values("mrope", "mrope_section")} == {(0, 0, 0)}
     assert set(values("mm_reduce_scatter_base", "comm_mode")) == {"aiv"}
+    assert [0, 0, 256] in values("quant_matmul", "group_sizes")
+    assert 32 in values("weight_quant_batchmatmul", "antiquant_group_size")
+    for key in "antiquant_offset", "bias", "tuning_config":
+        assert any(values("grouped_matmul", key))
     for half, weights in ("dispatch", "expert_scales"), ("combine", "expand_scales"):
         assert {"fullmesh", "hierarchy"} <= set(values(f"moe_distribute_{half}_v2", "comm_alg"))
         assert any(values(f"moe_distribute_{half}_v2", weights))

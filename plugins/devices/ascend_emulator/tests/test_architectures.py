@@ -134,7 +134,8 @@ def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path):
     graphs = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [8]}
     counted = check_architecture(*model, compilation_config=graphs, additional_config=OVERLAP)
     assert list(counted["kernels"]["route"]) == ["ascend"]
-    assert {"grouped_mxfp4", "latent_attention", *RECURRENT} <= set(portable_operations(counted))
+    assert list(counted["kernels"]["grouped_mxfp4"]) == ["ascend"]
+    assert {"latent_attention", *RECURRENT} <= set(portable_operations(counted))
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def kernels():
         [
             *_kernels.linear.kernels(True, None),
             *_kernels.experts.kernels(True, False),
-            *_kernels.int8.kernels(True),
+            *_kernels.int8.kernels(True, _kernels.shared_mixers()),
             *_kernels.latent.kernels(CARD, True),
             *_kernels.sparse.KERNELS,
         ]

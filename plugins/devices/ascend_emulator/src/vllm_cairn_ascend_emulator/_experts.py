@@ -1,11 +1,13 @@
 """The operators for mixtures of experts, from Huawei's documentation."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_cairn_ascend_emulator._operators import FLOATS, operator, require
+from vllm_cairn_ascend_emulator import _narrow_weights
+from vllm_cairn_ascend_emulator._operators import FLOATS, HALVES, operator, require
 
 
 @operator(
@@ -78,25 +80,30 @@ def init_routing(
 
 
 @operator(
-    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? scale=None,"
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? scale=None,"
+    " Tensor[]? antiquant_scale=None, Tensor[]? antiquant_offset=None,"
     " Tensor[]? per_token_scale=None, Tensor? group_list=None, int? split_item=0,"
-    " int? group_type=None, int? group_list_type=0, ScalarType? output_dtype=None) -> Tensor[]"
+    " int? group_type=None, int? group_list_type=0, int[]? tuning_config=None,"
+    " ScalarType? output_dtype=None) -> Tensor[]"
 )
 def grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     group_list: Tensor,
+    bias: list[Tensor] | None = None,
     scale: list[Tensor] | None = None,
+    antiquant_scale: list[Tensor] | None = None,
+    antiquant_offset: list[Tensor] | None = None,
     per_token_scale: list[Tensor] | None = None,
     split_item: int = 0,
     group_type: int | None = None,
     group_list_type: int = 0,
+    tuning_config: list[int] | None = None,
     output_dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     single = len(x) == len(weight) == 1 and split_item in (2, 3) and group_type == 0
     require(single, "only one input, split by rows, with one weight and one output is emulated")
     rows, stack = x[0], weight[0]
-    require(stack.dtype is rows.dtype, "both must have one dtype")
     require(rows.dim() == 2 and stack.dim() == 3, "x must be [M,K], and the weight [E,K,N]")
     require(rows.shape[1] == stack.shape[1], "x and the weight differ in K")
     require(max(stack.shape[1:]) < 65536, "K and N must be below 65536")
@@ -106,17 +113,34 @@ def grouped_matmul(
     counts = group_list if group_list_type else group_list.diff(prepend=group_list.new_zeros(1))
     require((counts >= 0).all() & (counts.sum() <= len(rows)), "the groups must lie within x")
     require(len(rows), "x must not be empty")
-    if rows.dtype is torch.int8:
-        rows, stack = _dequantized(rows, stack, scale, per_token_scale, output_dtype)
-    else:
+    is_int8, is_narrow = rows.dtype is torch.int8, stack.dtype is not rows.dtype
+    antiquant = antiquant_scale, antiquant_offset
+    require((is_narrow and not is_int8) or not any(antiquant), "antiquant is for narrow weights")
+    require((is_narrow and is_int8) or not (bias or tuning_config), "only A8W4 has bias and tuning")
+    if not is_int8:
         require(rows.dtype in FLOATS and not scale and not per_token_scale, "only int8 has scales")
         require(output_dtype in (None, rows.dtype), "the output must have the input's dtype")
-    if rows.is_meta:
-        return [rows.new_empty(len(rows), stack.shape[2], dtype=output_dtype or rows.dtype)]
-    *groups, rest = rows.split([*counts.tolist(), len(rows) - int(counts.sum())])
-    products = [a.float() @ b.float() for a, b in zip(groups, stack, strict=True) if len(a)]
-    unwritten = rest.new_full((len(rest), stack.shape[2]), torch.nan)
-    return [torch.cat([*products, unwritten]).to(output_dtype or rows.dtype)]
+    if is_narrow and is_int8:
+        require(group_list_type == 1 and output_dtype in HALVES, "A8W4 takes counts, for 16 bits")
+        scaling = scale, bias, per_token_scale, tuning_config
+        product = _narrow_weights.grouped_a8w4(rows, stack, *scaling)
+    elif is_narrow:
+        product = _narrow_weights.grouped_weight_only(rows, stack, *antiquant)
+    elif is_int8:
+        product = _plain(*_dequantized(rows, stack, scale, per_token_scale, output_dtype))
+    else:
+        product = _plain(rows, stack)
+    width = _narrow_weights.outputs_of(stack)
+    out = rows.new_full((len(rows), width), torch.nan, dtype=output_dtype or rows.dtype)
+    sizes = [] if rows.is_meta else counts.tolist()
+    for expert, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True)):
+        if size:
+            out[end - size : end] = product(expert, slice(end - size, end))
+    return [out]
+
+
+def _plain(x: Tensor, stack: Tensor) -> _narrow_weights.Product:
+    return lambda expert, rows: x[rows].float() @ stack[expert].float()
 
 
 def _dequantized(rows: Tensor, stack: Tensor, scale: Any, by_token: Any, output: Any) -> Any:

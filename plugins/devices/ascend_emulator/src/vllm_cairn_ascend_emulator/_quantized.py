@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from vllm_cairn_ascend_emulator._narrow_weights import dense_a8w4
 from vllm_cairn_ascend_emulator._operators import FLOATS, HALVES, operator, require
 
 # By the output's dtype and whether tokens have scales: the dtypes of the scale, and of the bias.
@@ -42,23 +43,30 @@ def quantize(x: Tensor, scales: Tensor, zero_points: Tensor, dtype: torch.dtype)
 
 
 @operator(
-    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? pertoken_scale=None,"
-    " Tensor? bias=None, ScalarType? output_dtype=None) -> Tensor"
+    "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None,"
+    " Tensor? pertoken_scale=None, Tensor? bias=None, ScalarType? output_dtype=None,"
+    " int[]? group_sizes=None) -> Tensor"
 )
 def quant_matmul(
     x1: Tensor,
     x2: Tensor,
     scale: Tensor,
+    offset: Tensor | None = None,
     pertoken_scale: Tensor | None = None,
     bias: Tensor | None = None,
     output_dtype: torch.dtype = torch.int8,
+    group_sizes: list[int] | None = None,
 ) -> Tensor:
-    require(x1.dtype is x2.dtype is torch.int8, "x1 and x2 must be int8")
+    require(x1.dtype is torch.int8, "x1 must be int8")
     require(x1.dim() == x2.dim() == 2 and x1.shape[1] == len(x2), "they must be [M,K] and [K,N]")
     require(x1.numel() and x2.numel(), "neither may be empty")
     require(x2.is_contiguous() or x2.T.is_contiguous(), "x2 must be contiguous or transposed")
     require(max(x1.shape[1], *x2.stride()) < 65536, "the last dimensions must be below 65536")
     require(output_dtype in HALVES, "only fp16 and bf16 outputs are emulated")
+    if x2.dtype is not torch.int8:
+        require(bias is None, "A8W4 takes no bias")
+        return dense_a8w4(x1, x2, scale, offset, pertoken_scale, group_sizes).to(output_dtype)
+    require(offset is None and not group_sizes, "offset and group_sizes are emulated for A8W4")
     scale_dtypes, bias_dtypes = _PRODUCTS[output_dtype, pertoken_scale is not None]
     require(scale.dtype in scale_dtypes, "the scale's dtype does not go with the output's")
     require(scale.shape in ((1,), x2.shape[1:]), "the scale must be [1] or [N]")

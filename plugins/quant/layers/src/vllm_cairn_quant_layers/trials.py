@@ -7,12 +7,15 @@ from vllm_cairn.device import Device
 
 __all__ = ["cut_down_groups", "idle_first"]
 
+_ALIGNMENT = 256  # A device may choose its operator by whether this divides the columns.
+
 
 def cut_down_groups(rows: int, columns: int, group: int) -> dict[str, int]:
     """`cut_down`, but one group stays one, several stay several, and a short one stays short."""
     sizes = cut_down(rows, columns)
     if group >= columns:
-        return sizes | {"group": sizes["columns"]}
+        kept = min(columns, sizes["columns"] // _ALIGNMENT * _ALIGNMENT + columns % _ALIGNMENT)
+        return sizes | {"columns": kept, "group": kept}
     whole = max(2, sizes["columns"] // group)
     return sizes | {"columns": min(columns, whole * group + columns % group), "group": group}
 

@@ -122,6 +122,12 @@ def grouped_product(x: Tensor, matrices: Tensor, counts: Tensor, **scaling: Any)
     return products[0]
 
 
+def expert_of_rows(counts: Tensor, rows: int) -> Tensor:
+    """The expert of each of a grouped product's rows. Any that are left over get the last."""
+    ends = counts[:-1].int().cumsum(0, dtype=torch.int32)
+    return (torch.arange(rows, dtype=torch.int32, device=counts.device)[:, None] >= ends).sum(1)
+
+
 def _combine(rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
     total: Tensor = torch_npu.npu_moe_token_unpermute(rows, places, weights.to(rows.dtype))
     return total if shared is None else total + shared

@@ -1,7 +1,6 @@
 """W8A8: quantizing the inputs, and the quantized products."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import attrs
@@ -10,11 +9,16 @@ import torch_npu
 from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn_ascend._kernels import _objections
 from vllm_cairn_ascend._kernels._nz import HALVES, suits_nz, to_nz
+from vllm_cairn_ascend._kernels._quantized import (
+    FORMAT,
+    Mixers,
+    mixed,
+    product_kernel,
+    to_dtype,
+    to_grouped,
+)
 from vllm_cairn_ascend._kernels.experts import MOST_GROUPS, WIDEST, grouped_product
-
-_FORMAT = "ascend"
 
 
 @attrs.frozen
@@ -24,29 +28,13 @@ class _Packed:
     static: tuple[Tensor, Tensor] | None  # The scale and the offset of each input.
 
 
-def kernels(nz: bool) -> list[Kernel]:
-    def kernel(operation: str, run: Callable[..., Tensor], objection: Any) -> Kernel:
-        def takes(x: Tensor, weight: Any, *others: object) -> bool:
-            """The objection explains a weight that a flag kept from being packed."""
-            return bool(weight.format == _FORMAT or objection(x, weight, *others))
-
-        return Kernel(operation, "ascend", run, takes, objection)
-
-    mixers = cache(_mixer)
+def kernels(nz: bool, mixers: Mixers) -> list[Kernel]:
     return [
         Kernel("vllm_cairn_w8a8.ops:pack_int8", "ascend", partial(_pack, nz, mixers), _takes),
-        kernel("vllm_cairn_w8a8.ops:int8_linear", _linear, _to_dtype),
-        kernel("vllm_cairn_w8a8.ops:int8_grouped_linear", _grouped, _to_grouped),
-        kernel("vllm_cairn_w8a8.ops:int8_embed", _embed, _to_dtype),
+        product_kernel("vllm_cairn_w8a8.ops:int8_linear", _linear, to_dtype),
+        product_kernel("vllm_cairn_w8a8.ops:int8_grouped_linear", _grouped, to_grouped),
+        product_kernel("vllm_cairn_w8a8.ops:int8_embed", _embed, to_dtype),
     ]
-
-
-def _to_dtype(x: Tensor, weight: Any, *_: object) -> str | None:
-    return _objections.to_dtype(weight.dtype)
-
-
-def _to_grouped(x: Tensor, weight: Any, counts: Tensor) -> str | None:
-    return _to_dtype(x, weight) or _objections.to_experts(len(counts))
 
 
 def _takes(weight: Any, embeds: bool) -> bool:
@@ -55,36 +43,24 @@ def _takes(weight: Any, embeds: bool) -> bool:
     return bool(fits and weight.columns <= WIDEST and weight.dtype in HALVES)
 
 
-def _mixer(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    signs = [[(-1) ** (i & j).bit_count() for i in range(width)] for j in range(width)]
-    return (torch.tensor(signs, device="cpu") / width).to(dtype).to(device)
-
-
-def _pack(nz: bool, mixers: Any, weight: Any, embeds: bool) -> Any:
+def _pack(nz: bool, mixers: Mixers, weight: Any, embeds: bool) -> Any:
     matrices, scales = weight.codes.mT, weight.scales
     # A table's rows are looked up, and a long vocabulary cannot be the last dimension in memory.
     if not embeds and weight.rows <= WIDEST:
         matrices = to_nz(matrices) if nz and suits_nz(matrices) else matrices.contiguous()
-    mixer = mixers(weight.mixing, weight.dtype, scales.device) if weight.mixing > 1 else None
     static = None
     if weight.input_scale is not None:
         each = partial(scales.new_full, (weight.columns,))
         static = each(weight.input_scale), each(weight.input_offset, dtype=torch.int32)
     if matrices.dim() == 3:  # The grouped product has no fp32 scales for a bf16 output.
         scales = scales.bfloat16() if weight.dtype is torch.bfloat16 else scales
-    packed = _Packed(matrices, mixer, static)
-    return attrs.evolve(weight, codes=packed, scales=scales, format=_FORMAT)
-
-
-def _mixed(x: Tensor, packed: _Packed) -> Tensor:
-    if packed.mixer is None:
-        return x
-    return (x.reshape(-1, len(packed.mixer)) @ packed.mixer).view(x.shape)
+    packed = _Packed(matrices, mixers(weight), static)
+    return attrs.evolve(weight, codes=packed, scales=scales, format=FORMAT)
 
 
 def _linear(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     packed = weight.codes
-    rows = _mixed(x.reshape(-1, weight.columns).to(weight.dtype), packed)
+    rows = mixed(x.reshape(-1, weight.columns).to(weight.dtype), packed.mixer)
     multiply = partial(torch_npu.npu_quant_matmul, output_dtype=weight.dtype)
     if packed.static:  # The operator takes one bias, so a float one is added afterwards.
         codes = torch_npu.npu_quantize(rows, *packed.static, torch.qint8)
@@ -98,7 +74,7 @@ def _linear(x: Tensor, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> 
 
 
 def _grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
-    codes, own = torch_npu.npu_dynamic_quant(_mixed(x, weight.codes))
+    codes, own = torch_npu.npu_dynamic_quant(mixed(x, weight.codes.mixer))
     scaling = {"scale": [weight.scales], "per_token_scale": [own], "output_dtype": x.dtype}
     return grouped_product(codes, weight.codes.matrices, counts, **scaling)
 
@@ -106,4 +82,4 @@ def _grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
 def _embed(tokens: Tensor, weight: Any) -> Tensor:
     table = weight.codes.matrices.T  # Contiguous again, so the lookup copies none of the rest.
     rows = table[tokens] * weight.scales[tokens].unsqueeze(-1)
-    return _mixed(rows.to(weight.dtype), weight.codes)
+    return mixed(rows.to(weight.dtype), weight.codes.mixer)
