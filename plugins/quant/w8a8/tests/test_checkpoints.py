@@ -107,7 +107,6 @@ def edit_json(file, change):
         (f"{DOWN}.weight", "W8A8_MXFP8", "not supported"),
         (f"{DOWN}.weight", "FLOAT", "is I8"),
         ("model.layers.9.mlp.down_proj.weight", "W8A8", "no weights file"),
-        ("kv_cache_type", "C8", "kv_quantization"),
     ],
 )
 def test_a_description_that_does_not_fit(biased, tmp_path, name, value, cause):

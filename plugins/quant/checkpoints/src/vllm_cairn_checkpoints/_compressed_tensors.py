@@ -21,18 +21,20 @@ class Groups(Reader):
 
     def __init__(self, settings: Settings, config: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        if not config.get("config_groups"):
+        groups, cache = config.get("config_groups") or {}, _numbers(config.get("kv_cache_scheme"))
+        if not (groups or cache):
             cause = f"{self.file} has no config_groups in a quantization_config."
             raise StartupError(cause, _REMEDY)
         for key in "transform_config", "sparsity_config":
             if config.get(key) and config[key].get("format") != "dense":
                 raise StartupError(f"{self.file} has a {key}, which is not supported.", _REMEDY)
         # The scales of an FP8 cache are for GPUs. Without them the cache is only more exact.
-        if (cache := _numbers(config.get("kv_cache_scheme"))) and cache.type != "float":
-            cause = f"{self.file} has a kv_cache_scheme of {cache}, which is not supported."
-            raise StartupError(cause, _REMEDY)
+        if cache and cache.type != "float" and "kv_quantization" not in settings.plugins.features():
+            cause = f"{self.file} has a kv_cache_scheme of {cache}, which no plugin in use takes."
+            hint = settings.plugins.hint("features", "kv_quantization")
+            raise StartupError(cause, hint or _REMEDY)
         self._ignored, self._by_target = config.get("ignore") or [], dict[str, Choice]()
-        for group in config["config_groups"].values():
+        for group in groups.values():
             weights, inputs, outputs = (
                 _numbers(group.get(part))
                 for part in ("weights", "input_activations", "output_activations")
@@ -54,7 +56,9 @@ class Groups(Reader):
 
     def by_layer(self, tensors: Mapping[str, StoredTensor]) -> dict[str, Choice]:
         """Its tensors show whether a layer is quantized, whatever `ignore` says."""
-        found, by_target = {}, self._by_target
+        found: dict[str, Choice] = {}
+        if not (by_target := self._by_target):  # Only the cache is quantized.
+            return found
         by_class = "Linear" if "Linear" in by_target else next(iter(by_target))
         for name, tensor in tensors.items():
             layer, _, last = name.rpartition(".")

@@ -9,8 +9,7 @@ from vllm_cairn.checkpoints import StoredTensor
 from vllm_cairn.quantization import LayerFormat, NumberFormat
 from vllm_cairn.settings import Settings
 from vllm_cairn_checkpoints._schemes import INCOMPLETE, Choice, Choices, Reader
-from vllm_cairn_checkpoints.descriptions import DESCRIPTION as DESCRIPTION
-from vllm_cairn_checkpoints.descriptions import description
+from vllm_cairn_checkpoints.descriptions import description, description_file, pasted
 
 METHOD = "ascend"
 
@@ -19,11 +18,12 @@ WRAPPED_NORM = re.compile(r"\.module(?=\.(weight|bias)$)")
 
 _FLOATS = "FLOAT", "W16A16S"  # The second has many zeros, which are stored.
 _LABEL = re.compile(r"W(?P<weights>\d+)A(?P<inputs>\d+)(?P<rest>S|_\w+)?")
-_OF_THE_CACHE = "kv_cache_type", "kv_quant_type", "fa_quant_type"
+_OF_THE_CACHE = "kv_cache_type", "kv_quant_type", "fa_quant_type", "indexer_quant_type"
 _CACHE_FEATURE = "kv_quantization"
 # Names of the tensors by which the quantizer asks for more work in each step, and what that is.
 _EXTRA_WORK = {
-    r"\.(heads_rotation|kronecker_rotation_[mn]|[qk]_rot)$": "online rotation",
+    # An indexer's two rotations undo each other, and serve only its int8 cache.
+    r"\.(heads_rotation|kronecker_rotation_[mn]|(?<!indexer\.)[qk]_rot)$": "online rotation",
     r"\.(left|right)_trans$": "FlatQuant",
     r"\.div\.mul_scale$": "smoothing that is not folded into a layer",
     r"\.tp_list\.": "simulated tensor parallelism",
@@ -34,7 +34,7 @@ class Description(Reader):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         model = settings.vllm_config.model_config
-        self.file, entries = f"{model.model}/{DESCRIPTION}", description(model)
+        self.file, entries = f"{model.model}/{description_file(model)}", description(model)
         _require_cache_plugin(settings, self.file, entries)
         _refuse_extra_work(dict.fromkeys(entries, self.file))
         self._labels = {
@@ -42,7 +42,7 @@ class Description(Reader):
             for name, label in entries.items()
             if name.endswith(".weight") and not WRAPPED_NORM.search(name)
         }
-        group_size = entries.get("group_size") or None
+        group_size = _group_size(self.file, entries.get("group_size"))
         self._by_layer = {
             name.removesuffix(".weight"): self.choose(
                 _format(label, group_size), f"{name} the format {label}"
@@ -69,6 +69,25 @@ class Description(Reader):
 
     def believed(self) -> Choices:
         return Choices(self._by_layer)
+
+
+def dissent(model: Any) -> str | None:
+    """What config.json does, if it does not agree with a description beside it."""
+    if description_file(model) == "config.json":
+        return None
+    if copy := pasted(model):
+        entries = description(model)
+        differing = (name for name in copy if name in entries and copy[name] != entries[name])
+        return next((f"has {copy[name]} for {name}" for name in differing), None)
+    declared = (model.model_arch_config.quantization_config or {}).get("quant_method")
+    return f"declares '{declared}'" if declared and declared != METHOD else None
+
+
+def _group_size(file: str, given: object) -> int | None:
+    if not isinstance(given, int | None):
+        cause = f"{file} has a group_size of {given!r}."
+        raise StartupError(cause, "Give a whole number without quotes, or 0 for no groups.")
+    return given if given and given > 0 else None
 
 
 def _format(label: str, group_size: int | None) -> LayerFormat | None:

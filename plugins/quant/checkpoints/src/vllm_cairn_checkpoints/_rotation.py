@@ -15,7 +15,7 @@ from vllm_cairn.checkpoints import checkpoint_folder, stored_tensors
 from vllm_cairn.loading import ModelEdit, Rotation
 from vllm_cairn.settings import Settings
 from vllm_cairn_checkpoints._schemes import INCOMPLETE
-from vllm_cairn_checkpoints.descriptions import DESCRIPTION, description
+from vllm_cairn_checkpoints.descriptions import description, description_file
 
 FINAL_NORM = re.compile(r"(.*\.\d+\.)?rot\.weight")
 
@@ -51,7 +51,7 @@ def review(settings: Settings) -> Iterator[StartupError]:
         for what in filter(asked.get, asked):
             yield StartupError(
                 f"{what} needs the hidden states of the original model, but {model.model}/"
-                f"{DESCRIPTION} says that they are rotated (QuaRot).",
+                f"{description_file(model)} says that they are rotated (QuaRot).",
                 "Start without it, or serve a checkpoint that is not rotated.",
             )
     elif config.lora_config:
@@ -59,7 +59,7 @@ def review(settings: Settings) -> Iterator[StartupError]:
             "Most of ModelSlim's recipes smooth a model, which rescales the inputs of its layers, "
             "and %s does not say whether one did. If so, an adapter that was trained on the float "
             "model gives wrong results: merge it before you quantize.",
-            DESCRIPTION,
+            description_file(model),
         )
 
 
@@ -104,7 +104,8 @@ class _StoredRotation(Rotation):
         folder = checkpoint_folder(self._config)
         tensors = stored_tensors(folder)
         if not (name := next(filter(FINAL_NORM.fullmatch, tensors), None)):
-            cause = f"{folder / DESCRIPTION} sets is_rot_used, but no weights file has rot.weight."
+            file = description_file(self._config.model_config)
+            cause = f"{folder}/{file} sets is_rot_used, but no weights file has rot.weight."
             raise StartupError(cause, INCOMPLETE)
         return self._read(tensors[name].file, name)
 

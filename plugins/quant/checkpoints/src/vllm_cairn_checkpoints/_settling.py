@@ -5,8 +5,9 @@ from typing import Any
 
 from vllm_cairn import StartupError
 from vllm_cairn.settings import Settings
+from vllm_cairn_checkpoints._modelslim import dissent
 from vllm_cairn_checkpoints._words import beside
-from vllm_cairn_checkpoints.descriptions import DESCRIPTION, description
+from vllm_cairn_checkpoints.descriptions import DESCRIPTION, description_file
 from vllm_cairn_checkpoints.methods import Described, ModelSlim
 
 _log = logging.getLogger("vllm.cairn")
@@ -30,15 +31,15 @@ def review(settings: Settings) -> None:
 def _method_of(model: Any) -> str | None:
     asked: str | None = model.quantization
     declared = (model.model_arch_config.quantization_config or {}).get("quant_method")
-    if description(model):
+    if file := description_file(model):
         if asked and not declared and asked != ModelSlim.name:
             raise StartupError(
-                f"{model.model} is quantized already, as its {DESCRIPTION} says.",
+                f"{model.model} is quantized already, as its {file} says.",
                 "Start without --quantization, or with --quantization ascend.",
             )
         # ModelSlim copies config.json from the model that it starts from, often one in FP8.
-        if declared and declared != ModelSlim.name:
-            _log.info("config.json declares '%s', but %s outranks it.", declared, DESCRIPTION)
+        if other := dissent(model):
+            _log.warning("config.json %s, but %s outranks it.", other, file)
         return ModelSlim.name
     if asked == ModelSlim.name:
         if not declared or declared == asked:

@@ -13,6 +13,7 @@ from vllm_cairn.quantization import Quantization
 from vllm_cairn.settings import Settings
 from vllm_cairn_checkpoints import _compressed_tensors, _modelslim, _small_floats, _words
 from vllm_cairn_checkpoints._schemes import Choice, Choices, Reader
+from vllm_cairn_checkpoints.descriptions import description_file
 from vllm_cairn_checkpoints.names import are_one
 
 __all__ = [
@@ -93,12 +94,13 @@ class ModelSlim(Described):
         try:
             return super()._checked(reader, tensors)
         except StartupError as error:
-            if (other := self.config.get("quant_method")) in (None, "", self.name):
+            model = reader.settings.vllm_config.model_config
+            if not (other := _modelslim.dissent(model)):
                 raise
+            file = description_file(model)
             raise StartupError(
-                f"{error.cause} {_modelslim.DESCRIPTION} is at odds with config.json, which "
-                f"declares '{other}'.",
-                f"If config.json is right, move {_modelslim.DESCRIPTION} out of the folder.",
+                f"{error.cause} {file} is at odds with config.json, which {other}.",
+                f"If config.json is right, move {file} out of the folder.",
             ) from None
 
     @classmethod
