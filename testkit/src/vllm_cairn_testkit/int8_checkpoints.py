@@ -28,20 +28,24 @@ def as_published(layer: str) -> str:
 
 
 def modelslim_copy(
-    source: str, folder: Path, scheme_of: Callable[[str], str] = as_published, bits: bool = False
+    source: str,
+    folder: Path,
+    scheme_of: Callable[[str], str] = as_published,
+    bits: bool = False,
+    head: bool = False,
 ) -> str:
-    """`scheme_of` a layer is W8A8, W8A8_DYNAMIC or FLOAT. With `bits`, deq_scale is int64."""
-    tensors, layers = _copied(source, folder)
+    """`scheme_of` a layer is FLOAT or a label of W8A8. With `bits`, deq_scale is int64."""
+    tensors, layers = _copied(source, folder, head)
     description = dict.fromkeys(tensors, "FLOAT")
     for layer in layers:
         if (scheme := scheme_of(layer)) == "FLOAT":
             continue
         codes, scales = _rounded(tensors[f"{layer}.weight"])
         parts = {"weight_scale": scales, "weight_offset": torch.zeros_like(scales)}
-        if scheme == "W8A8":
+        if scheme != "W8A8_DYNAMIC":
             both = scales[:, 0] * _input_scale(layer)
             bias = tensors.get(f"{layer}.bias", 0) / both - _INPUT_OFFSET * codes.sum(1)
-            parts = {
+            parts = (parts if scheme == "W8A8_MIX" else {}) | {
                 "deq_scale": both.view(torch.int32).long() if bits else both,
                 "quant_bias": bias.round().int(),
                 "input_scale": torch.tensor([_input_scale(layer)]),
@@ -55,8 +59,10 @@ def modelslim_copy(
     return str(folder)
 
 
-def compressed_tensors_copy(source: str, folder: Path, static: bool = False) -> str:
-    tensors, layers = _copied(source, folder)
+def compressed_tensors_copy(
+    source: str, folder: Path, static: bool = False, head: bool = False
+) -> str:
+    tensors, layers = _copied(source, folder, head)
     for layer in layers:
         codes, scales = _rounded(tensors[f"{layer}.weight"])
         tensors |= {f"{layer}.weight": codes, f"{layer}.weight_scale": scales}
@@ -81,13 +87,15 @@ def compressed_tensors_copy(source: str, folder: Path, static: bool = False) -> 
     return str(folder)
 
 
-def _copied(source: str, folder: Path) -> tuple[dict[str, Tensor], list[str]]:
+def _copied(source: str, folder: Path, head: bool) -> tuple[dict[str, Tensor], list[str]]:
     shutil.copytree(
         source, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
     )
     tensors = load_file(Path(source) / "model.safetensors")
     layers = (name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
-    return tensors, [layer for layer in layers if _LINEAR.search(layer)]
+    return tensors, [
+        layer for layer in layers if _LINEAR.search(layer) or (head and layer.endswith("lm_head"))
+    ]
 
 
 def _input_scale(layer: str) -> float:

@@ -1,16 +1,20 @@
 """Each int8 layer of an engine against its format's formula, in numpy's integers."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
 from vllm_cairn_testkit.engines import generate
+from vllm_cairn_testkit.int8_checkpoints import DESCRIPTION
 from vllm_cairn_testkit.reference import Reference
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.transcripts import SHORT_PROMPTS, Ask
@@ -47,12 +51,7 @@ def layer_errors(llm: LLM, folder: str) -> dict[str, float]:
     llm.collective_rpc(_record)
     generate(llm, [random_prompt(41, 256, seed=7)], SamplingParams(max_tokens=1))
     ranks: list[Calls] = llm.collective_rpc(lambda worker: worker.get_model().calls)
-    stored = {
-        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        for file in Path(folder).glob("*.safetensors")
-        for name, tensor in load_file(file).items()
-    }
-    errors = {}
+    stored, errors = _stored(folder), {}
     for name in ranks[0]:
         home, _, last = name.rpartition(".")
         layers = [f"{home}.{part}" for part in _FUSED.get(last, [last])]
@@ -63,6 +62,43 @@ def layer_errors(llm: LLM, folder: str) -> dict[str, float]:
         pairs = list(_compared(stored, layers, [calls[name] for calls in ranks]))
         errors[name] = max(np.abs(got - want).max() / np.abs(want).max() for got, want in pairs)
     return errors
+
+
+def by_the_formulas(folder: str) -> Reference:
+    """transformers' model of a dense checkpoint, with its biases and each int8 layer's formula."""
+    stored = _stored(folder)
+    config = AutoConfig.from_pretrained(folder)
+    config.tie_word_embeddings = "lm_head.weight" not in stored
+    vars(config).pop("quantization_config", None)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+    def product(layer: str, x: torch.Tensor) -> torch.Tensor:
+        return torch.tensor(_formula(stored, layer, [x[0].numpy()]), dtype=torch.float32)[None]
+
+    for name, module in model.named_modules():
+        if (weight := stored.get(f"{name}.weight")) is None:
+            continue
+        if weight.dtype == np.int8:
+            module.forward = partial(product, name)
+            continue
+        module.weight.data = torch.tensor(weight)
+        if getattr(module, "bias", None) is not None:
+            module.bias.data.zero_()
+        bias = torch.tensor(stored.get(f"{name}.bias", 0.0))
+        module.register_forward_hook(lambda _, __, y, bias=bias: y + bias)
+    return Reference(model.eval())
+
+
+def _stored(folder: str) -> Arrays:
+    """Of a layer with both kinds of scales, only those for dynamic inputs."""
+    file = Path(folder, DESCRIPTION)
+    labels = json.loads(file.read_bytes()) if file.exists() else {}
+    return {
+        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        for file in Path(folder).glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+        if not (name.endswith(".input_scale") and labels.get(name) == "W8A8_MIX")
+    }
 
 
 def _compared(

@@ -30,7 +30,7 @@ def read(settings, tmp_path):
     ],
 )
 def test_labels(read, stored, label, weights, inputs):
-    entries = {"a.weight": label, "b.weight": "FLOAT", "c.weight": "W16A16S", "group_size": 64}
+    entries = {"a.weight": label, "b.weight": " float", "c.weight": "W16A16S", "group_size": 64}
     found = read(entries).by_layer(stored({"a.weight": ("I8", 8, 64)}))
     assert found.keys() == {"a"}
     format = found["a"].format
@@ -55,7 +55,7 @@ def test_an_indexers_rotations_are_left_to_its_cache(read):
     [
         ({}, "has no entries"),
         ({"a.weight": "WFP8AFP8_DYNAMIC"}, "a.weight the format WFP8AFP8_DYNAMIC"),
-        ({"a.weight": None}, "a.weight the format None"),
+        ({"a.weight": None}, "a.weight the format NONE"),
         ({"group_size": "64"}, "group_size of '64'"),
         ({"kv_cache_type": "C8"}, "kv_quantization"),
         ({"fa_quant_type": "FAKQuant"}, "kv_quantization"),

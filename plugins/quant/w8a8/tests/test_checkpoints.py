@@ -191,7 +191,7 @@ def test_static_experts(deepseek, tmp_path):
     ("part", "change", "cause"),
     [
         ("weights", {"type": "float"}, "float8"),
-        ("weights", {"num_bits": 4}, "int4"),
+        ("weights", {"num_bits": 3}, "int3"),
         ("input_activations", {"symmetric": False}, "asymmetric by token"),
     ],
 )

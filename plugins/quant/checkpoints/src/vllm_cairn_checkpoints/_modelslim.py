@@ -38,7 +38,7 @@ class Description(Reader):
         _require_cache_plugin(settings, self.file, entries)
         _refuse_extra_work(dict.fromkeys(entries, self.file))
         self._labels = {
-            name: str(label)
+            name: str(label).strip().upper()  # People edit these by hand.
             for name, label in entries.items()
             if name.endswith(".weight") and not WRAPPED_NORM.search(name)
         }

@@ -89,7 +89,8 @@ def json_object(file: object, data: bytes | None) -> dict[str, Any]:
     try:
         entries = json.loads(data or b"")  # Given bytes, it skips a byte-order mark.
     except ValueError as error:
-        raise StartupError(f"{file} cannot be read as JSON: {error}.", INCOMPLETE) from None
+        remedy = "Correct it there, or copy the file again."
+        raise StartupError(f"{file} cannot be read as JSON: {error}.", remedy) from None
     if not isinstance(entries, dict):
         raise StartupError(f"{file} does not hold a JSON object.", INCOMPLETE)
     return entries

@@ -26,6 +26,12 @@ def review(settings: Settings) -> None:
         )
     if isinstance(config.quant_config, Described):
         config.quant_config.reader(settings)
+    elif isinstance(described := provided.get(method), str) and described.startswith(__package__):
+        # For a float checkpoint, vLLM has put a GPU's quantizer in its place.
+        raise StartupError(
+            f"{config.model_config.model}/config.json does not declare '{method}'.",
+            "To quantize a float checkpoint while loading, give --quantization w8a8 or w4a8.",
+        )
 
 
 def _method_of(model: Any) -> str | None:

@@ -125,9 +125,23 @@ class Receiver:
         if weight.offsets is not None and (weight.offsets + weight.input_offset * totals).any():
             raise ValueError("its quant_bias holds a bias, and its matrix is used without one")
 
-    def _completed(self) -> ops.Int8Weight:
+    def _goes_by_token(self) -> bool:
+        """Whether it has scales for either way, and can do without the fixed ones."""
         layer, by_row, format = self._layer, self._by_row, self._method.format
-        if format and format.storage == _stored.EITHER_WAY and "weight_scale" in by_row:
+        is_dynamic = format and format.inputs and format.inputs.dynamic
+        if not (is_dynamic and {"weight_scale", "quant_bias"} <= by_row.keys()):
+            return False
+        if layer.bias is not None and len(layer.bias):
+            return True
+        # Without a bias in floats, quant_bias may be the only place that has one.
+        totals = by_row.get("totals", layer.weight.data.sum(1, dtype=torch.int32))
+        return not (
+            by_row["quant_bias"] + int(self._of_inputs.get("input_offset", 0)) * totals
+        ).any()
+
+    def _completed(self) -> ops.Int8Weight:
+        layer, by_row = self._layer, self._by_row
+        if self._goes_by_token():
             return attrs.evolve(self._weight, scales=by_row["weight_scale"].data)
         scales = by_row["deq_scale" if "deq_scale" in by_row else "weight_scale"].data
         if (input_scale := self._of_inputs.get("input_scale")) is None:
