@@ -19,6 +19,9 @@ def main() -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
     parser.add_argument("--windows", type=int, default=12, help=f"of {_WINDOW} tokens each")
+    parser.add_argument(
+        "--halves", action="store_true", help="score second halves only, as llama-perplexity does"
+    )
     options = parser.parse_args()
 
     client = OpenAI(base_url=f"{options.url}/v1", api_key="none")
@@ -27,7 +30,7 @@ def main() -> None:
     tokens = AutoTokenizer.from_pretrained(model).encode(text, verbose=False)
     starts = range(0, min(len(tokens) - 1, options.windows * _WINDOW), _WINDOW)
 
-    reference = Reference(model)
+    reference, first = Reference(model), _WINDOW // 2 if options.halves else 0
     served: list[float] = []
     expected: list[float] = []
     for window in (tokens[start : start + _WINDOW] for start in starts):
@@ -36,8 +39,9 @@ def main() -> None:
         )
         logprobs = reply.choices[0].logprobs
         assert logprobs is not None
-        served += (logprobs.token_logprobs or [])[1 : len(window)]
-        expected += reference.logprobs(window)[torch.arange(len(window) - 1), window[1:]].tolist()
+        served += (logprobs.token_logprobs or [])[first + 1 : len(window)]
+        rows = reference.logprobs(window)[first:-1]
+        expected += rows[torch.arange(len(rows)), window[first + 1 :]].tolist()
 
     assert len(served) == len(expected)
     ours, theirs = (math.exp(-sum(values) / len(values)) for values in (served, expected))

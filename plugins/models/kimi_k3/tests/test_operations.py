@@ -6,8 +6,6 @@ import torch
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
 from vllm_cairn_kimi_k3 import ops
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
-
 pytestmark = pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)]
 )
@@ -43,20 +41,3 @@ def test_mix_residuals(dtype, tolerance, entries, updated):
     sums = torch.cat([bank, total[None]]).double()
     shares = (torch.rms_norm(sums, (37,), eps=1e-3) @ probe.double()).softmax(0)
     close(mixed, torch.einsum("et,etw->tw", shares, sums), tolerance)
-
-
-@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (70, 160)])
-def test_mxfp4_experts(dtype, tolerance, rows, columns):
-    codes, scales = (
-        torch.randint(16, (4, rows, columns)),
-        torch.randint(119, 124, (4, rows, columns // 32)),
-    )
-    matrices = E2M1[codes] * 2.0 ** (scales.repeat_interleave(32, -1) - 127)
-    stored = ops.Mxfp4(
-        (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), scales.byte(), rows, columns
-    )
-    counts = [1, 0, 40, 2]
-    x = torch.randn(sum(counts), columns).to(dtype)
-    expected = [part.double() @ m.T for part, m in zip(x.split(counts), matrices, strict=True)]
-    result = ops.grouped_mxfp4(x, ops.pack_mxfp4(stored), torch.tensor(counts))
-    close(result, torch.cat(expected), tolerance)

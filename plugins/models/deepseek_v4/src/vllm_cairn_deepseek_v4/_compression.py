@@ -76,7 +76,7 @@ class Indexer(nn.Module):
         self.weights_proj = make.replicated("weights_proj", config.hidden_size, heads)
         if not plan.compresses:
             return
-        self.keys = Entries(width, compress_ratio=plan.compress_ratio)
+        self.keys = Entries(width, compress_ratio=plan.compress_ratio, content="index keys")
         if config.is_v41:
             self.wk = make.replicated("wk", config.head_dim, width)
             self.k_norm = RMSNorm(width, config.rms_norm_eps)

@@ -9,6 +9,7 @@ from vllm_cairn_moe._configs import complete_routing
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example, Trial
+    from vllm_cairn.loading import WeightTransform
     from vllm_cairn.settings import Settings
 
 
@@ -40,6 +41,15 @@ def cairn_layers(settings: Settings) -> dict[str, type]:
     from vllm_cairn_moe._vllm import REPLACEMENTS
 
     return REPLACEMENTS
+
+
+@hookimpl
+def cairn_weight_transforms(settings: Settings) -> list[WeightTransform]:
+    if not settings.vllm_config.model_config.is_moe:
+        return []
+    from vllm_cairn_moe._stacks import DeliverStacks
+
+    return [DeliverStacks()]
 
 
 @hookimpl

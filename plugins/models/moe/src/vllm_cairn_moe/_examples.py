@@ -82,6 +82,15 @@ def _combine_like(rows: Tensor, places: Tensor, weights: Tensor, _: object) -> l
     return [sized("combine", _combine, rows.dtype, top_k=weights.shape[1], width=rows.shape[1])]
 
 
+def _add(device: Device) -> Run:
+    x, _, counts = _dispatched(device)()
+    return partial(ops.add_by_expert, x, noise(device, _EXPERTS, _WIDTH), counts)
+
+
+def _clip(device: Device) -> Run:
+    return partial(ops.clipped_gate, noise(device, _TOKENS, _WIDTH), 0.7, 1.702, 1.0)
+
+
 def _share(device: Device) -> Run:
     x = noise(device, _TOKENS, _WIDTH)
     return lambda: ops.start_shared(x.sin)() + x
@@ -107,6 +116,8 @@ EXAMPLES = [
     *(Example("route", case, partial(_route, **routing)) for case, routing in _ROUTINGS.items()),
     Example("dispatch", "with idle experts", _dispatch),
     Example("grouped_linear", "with idle experts", _multiply),
+    Example("add_by_expert", "with idle experts", _add),
+    Example("clipped_gate", "with values beyond the limit", _clip),
     Example("combine", "with a shared expert", _combine),
 ]
 

@@ -3,7 +3,7 @@
 These subclass vLLM's only so that its registry takes them: its constructors choose CUDA kernels.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
 from vllm_cairn import StartupError
 from vllm_cairn.collectives import tensor_group
@@ -42,20 +43,19 @@ class _Routed(Experts, RoutedExperts):
     def __init__(
         self, prefix: str, dtype: torch.dtype, config: Any, quant_config: Any, **options: Any
     ) -> None:
-        activation, scoring = config.activation.value, options["scoring_func"]
-        ranks = tensor_group().size
+        name, scoring = config.activation.value, options["scoring_func"]
+        activation, ranks = _activation(name, options), tensor_group().size
         _refuse(
             {
-                f"the activation {activation}": activation not in _ACTIVATIONS,
+                f"the activation {name}": activation is None,
                 f"{scoring} scores": scoring not in ("softmax", "sigmoid"),
                 "a parallel layout of their own": config.tp_size * config.ep_size < ranks,
-                "biases": config.has_bias,
-                "a limit on the activation": options["swiglu_limit"],
                 "weights on their inputs": options["apply_router_weight_on_input"],
                 "routing by token id": options.get("hash_indices_table") is not None,
                 "transposed matrices": options.get("is_fused_checkpoint_transposed"),
             }
         )
+        assert activation
         gate_name, up_name, down_name = (
             options[f"ckpt_{each}_proj_name"] for each in ("gate", "up", "down")
         )
@@ -63,11 +63,13 @@ class _Routed(Experts, RoutedExperts):
             config.num_experts,
             config.hidden_dim,
             config.intermediate_size,
-            lambda x: act_and_mul(x, _ACTIVATIONS[activation]),
+            activation,
             (gate_name, up_name, down_name),
             quant_config,
             prefix,
+            config.has_bias,
         )
+        self.layer_name = prefix
         grouped = options["use_grouped_topk"]
         self.routing = ops.Routing(
             top_k=config.experts_per_token,
@@ -78,6 +80,22 @@ class _Routed(Experts, RoutedExperts):
             groups=options["num_expert_group"] if grouped else 1,
             top_groups=options["topk_group"] if grouped else 1,
         )
+
+
+class Unsliced(_Routed, GptOssRoutedExperts):
+    """Its model's class would slice the stacks for vLLM's kernels, so they bypass that class."""
+
+    interleaved = transposed = True
+
+
+def _activation(name: str, options: Mapping[str, Any]) -> Callable[[Tensor], Tensor] | None:
+    limit, alpha, beta = (options.get(f"swiglu_{each}") for each in ("limit", "alpha", "beta"))
+    if name in ("swigluoai", "swigluoai_uninterleave"):
+        beta = 1.0 if beta is None else beta
+        return lambda x: ops.clipped_gate(x, limit or 7.0, alpha or 1.702, beta)
+    if limit:
+        return (lambda x: ops.clipped_gate(x, limit, 1.0, 0.0)) if name == "silu" else None
+    return (lambda x: act_and_mul(x, _ACTIVATIONS[name])) if name in _ACTIVATIONS else None
 
 
 class _Layer(MoERunner):
@@ -148,4 +166,9 @@ def _refuse(uses: Mapping[str, object]) -> None:
             )
 
 
-REPLACEMENTS: dict[str, type] = {"GateLinear": _Gate, "MoERunner": _Layer, "RoutedExperts": _Routed}
+REPLACEMENTS: dict[str, type] = {
+    "GateLinear": _Gate,
+    "GptOssRoutedExperts": Unsliced,
+    "MoERunner": _Layer,
+    "RoutedExperts": _Routed,
+}

@@ -18,6 +18,7 @@ from vllm_cairn_moe.placement import GroupedProduct, Placement, Shared
 __all__ = ["Cut", "ExpertFormat", "Experts"]
 
 _STACKS = {"w1": "w13", "w3": "w13", "w2": "w2"}
+_WHOLE_STACKS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 class Cut(NamedTuple):
@@ -75,6 +76,12 @@ class Experts(nn.Module):
 
     takes_token_shards = True
 
+    interleaved = False
+    """Whether the gate's and the up projection's rows alternate in "gate_up_proj"."""
+
+    transposed = False
+    """Whether a float "gate_up_proj" or "down_proj" has the inputs before the outputs."""
+
     def __init__(
         self,
         count: int,
@@ -84,6 +91,7 @@ class Experts(nn.Module):
         names: tuple[str, str, str],
         quant_config: Any,
         prefix: str,
+        has_biases: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         self.placement = filled(Placement)(count)
@@ -96,13 +104,22 @@ class Experts(nn.Module):
         self._begun: set[str] = set()
         for stack in self._sizes:
             self._allocate(stack, _format_of(self, quant_config, prefix))
+        self.biases = nn.ParameterDict(
+            (stack, nn.Parameter(torch.empty(len(self.placement.held), rows), False))
+            for stack, (rows, _) in self._sizes.items()
+            if has_biases
+        )
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
-        """Takes "7.up_proj.weight", or all experts at once as "gate_up_proj" and "down_proj"."""
+        """Takes "7.up_proj.weight", or all experts at once as "gate_up_proj" and "down_proj".
+
+        The biases of all are "gate_up_proj_bias" and "down_proj_bias".
+        """
         for name, tensor in weights:
-            if shards := {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}.get(name):
-                self._load_all(shards, tensor)
-                yield f"{_STACKS[shards[0]]}_weight"
+            if shards := _WHOLE_STACKS.get(name.removesuffix("_bias")):
+                last, stack = "bias" if name.endswith("_bias") else "weight", _STACKS[shards[0]]
+                self._load_all(shards, last, tensor)
+                yield f"biases.{stack}" if last == "bias" else f"{stack}_weight"
             else:
                 expert, projection, last = name.split(".")
                 shard = self._shards[projection]
@@ -144,16 +161,22 @@ class Experts(nn.Module):
 
     def _pack(self, stack: str) -> GroupedProduct:
         stacks = {name: parameter.data for name, parameter in self._taken(stack).items()}
-        return self._formats[stack].pack(stacks)
+        product = self._formats[stack].pack(stacks)
+        if (biases := self.biases.get(stack)) is None:
+            return product
+        return lambda x, counts: ops.add_by_expert(product(x, counts), biases, counts)
 
-    def _load_all(self, shards: tuple[str, ...], tensor: Tensor) -> None:
-        held = self.placement.held
+    def _load_all(self, shards: tuple[str, ...], last: str, tensor: Tensor) -> None:
         if len(tensor) != self.placement.count:
             raise ValueError(f"it must have {self.placement.count} experts")
-        parts = tensor[held.start : held.stop].chunk(len(shards), 1)
-        for shard, part in zip(shards, parts, strict=True):
-            for expert, matrix in enumerate(part):
-                self._store(shard, expert, "weight", matrix)
+        # A quantizer of such a model's stacks goes by outputs, as any other does.
+        turns = self.transposed and last == "weight" and type(tensor) is Tensor
+        for expert, number in enumerate(self.placement.held):
+            whole = tensor[number].T if turns else tensor[number]
+            size, step = len(whole) // len(shards), len(shards)
+            for n, shard in enumerate(shards):
+                part = whole[n::step] if self.interleaved else whole[n * size : (n + 1) * size]
+                self._store(shard, expert, last, part)
 
     def _load_one(
         self,
@@ -176,6 +199,9 @@ class Experts(nn.Module):
         if last == "weight" and (cut := self._cut(shard, expert, tensor)):
             self._store_cut(shard, expert, cut, tensor.shape)
             return
+        if last == "bias" and self.biases:
+            self._store_bias(shard, self.biases[stack].data[expert], tensor)
+            return
         if last == "bias" and not tensor.any():  # GPTQ's packers write such ones.
             return
         kept = self._formats[stack].stored(last, tensor, self._sizes[stack][1])
@@ -191,6 +217,14 @@ class Experts(nn.Module):
                 self._fill(place, values, 1)
             else:
                 self._fill(place.chunk(2)[shard == "w3"], values, 0)
+
+    def _store_bias(self, shard: str, place: Tensor, tensor: Tensor) -> None:
+        if shard != "w2":
+            self._fill(place.chunk(2)[shard == "w3"], tensor, 0)
+            return
+        self._fill(place, tensor, 1)
+        if self.placement.slicing.rank:  # The ranks' answers are added up.
+            place.zero_()
 
     def _cut(self, shard: str, expert: int, tensor: Tensor) -> Cut | None:
         (width, inner), ranks = self._sizes["w2"], self.placement.slicing

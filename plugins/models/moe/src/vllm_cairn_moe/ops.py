@@ -9,10 +9,12 @@ from torch.nn import functional
 
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
-from vllm_cairn.ops import Weight
+from vllm_cairn.ops import Weight, act_and_mul
 
 __all__ = [
     "Routing",
+    "add_by_expert",
+    "clipped_gate",
     "combine",
     "dispatch",
     "grouped_linear",
@@ -117,6 +119,25 @@ def _spans(counts: list[int]) -> Iterator[tuple[int, slice]]:
     for expert, count in enumerate(counts):
         if count:
             yield expert, slice(start, start := start + count)
+
+
+@Operation
+def add_by_expert(x: torch.Tensor, biases: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """Add its row of `biases` to each expert's rows of `x`. Any rows after theirs get junk."""
+    rows = torch.arange(len(x), dtype=torch.float32, device=x.device)
+    experts = (rows[:, None] >= counts.float().cumsum(0)[:-1]).sum(1)
+    return x + biases.index_select(0, experts)
+
+
+@Composite
+def clipped_gate(x: torch.Tensor, limit: float, alpha: float, beta: float) -> torch.Tensor:
+    """control * sigmoid(`alpha` * control) * (value + `beta`), of the two halves of `x`.
+
+    The control is at most `limit`, and the value is within it either way.
+    """
+    control, value = x.float().clamp(max=limit).chunk(2, dim=-1)
+    halves = alpha * control, (value.clamp(min=-limit) + beta) / alpha
+    return act_and_mul(torch.cat(halves, dim=-1), "silu").to(x.dtype)
 
 
 @Operation

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from vllm_cairn import StartupError
-from vllm_cairn_quant_layers.matrices import Matrix, SplitError
+from vllm_cairn_quant_layers.matrices import Matrix, Share, SplitError
 from vllm_cairn_quant_layers.schemes import INCOMPLETE
 
 _FEWER_RANKS = (
@@ -56,16 +57,22 @@ class StoredMatrix(Tensor):
         with refusing(self.where):
             return self._decode({end: each.detach() for end, each in self._tensors.items()})
 
-    def expert(self, number: int) -> StoredMatrix:
-        """One matrix of a stack."""
-        own = {end: each[number] for end, each in self._tensors.items()}
-        return self.of(own, self._decode, tuple(self.shape[1:]), self.dtype, self.where)
+    def __getitem__(self, index: Any) -> Any:
+        """One matrix of a stack, and some rows of a matrix, stay as they are stored."""
+        if self.dim() == 3 and isinstance(index, int):
+            own = {end: each[index] for end, each in self._tensors.items()}
+            return self.of(own, self._decode, tuple(self.shape[1:]), self.dtype, self.where)
+        if self.dim() == 2 and isinstance(index, slice):
+            rows = range(len(self))[index]
+            shape = len(rows), self.shape[1]
+            return self.of({}, lambda _: _Rows(self.matrix, rows), shape, self.dtype, self.where)
+        return self.floats()[index]
 
     def floats(self) -> Tensor:
         out = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         if out.dim() == 3:
             for number, place in enumerate(out):
-                place.copy_(self.expert(number).floats())
+                place.copy_(self[number].floats())
             return out
         with refusing(self.where):
             for rows in self.matrix.slabs(slice(0, len(out))):
@@ -79,6 +86,23 @@ class StoredMatrix(Tensor):
                 return func(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+class _Rows(Matrix):
+    def __init__(self, whole: Matrix, rows: range) -> None:
+        self._whole, self._rows = whole, rows
+        self.rows, self.columns = len(rows), whole.columns
+
+    def floats(self, rows: slice) -> Tensor:
+        return self._whole.floats(self._of_whole(rows))
+
+    def share(self, columns: slice) -> Share:
+        share = self._whole.share(columns)
+        return attrs.evolve(share, convert=lambda rows: share.convert(self._of_whole(rows)))
+
+    def _of_whole(self, rows: slice) -> slice:
+        own = self._rows[rows]
+        return slice(own.start, own[-1] + 1, own.step)
 
 
 def matrix_of(tensor: Tensor, quantizer: Callable[[Tensor], Matrix] | None) -> Matrix | None:

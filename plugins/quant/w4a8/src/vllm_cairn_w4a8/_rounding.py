@@ -1,6 +1,11 @@
-"""Rounding a float matrix to four bits, without calibration."""
+"""Rounding a float matrix to four bits, without calibration.
 
-from collections.abc import Mapping
+An error costs more in a column whose inputs are large. In a trained matrix, such a column has small
+weights, or a few outstanding ones. Mixing would spread every error evenly over a block's columns.
+So each weight's error is passed on to the block's later weights, such that little falls on those.
+"""
+
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -11,7 +16,11 @@ from vllm_cairn_quant_layers.nibbles import packed
 from vllm_cairn_w4a8._format import Int4Format
 from vllm_cairn_w8a8.ops import mixed, mixing_for
 
-_GROUP = 32
+_GROUP, _BLOCK = 32, 64
+_PEAK_CODES = -7.2, -7.8, -8.4, -9.0  # What a group's largest weight is tried as.
+_LEAST_ENERGY = 0.01  # Of the mean: a column of zeros says nothing of its input.
+_MOST_EXCESS = 10  # Of a column's peak over the mean one. More would spoil its neighbours.
+_TINY = 1e-30
 
 
 def format_for(columns: int) -> Int4Format:
@@ -27,19 +36,70 @@ class FloatMatrix(Matrix):
         return self._values[rows].float()
 
     def share(self, columns: slice) -> Share:
-        format = format_for(columns.stop - columns.start)
+        width = columns.stop - columns.start
+        format, device = format_for(width), self._values.device
+
+        def in_blocks(rows: slice) -> Tensor:
+            own = functional.pad(self._values[rows, columns].float(), (0, -width % _BLOCK))
+            return own.unflatten(1, (-1, _BLOCK)).permute(1, 2, 0)
+
+        tolerances = _tolerances(map(in_blocks, self.slabs(slice(0, self.rows))))
+        mixer = mixed(torch.eye(_BLOCK, device=device), format.mixing) * format.mixing
+        factors = torch.linalg.cholesky((mixer * tolerances[:, None]) @ mixer)
+        passing = factors / factors.diagonal(dim1=1, dim2=2)[:, None]
 
         def convert(rows: slice) -> Mapping[str, Tensor]:
-            values = mixed(self._values[rows, columns], format.mixing) * format.mixing
-            groups = functional.pad(values, (0, -format.columns % _GROUP)).unflatten(
-                1, (-1, _GROUP)
-            )
-            peaks = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-            scales = (peaks / -8).bfloat16()
-            codes = (groups / scales).nan_to_num().round().clamp(-8, 7) + 8
+            codes, scales = _rounded(mixer @ in_blocks(rows), passing)
             return {
-                "weight": packed(codes.flatten(1)[:, : format.columns]),
-                "scales": scales[..., 0],
+                "weight": packed(codes.flatten(0, 1)[:width].T + 8),
+                "scales": scales.flatten(0, 1)[: -(-width // _GROUP)].T,
             }
 
         return Share(format, convert)
+
+
+def _tolerances(slabs: Iterable[Tensor]) -> Tensor:
+    """How much squared error each column can bear, from slabs of [blocks, columns, rows]."""
+    sums, peaks = zip(*((each.square().sum(2), each.abs().amax(2)) for each in slabs), strict=True)
+    energies, peak = torch.stack(sums).sum(0), torch.stack(peaks).amax(0)
+    if not energies.isfinite().all():
+        raise ValueError("it has a weight that is not finite")
+    energies = energies / energies.mean().clamp(min=_TINY) + _LEAST_ENERGY
+    excess = (peak / peak.mean().clamp(min=_TINY)).clamp(1, _MOST_EXCESS)
+    return energies / excess.square()
+
+
+def _rounded(values: Tensor, passing: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and scales for `values`, which are [blocks, columns, rows] and are overwritten.
+
+    `passing` is [blocks, to, from]: how much of one column's error is taken from another.
+    """
+    scales = []
+    for start in range(0, _BLOCK, _GROUP):
+        stop = start + _GROUP
+        scale = _best_scale(values[:, start:stop])
+        errors = torch.empty_like(values[:, start:stop])
+        for column in range(start, stop):
+            own, error = values[:, column], errors[:, column - start]
+            codes = (own / scale).round_().clamp_(-8, 7)
+            torch.addcmul(own, codes, scale, value=-1, out=error)
+            own.copy_(codes)
+            shares = passing[:, column + 1 : stop, column, None]
+            values[:, column + 1 : stop].addcmul_(shares, error[:, None], value=-1)
+        values[:, stop:] -= passing[:, stop:, start:stop] @ errors
+        scales.append(scale)
+    return values, torch.stack(scales, 1)
+
+
+def _best_scale(group: Tensor) -> Tensor:
+    """The one with the least squared error, as bf16 holds it. Its sign gives the peak -8's side."""
+    low, high = group.amin(1), group.amax(1)
+    peak = torch.where(high > -low, high, low)
+    best, most = torch.full_like(peak, _TINY), torch.zeros_like(peak)
+    for code in _PEAK_CODES:
+        codes = (group * (code / peak)[:, None]).round_().clamp_(-8, 7)
+        overlap = (codes * group).sum(1)
+        scale = overlap / codes.square_().sum(1)
+        is_better = scale * overlap > most  # Never for a group of zeros, which gives NaN.
+        best, most = scale.where(is_better, best), (scale * overlap).where(is_better, most)
+    return best.bfloat16().float()
