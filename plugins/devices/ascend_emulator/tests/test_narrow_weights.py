@@ -229,11 +229,11 @@ def test_the_grouped_operator_has_its_limits():
         by_rows = {"split_item": 2, "group_type": 0, "group_list_type": 1}
         return torch_npu.npu_grouped_matmul([x], [stack], group_list=counts, **by_rows, **scaling)
 
-    def in_int8(tokens, depth, groups, bits=1):
+    def in_int8(tokens, depth, groups, bits=1, **tuning):
         x, scale = on_card(tokens, depth, dtype=torch.int8), on_card(2, groups, 8, dtype=torch.long)
         bias, own = on_card(2, 8).float(), on_card(tokens).float()
         scaling = {"scale": [scale * bits], "bias": [bias], "per_token_scale": [own]}
-        multiply(x, torch.int32, output_dtype=torch.float16, **scaling)
+        multiply(x, torch.int32, output_dtype=torch.float16, **scaling, **tuning)
         return x
 
     by_group = {"antiquant_scale": [on_card(2, 2, 8)], "antiquant_offset": [on_card(2, 2, 8)]}
@@ -245,6 +245,7 @@ def test_the_grouped_operator_has_its_limits():
         "multiple of 64": partial(in_int8, 1, 96, 1),
         "of 256": partial(in_int8, 1, 256, 2),
         "zeros above": partial(in_int8, 1, 64, 1, bits=-1),
+        "more rows than x": partial(in_int8, 1, 64, 1, tuning_config=[2]),
         "expands the whole stack": partial(in_int8, 4, 64, 1),
     }.items():
         with pytest.raises(RuntimeError, match=rule):

@@ -136,8 +136,10 @@ def grouped_a8w4(
     require(depth % 64 == 0 and depth <= 18432, "K must be a multiple of 64, up to 18432")
     require(groups == 1 or depth == _A8W4_GROUP * groups, "groups must be of 256")
     require(len(tuning or ()) <= 1, "only the expected rows of an expert are emulated as tuning")
-    # A card would do it (ops-transformer, grouped_matmul_tiling.cpp), in unplanned memory.
+    # Both rules are from ops-transformer's grouped_matmul_tiling.cpp.
     expected = (tuning and tuning[0]) or len(x) // len(stack)
+    require(0 <= expected <= len(x), "an expert cannot be expected to get more rows than x has")
+    # A card would do this, in unplanned memory.
     stays_packed = groups > 1 or not expected or outputs_of(stack) // expected > 4
     require(stays_packed, "with so many rows for each expert, it expands the whole stack to int8")
     inputs = x.clone()
