@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import DynamicCache
+from vllm import RequestOutput
 
-from vllm_cairn_testkit.reference import Reference
+from vllm_cairn_testkit.reference import TOLERANCE, Reference
 
 __all__: list[str] = []
 
@@ -54,18 +55,23 @@ def as_stored(path: str) -> Rounding:
 class RoundedReference(Reference):
     """It attends to rounded keys and values, or in a model with latents to rounded latents."""
 
-    def __init__(self, model: str | torch.nn.Module, rounding: Rounding) -> None:
+    def __init__(self, model: Any, rounding: Rounding, index_keys: bool = False) -> None:
         super().__init__(model)
-        self._rounding = rounding
+        self._rounding, self._index_keys = rounding, index_keys
 
     @torch.inference_mode()
     def logits(self, tokens: Sequence[int]) -> Tensor:
-        rounding, hooks = self._rounding, []
+        rounding, index_keys, hooks = self._rounding, self._index_keys, []
 
         class Rounded(DynamicCache):
             def update(self, key: Any, value: Any, layer: int, *rest: Any, **more: Any) -> Any:
-                pair = rounding(key, layer, "k"), rounding(value, layer, "v")
-                return super().update(*pair, layer, *rest, **more)
+                if not hooks:
+                    key, value = rounding(key, layer, "k"), rounding(value, layer, "v")
+                return super().update(key, value, layer, *rest, **more)
+
+            def update_indexer(self, key: Any, layer: int) -> Any:
+                step = key.abs().amax(-1, keepdim=True) / 127
+                return (key / step).round() * step.half() if index_keys else key
 
         for name, module in self.module.named_modules():
             if name.endswith("kv_a_layernorm"):
@@ -74,12 +80,25 @@ class RoundedReference(Reference):
                     return rounding(y, n, "k")
 
                 hooks.append(module.register_forward_hook(hook))
-        cache = None if hooks else Rounded(config=self.module.config)
-        result = self.module(torch.tensor([tokens]), past_key_values=cache, use_cache=not hooks)
+        cache = Rounded(config=self.module.config)
+        result = self.module(torch.tensor([tokens]), cache=cache, use_cache=True)
         for each in hooks:
             each.remove()
         logits: Tensor = result.logits[0]
         return logits
+
+
+def assert_follows(outputs: Sequence[RequestOutput], rounded: Reference, floats: Reference) -> None:
+    """An fp32 engine must be as near to the `rounded` reference as others are to `floats`.
+
+    A number that is nearly halfway between two codes may get either, which moves a few positions.
+    """
+    errors, without = rounded.errors(outputs), floats.errors(outputs)
+    print("median, nine in ten, worst:", errors.quantile(torch.tensor([0.5, 0.9, 1])).tolist())
+    assert errors.median() < TOLERANCE / 10
+    assert errors.quantile(0.9) < TOLERANCE
+    assert errors.max() < without.max() / 4
+    assert 20 * errors.median() < without.median(), "the rounding does not show"
 
 
 def with_tensors(
@@ -105,6 +124,22 @@ def c8_checkpoint(source: str, folder: Path, layers: Sequence[int] = (0, 1)) -> 
         tensors[f"{name}_offset"] = torch.randint(-20, 20, (size,), generator=drawn).float()
     entries = dict.fromkeys([*tensors, "kv_cache_type", "kv_quant_type"], "C8")
     return with_tensors(source, folder, tensors, entries)
+
+
+def compressed_checkpoint(source: str, folder: Path, **scheme: object) -> str:
+    """compressed-tensors, with one scale for a layer's keys and one for its values."""
+    config = json.loads(Path(source, "config.json").read_text())
+    tensors = {
+        f"model.layers.{layer}.self_attn.{side}_scale": torch.tensor([scale + layer / 100])
+        for layer in range(config["num_hidden_layers"])
+        for side, scale in (("k", 0.03), ("v", 0.05))
+    }
+    path = with_tensors(source, folder, tensors, None)
+    usual = {"num_bits": 8, "type": "int", "strategy": "tensor", "dynamic": False}
+    declared = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}}
+    config["quantization_config"] = declared | {"kv_cache_scheme": usual | scheme}
+    (folder / "config.json").write_text(json.dumps(config))
+    return path
 
 
 def fak_checkpoint(source: str, folder: Path, layers: Sequence[int]) -> str:

@@ -5,7 +5,10 @@ from torch.nn import functional
 
 from vllm_cairn import ops as core
 from vllm_cairn.attention import AttentionShape
+from vllm_cairn.caches import PagedCache
+from vllm_cairn.indexes import PageIndex
 from vllm_cairn_deepseek_v4 import ops as deepseek
+from vllm_cairn_int8_cache import ops as int8_cache
 from vllm_cairn_kimi_k3 import ops as kimi
 from vllm_cairn_lora import ops as lora
 from vllm_cairn_mamba import ops as mamba
@@ -225,14 +228,18 @@ def gathered_cache_write(s):
     return *(s.strided(s.tokens, 1, width) for width in widths), s.gathered(*widths)
 
 
-@case(paged.paged_attention)
-def paged_attention(s):
+def _attention(s, make_cache):
     shared, widths = s.pick(1, 2), (s.strips(), s.strips())
     heads, causal = shared * s.few(), s.pick(True, True, False)
     window = s.pick(None, 1, 37) if causal else None
     shape = AttentionShape(heads, shared, *widths, 0.2, s.dtype, window, s.maybe(2.0), causal)
     query, out = (s.strided(s.tokens, heads, width) for width in widths)
-    return s.paged(shared, *widths), shape, query, out, s.maybe(torch.zeros(s.tokens, heads))
+    return make_cache(shared, *widths), shape, query, out, s.maybe(torch.zeros(s.tokens, heads))
+
+
+@case(paged.paged_attention)
+def paged_attention(s):
+    return _attention(s, s.paged)
 
 
 @case(paged.attention_with_lse)
@@ -284,6 +291,54 @@ def sparse_attention(s):
     sources = s.pick([first], [first, sparse.Source(cache, chosen)])
     query, rotary, out = (s.strided(s.tokens, heads, each) for each in (width, turned, width))
     return sources, 0.2, s.maybe(torch.randn(heads)), query, rotary if turned else None, out
+
+
+@case(int8_cache.int8_cache_write)
+def int8_cache_write(s):
+    heads, widths = s.few(), (s.strips(), s.strips())
+    return *(s.strided(s.tokens, heads, width) for width in widths), s.int8_heads(heads, *widths)
+
+
+@case(int8_cache.int8_paged_attention)
+def int8_paged_attention(s):
+    return _attention(s, s.int8_heads)
+
+
+@case(int8_cache.int8_store_entries)
+def int8_store_entries(s):
+    is_packed = s.flag()
+    widths = s.pick(s.width(), 256), s.pick(0, 5, 16) * is_packed
+    cache = s.int8_entries(*widths, is_packed, rate=s.pick(1, 3, 4))
+    return *(s.strided(s.tokens, 1, width) for width in widths), cache
+
+
+@case(int8_cache.int8_latent_attention)
+def int8_latent_attention(s):
+    heads, width, turned = s.pick(1, 3, 17), s.pick(16, 48, 256), s.pick(5, 16)
+    tensors = [s.strided(s.tokens, heads, each) for each in (width, turned, width)]
+    cache = s.int8_entries(width, turned, True, kind=PageIndex)
+    return cache, 0.1, *tensors, s.maybe(torch.zeros(s.tokens, heads))
+
+
+@case(int8_cache.int8_select_entries)
+def int8_select_entries(s):
+    heads, width = s.pick(1, 3, 17), s.pick(15, 16, 33)
+    cache, query = s.int8_entries(width, rate=s.pick(1, 4)), s.strided(s.tokens, heads, width)
+    cache.keys.bitwise_and_(127), query.abs_()  # Or else scores would tie at zero.
+    out = torch.zeros(s.tokens, s.few(), dtype=torch.int32)
+    return query, s.strided(s.tokens, heads), cache, None, out
+
+
+@case(int8_cache.int8_sparse_attention)
+def int8_sparse_attention(s):
+    heads, width, turned = s.pick(1, 3, 17), s.pick(16, 48, 256), s.pick(0, 5, 16)
+    cache = s.int8_entries(width, turned, bool(turned))
+    chosen = (torch.rand(s.tokens, s.width()) * cache.index.seen[: s.tokens, None]).int() - 1
+    floats = (s.dense(*cache.keys.shape[:3], each) for each in (width, turned))
+    recent = sparse.Source(PagedCache(*floats, cache.index), window=20)
+    sources = s.pick([sparse.Source(cache)], [recent, sparse.Source(cache, chosen)])
+    query, rotary, out = (s.strided(s.tokens, heads, each) for each in (width, turned, width))
+    return sources, 0.1, s.maybe(torch.randn(heads)), query, rotary if turned else None, out
 
 
 @case(mamba.causal_conv1d)

@@ -8,11 +8,20 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import row_over
 from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
+from vllm_cairn_int8_cache.caches import Calibration, EntryForm, Int8Entries, Int8Heads
 from vllm_cairn_mamba.states import StateIndex
 from vllm_cairn_sparse.caches import TokenIndex
 from vllm_cairn_testkit.devices import plain_device
 
 _TOKENS = 5, 0, 1, 2, 17, 3, 37
+
+
+def _codes(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def _scales(*shape):
+    return (0.5 + torch.rand(shape)) / 80
 
 
 class Sampler:
@@ -65,6 +74,28 @@ class Sampler:
         index, blocks = self._index(TokenIndex, 12)
         parts = (self.strided(blocks, 12 // rate, 1, each) for each in (width, value_width))
         return PagedCache(*parts, index)
+
+    def int8_heads(self, heads, key_width, value_width):
+        index, blocks = self._index(PageIndex, 16)
+        keys = _codes(blocks, heads, key_width, 16).permute(0, 3, 1, 2)
+        values = _codes(blocks, heads, 16, value_width).permute(0, 2, 1, 3)
+        if self.flag():
+            scales = [_scales(blocks, heads, 16, 1).permute(0, 2, 1, 3) for _ in range(2)]
+        else:
+            sizes = (heads, key_width), (heads, value_width)
+            scales = [self._calibration(_scales(*s), torch.randint(-9, 9, s)) for s in sizes]
+        return Int8Heads(keys, values, index, *scales, dtype=self.dtype)
+
+    def int8_entries(self, width, turned=0, is_packed=False, rate=1, kind=TokenIndex):
+        index, blocks = self._index(kind, 12)
+        form, places = EntryForm(width, turned, self.dtype, is_packed), (blocks, 12 // rate, 1)
+        stored = _codes(*places, width), _scales(*places, form.tiles), self.dense(*places, turned)
+        keys, values, *_ = *form.joined(*stored), _codes(*places, 0)
+        one_scale = self._calibration(torch.full((1, width), 0.02), torch.zeros(1, width))
+        return Int8Entries(keys, values, index, form, self.maybe(one_scale) if is_packed else None)
+
+    def _calibration(self, scales, offsets):
+        return Calibration.of(scales, offsets, self.dtype, torch.device("cpu"))
 
     def states(self):
         """An index, and how many blocks it needs."""

@@ -48,7 +48,7 @@ def effects(result, arguments):
     """Without packed weights, and without block 0 of a cache, which may take any writes."""
     found = tensors_in([result, arguments])
     return {
-        path: tensor[1:] if path[-1] in ("keys", "values") else tensor
+        path: tensor[1:] if path[-1] in ("keys", "values", "key_scales", "value_scales") else tensor
         for path, tensor in found.items()
         if path[-1] not in ("data", "codes", "scales", "zeros")
     }
@@ -98,7 +98,7 @@ def test_values_that_are_not_finite_give_indexes_in_range(kernels, operation, ma
         if operation.name in ("gumbel_sample", "route"):
             chosen = result if operation.name == "gumbel_sample" else result[1]
             assert ((chosen >= 0) & (chosen < arguments[0].shape[1])).all()
-        if operation.name == "select_entries":
+        if operation.name.endswith("select_entries"):
             *_, cache, _, out = arguments
             assert ((out >= -1) & (out < cache.index.seen[: len(out), None])).all()
 

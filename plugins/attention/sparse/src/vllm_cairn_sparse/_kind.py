@@ -57,11 +57,11 @@ class SparseKind(PagedKind):
         blocks, size = _packing(census, block_size)
         # The widest elements first, so that all are aligned.
         own: list[Any] = list(layers.values())
-        own.sort(key=lambda layer: -layer.cache_shape.dtype.itemsize)
+        own.sort(key=lambda layer: -layer.cache_spec.dtype.itemsize)
         return {
             f"packed.{census.stage}.window_{window}": Page(
                 PackedCacheGroup(window),
-                [layer for layer in own if layer.cache_shape.window == window],
+                [layer for layer in own if layer.cache_spec.window == window],
                 block,
                 (size,),
             )
@@ -75,7 +75,7 @@ class SparseKind(PagedKind):
         index = self.page_index(allocation, make=TokenIndex)
         layer: Any
         for layer in page.layers:
-            shape = layer.cache_shape
+            shape = layer.cache_spec
             stop = start + _bytes([shape], index.block_size)
             entries = memory[:, start:stop].view(shape.dtype)
             count = index.block_size // shape.compress_ratio

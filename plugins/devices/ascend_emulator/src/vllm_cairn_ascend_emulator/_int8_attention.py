@@ -2,6 +2,8 @@
 
 The limits are those of op-plugin's page for npu_fused_infer_attention_score, in its sections on
 paged attention and on Q_S = 1. The shapes of the scales are from the page of its second version.
+The page also wants as many blocks in the cache as all rows name together. Rows that share a prefix
+break that with any dtype, so it is not enforced.
 """
 
 from typing import Any

@@ -70,10 +70,13 @@ def review(settings: Settings) -> None:
         cache.cache_dtype = "auto"  # vLLM took it from a checkpoint, which floats serve as well.
     if cache.cache_dtype not in ("auto", own, *FLAGS):
         raise StartupError(
-            f"--kv-cache-dtype is {cache.cache_dtype}, but a cache is in int8 or in the model's "
-            f"own dtype, {own}.",
-            "Use --kv-cache-dtype int8, or start without the flag.",
+            f"--kv-cache-dtype is {cache.cache_dtype}, but the kernels read a cache only in int8 "
+            f"or in the model's own dtype, {own}.",
+            "Use --kv-cache-dtype int8, which needs no calibration, or start without the flag.",
         )
+    if cache.cache_dtype in FLAGS and model.attn_type in ("attention_free", "encoder_only"):
+        _log.warning("--kv-cache-dtype has no effect: the model keeps no keys and values.")
+        cache.cache_dtype = "auto"
     if (indexer := config.attention_config.indexer_kv_dtype) not in ("auto", "bf16", "int8"):
         raise StartupError(
             f"indexer_kv_dtype is {indexer}, but an indexer's cache is in int8 or in floats.",
@@ -95,5 +98,9 @@ def review(settings: Settings) -> None:
         )
     if not settings.is_sparse and (choice.indexers or choice.sparse):
         _log.warning("An int8 cache for sparse attention has no effect: the model has none.")
-    if model.is_attention_free and choice.flag in FLAGS:
-        _log.warning("--kv-cache-dtype has no effect: the model has no attention.")
+    if choice.declared and choice.declared.is_for_gpus and choice.flag not in FLAGS:
+        _log.info(
+            "%s declares a cache in narrow floats, which no kernel reads, so it is kept in %s. "
+            "--kv-cache-dtype int8 would make it smaller.",
+            *(choice.declared.file, own),
+        )

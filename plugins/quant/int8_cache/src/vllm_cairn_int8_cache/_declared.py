@@ -42,6 +42,8 @@ class Declared:
     """The same for indexers, whose scales are never stored."""
     unknown: str | None = None
     """What it declares that is not an int8 cache of a known form."""
+    is_for_gpus: bool = False
+    """Whether it declares FP8 or the like. The model's dtype holds all that this would."""
 
     @property
     def ends(self) -> tuple[tuple[str, str], ...]:
@@ -72,10 +74,12 @@ def declared_by(model: Any) -> Declared | None:
 
 
 def _by_compressed_tensors(file: Path, scheme: Mapping[str, Any]) -> Declared:
-    if scheme.get("type") == "float":  # Floats hold all that it would, and need no scales.
-        return Declared(file)
+    if scheme.get("type") == "float":
+        return Declared(file, is_for_gpus=True)
     if scheme.get("num_bits") != 8:
         return Declared(file, unknown=f"a kv_cache_scheme of {scheme.get('num_bits')} bits")
+    if scheme.get("strategy") in ("group", "tensor_group", "block") and not scheme.get("dynamic"):
+        return Declared(file, unknown=f"a kv_cache_scheme by {scheme['strategy']}")
     return Declared(file, None if scheme.get("dynamic") else "compressed-tensors", None)
 
 

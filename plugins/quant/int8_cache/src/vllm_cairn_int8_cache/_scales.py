@@ -77,7 +77,7 @@ class TakeScales(WeightTransform):
             if scale is None:
                 raise StartupError(
                     f"{self._declared.file} declares an int8 cache for {layer}, but the weights "
-                    f"that were read have no {ends[0]} for that layer.",
+                    f"lack that layer's {ends[0]}.",
                     _REMEDY,
                 )
             scales = self._share(scale, size, by_head)

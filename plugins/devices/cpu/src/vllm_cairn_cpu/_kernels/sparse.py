@@ -160,7 +160,7 @@ def _takes_selection(
 ) -> bool:
     shortlist = (among.runs, among.size) if among else (None, 1)
     fits = _SELECT.fits(*gathered(cache), query, weights, *shortlist, out)
-    return fits and cache.values.dim() == 4 and not cache.values.shape[3]
+    return fits and cache.values.shape == (*cache.keys.shape[:3], 0)
 
 
 def _takes_attention(sources: Sequence[Any], scale: float, *tensors: Tensor | None) -> bool:
