@@ -20,7 +20,7 @@ def _weight(
 ) -> ops.Mxfp4:
     codes = torch.randint(256, (*stack, rows, columns // 2), dtype=torch.uint8)
     scales = torch.randint(118, 124, (*stack, rows, columns // group), dtype=torch.uint8)
-    stored = (each.to(device.torch_device) for each in (codes, scales))
+    stored = codes.to(device.torch_device), scales.to(device.torch_device)
     return ops.pack_mxfp4(ops.Mxfp4(*stored, rows, columns, device.settings.dtype))
 
 

@@ -29,7 +29,7 @@ def _weight(
     codes = torch.randint(256, (*stack, rows, columns // 2), dtype=torch.uint8)
     sizes = 0.5 + torch.rand(*stack, rows, -(-columns // group))
     scales = (sizes * torch.randn_like(sizes).sign() / 8 / (columns / mixing) ** 0.5).bfloat16()
-    stored = (each.to(device.torch_device) for each in (codes, scales.float()))
+    stored = codes.to(device.torch_device), scales.float().to(device.torch_device)
     dtype = device.settings.dtype
     return ops.pack_int4(ops.Int4Weight(*stored, rows, columns, dtype, group, mixing))
 
