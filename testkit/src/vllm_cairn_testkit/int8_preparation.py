@@ -23,6 +23,13 @@ _READERS = {
     "self_attn.q_a_layernorm": r"self_attn\.q_b_proj",
     "shared_head.norm": r"shared_head\.head",
 }
+_STREAM_READERS = {
+    "attn_norm": r"attn\.(wq_a|wkv|(indexer\.)?compressor\.w(gate|kv)|indexer\.weights_proj)",
+    "ffn_norm": r"ffn\.(gate|.*\.w[13])",
+    "norm": "head",
+    "enorm": "e_proj",
+    "hnorm": "h_proj",
+}
 
 
 def shifted_copy(source: str, folder: Path) -> str:
@@ -46,7 +53,7 @@ def rotated_copy(source: str, folder: Path, final_norm: bool = False) -> str:
     tensors = _copied(source, scratch := folder / "float")
     head = tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"].clone())
     width, last = head.shape[1], tensors["model.norm.weight"]
-    turn = torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(0))).Q
+    turn = _rotation(width)
     for name in [name for name in tensors if name.endswith("shared_head.norm.weight")]:
         tensors[name.replace(".norm.", ".head.")] = head.clone()
 
@@ -67,11 +74,35 @@ def rotated_copy(source: str, folder: Path, final_norm: bool = False) -> str:
             folded = tensor * torch.cat([tensors[each] for each in norms])
             tensors[name] = turn.T @ folded @ torch.block_diag(turn, turn)
             tensors |= {each: torch.ones(width) for each in norms}
-    save_file({k: v.contiguous() for k, v in tensors.items()}, scratch / "model.safetensors")
-    modelslim_copy(str(scratch), folder, lambda _: "FLOAT")
+    _describe(tensors, scratch, folder)
     if final_norm:
         save_file({"rot.weight": turn.T * last @ turn}, folder / "rot.safetensors")
     return declare_rotation(folder, turn, is_rot_used=final_norm)
+
+
+def rotated_streams_copy(source: str, folder: Path) -> str:
+    """The same for DeepSeek V4 and V4.1. An MTP layer gets both tables, as ModelSlim gives it."""
+    tensors = _copied(source, scratch := folder / "float")
+    turn = _rotation(width := tensors["head.weight"].shape[1])
+    if "mtp.0.enorm.weight" in tensors:
+        tensors["mtp.0.head.weight"] = tensors["head.weight"].clone()
+        tensors["mtp.0.emb.tok_emb.weight"] = tensors["embed.weight"].clone()
+    for norm in list(tensors):
+        home, last = re.findall(r"(.*?)(\w*)(?:\.weight)?$", norm)[0]
+        if last in _STREAM_READERS and re.fullmatch(r"(\w+\.\d+\.)?", home):
+            readers = re.compile(rf"{re.escape(home)}({_STREAM_READERS[last]})\.weight")
+            for name in filter(readers.fullmatch, tensors):
+                tensors[name] = tensors[name] * tensors[norm] @ turn
+            tensors[norm] = torch.ones(width)
+    for name, tensor in tensors.items():
+        if re.search(r"^embed\.|tok_emb|_fn$", name):
+            tensors[name] = (tensor.unflatten(1, (-1, width)) @ turn).flatten(1)
+        elif re.search(r"\.(wo_b|w2|[eh]_proj)\.", name):
+            tensors[name] = turn.T @ tensor
+        elif name.endswith("engram.wkv.weight"):  # Its last rows give the value.
+            tensor[-width:] = turn.T @ tensor[-width:]
+    _describe(tensors, scratch, folder)
+    return declare_rotation(folder, turn)
 
 
 def declare_rotation(folder: Path, matrix: Tensor, **others: Any) -> str:
@@ -81,6 +112,15 @@ def declare_rotation(folder: Path, matrix: Tensor, **others: Any) -> str:
     entries["optional"] = {"quarot": {"rotation_map": {"global_rotation": ROTATION}}}
     (folder / DESCRIPTION).write_text(json.dumps(entries | others))
     return str(folder)
+
+
+def _rotation(width: int) -> Any:
+    return torch.linalg.qr(torch.randn(width, width, generator=torch.Generator().manual_seed(0))).Q
+
+
+def _describe(tensors: dict[str, Tensor], scratch: Path, folder: Path) -> None:
+    save_file({k: v.contiguous() for k, v in tensors.items()}, scratch / "model.safetensors")
+    modelslim_copy(str(scratch), folder, lambda _: "FLOAT")
 
 
 def _copied(source: str, folder: Path) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from vllm_cairn_checkpoints.methods import quantized_layers
 OLDER = "quant_model_description_w8a8.json"
 ENTRIES = {"a.weight": "W8A8_DYNAMIC", "model_quant_type": "W8A8_DYNAMIC"}
 STALE = ENTRIES | {"a.weight": "W8A8"}
-ASCEND, FP8 = {"quant_method": "ascend"}, {"quant_method": "fp8"}
+ASCEND, FP8 = {"quant_method": "ascend"}, {"quant_method": "fp8", "activation_scheme": "dynamic"}
 GROUPS = {
     "quant_method": "compressed-tensors",
     "format": "int-quantized",
