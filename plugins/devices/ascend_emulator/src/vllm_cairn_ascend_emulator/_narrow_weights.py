@@ -31,7 +31,7 @@ def _integers(matrix: Tensor) -> Tensor:
 
 
 def _along_k(values: Tensor, size: int, depth: int) -> Tensor:
-    return torch.atleast_2d(values).float().repeat_interleave(size, 0)[:depth]
+    return values.reshape(-1, values.shape[-1]).float().repeat_interleave(size, 0)[:depth]
 
 
 def _antiquantized(matrix: Tensor, scale: Tensor, offset: Tensor | None, size: int) -> Tensor:
