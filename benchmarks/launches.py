@@ -54,7 +54,7 @@ def command_of(line: int, given: dict[str, Any], families: Families) -> Command:
             if value is True
             else [flag, value if isinstance(value, str) else json.dumps(value)]
         )
-    named = re.search(r"w\d+a\d+|bf16|fp8", name.lower())
+    named = re.search(r"w\d+a\d+(c8)?|bf16|fp8", name.lower())
     weights = named[0] if named else "w8a8" if flags.get("--quantization") == "ascend" else "bf16"
     environment = {key: str(value) for key, value in given.get("env", {}).items()}
     return Command(line, name, model, Launch(words, "a3", weights, environment, _A_STEP))

@@ -36,9 +36,15 @@ def launch_of(case: dict[str, Any], folder: Path) -> Launch:
     words = [str(folder), "--no-enable-prefix-caching", *(f"--{k}={v}" for k, v in flags.items())]
     words += ["--enable-expert-parallel"] * (case["ep_size"] > 1)
     card = next(name for key, name in _CARDS.items() if key in case["device"])
-    weights = re.match(r"W\d+A\d+", case.get("quantize_linear_action", ""))
     workload = Workload("decode" if decodes else "prefill", requests, tokens)
-    return Launch(words, card, weights[0].lower() if weights else "bf16", workloads=[workload])
+    return Launch(words, card, weights_of(case), workloads=[workload])
+
+
+def weights_of(case: dict[str, Any]) -> str:
+    if not (found := re.match(r"(W\d+A\d+)(_STATIC)?", case.get("quantize_linear_action", ""))):
+        return "bf16"
+    cache = "c8" * (case.get("quantize_attention_action") == "INT8")
+    return found[1].lower() + cache + "-static" * bool(found[2])
 
 
 def main() -> None:

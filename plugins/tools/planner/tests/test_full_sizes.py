@@ -7,6 +7,7 @@ pytestmark = pytest.mark.slow
 # transformers' defaults are DeepSeek V3's sizes.
 V3 = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "dtype": "bfloat16"}
 V3 |= {"max_position_embeddings": 163840, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 _FULL = [*range(4, 93, 4), 93]
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
@@ -50,6 +51,17 @@ def test_deepseek_v3_in_w8a8_on_16_dies(plan, folder_with):
     # On one card, nothing is held twice.
     whole = plan(model, *ALONE, weights="w8a8", workloads=[])
     assert whole.memory[0].weights == pytest.approx(671e9, rel=0.02)
+
+
+def test_deepseek_v3_in_its_own_fp8_and_in_w4a8(plan, folder_with):
+    model, layout = folder_with(V3 | {"quantization_config": FP8}), ("-tp", 16, "-ep")
+    fp8, w4a8 = (plan(model, *layout, *ALONE, weights=w, workloads=[]) for w in (None, "w4a8"))
+    assert fp8.refusals == w4a8.refusals == []
+    assert fp8.kernels["int8_grouped_linear"] == w4a8.kernels["int4_grouped_linear"] == ["ascend"]
+    assert 16 * fp8.memory[0].weights == pytest.approx(671e9, rel=0.04)  # Each has a few whole.
+    in_experts = 58 * 256 * 3 * 7168 * 2048
+    saved = 16 * (fp8.memory[0].weights - w4a8.memory[0].weights)
+    assert saved == pytest.approx(in_experts / 2, rel=0.01)
 
 
 def test_kimi_k3_in_a_pipeline_with_sp_and_dspark(plan, folder_with):

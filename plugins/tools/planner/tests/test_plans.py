@@ -41,12 +41,13 @@ def test_weights_stand_for_a_checkpoint(plan, shallow, folder_with):
         config | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
     )
     flags = *QUICK, "--enforce-eager"
-    assert "fp8" in plan(fp8, *flags).refusals[0]
+    converted = plan(fp8, *flags, workloads=[])
     floats = plan(fp8, *flags, weights="bf16", workloads=[])
     int8 = plan(fp8, *flags, "--quantization", "ascend", weights="w8a8", workloads=[])
     in_layers = parameters_of(shallow) - 2 * 151936 * 4096
     assert floats.memory[0].weights - int8.memory[0].weights == pytest.approx(in_layers, rel=0.01)
-    assert int8.kernels["int8_linear"] == ["ascend"]
+    assert int8.kernels["int8_linear"] == converted.kernels["int8_linear"] == ["ascend"]
+    assert converted.memory[0].weights == pytest.approx(int8.memory[0].weights, abs=1e5)
     (refused,) = plan(fp8, *flags, weights="w4a4").refusals
     assert "W4A4" in refused
     assert str(fp8) in refused

@@ -1,16 +1,18 @@
 """A plan says what a real start on the emulator finds."""
 
-import json
+import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 
+from vllm_cairn_testkit import quantized_checkpoints as formats
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.drafts import tiny_draft
 from vllm_cairn_testkit.engines import engine, generate, refusal
+from vllm_cairn_testkit.int8_checkpoints import modelslim_copy
 from vllm_cairn_testkit.reference import Reference
 
 slow = pytest.mark.slow
@@ -60,21 +62,54 @@ def pipeline(folder):
     return dense(folder)[0], {"pipeline_parallel_size": 2}
 
 
+def floats_with_experts(folder):
+    sizes = {"head_dim": 64, "moe_intermediate_size": 64}
+    return tiny_architecture(folder / "floats", "qwen3_moe", **sizes)[0]
+
+
+def awq(folder):
+    return formats.quantized_copy(floats_with_experts(folder), folder / "own", formats.awq()), {}
+
+
+def fp8(folder):
+    return formats.quantized_copy(floats_with_experts(folder), folder / "own", formats.fp8()), {}
+
+
+def mxfp4(folder):
+    return formats.quantized_copy(floats_with_experts(folder), folder / "own", formats.mxfp4()), {}
+
+
+def w4a8(folder):
+    four, eight = formats.modelslim_w4a8(), formats.modelslim_int8("W8A8_DYNAMIC")
+    source, own = floats_with_experts(folder), folder / "own"
+    path = formats.quantized_copy(source, own, four, lambda n: four if "experts" in n else eight)
+    return path, {"weights": "w4a8"}
+
+
+def w4a8_on_loading(folder):
+    return floats_with_experts(folder), {"quantization": "w4a8"}
+
+
+def static_w8a8(folder):
+    return modelslim_copy(floats_with_experts(folder), folder / "own"), {"weights": "w8a8-static"}
+
+
 def found_by(worker):
     from vllm_cairn_ascend_emulator import dry_run
 
     return dry_run.memory(), worker.cache_config.num_gpu_blocks
 
 
-@pytest.mark.parametrize(
-    "make",
-    [dense, *(pytest.param(m, marks=slow) for m in (experts, hybrid, sparse, drafts, pipeline))],
-)
-def test_a_plan_equals_a_real_start(make, plan, folder_with, tmp_path, monkeypatch):
+SLOW = experts, hybrid, sparse, drafts, pipeline, awq, fp8, mxfp4, w4a8_on_loading, static_w8a8
+
+
+@pytest.mark.parametrize("make", [dense, w4a8, *(pytest.param(m, marks=slow) for m in SLOW)])
+def test_a_plan_equals_a_real_start(make, plan, tmp_path_factory, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
     path, own = make(tmp_path)
-    bare = folder_with(json.loads(Path(path, "config.json").read_text()))
-    planned = plan(bare, *words_of(LIMITS | own), card="a2", environment=CARD)
+    shutil.copy(Path(path, "config.json"), bare := tmp_path_factory.mktemp("bare"))
+    weights = own.pop("weights", None)
+    planned = plan(bare, *words_of(LIMITS | own), card="a2", weights=weights, environment=CARD)
     assert planned.refusals == []
 
     own["distributed_executor_backend"] = "mp"  # A card on which no other engine has left anything.

@@ -1,7 +1,6 @@
 """A folder that stands for a checkpoint, without its weights."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +8,13 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
 from vllm_cairn import StartupError
-
-FLOATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+from vllm_cairn_planner._weights import Declaration
 
 _SMALL_FILES = ["*.jinja", "*.json", "*.model", "*.py", "*.txt"]
 _DESCRIPTION = "quant_model_description.json"
-_QUANTIZED_FILES = _DESCRIPTION, "hf_quant_config.json", "quantize_config.json"
+_QUANTIZED_FILES = _DESCRIPTION, "hf_quant_config.json", "quant_config.json", "quantize_config.json"
+_QUANTIZED_KEYS = "quantization_config", "compression_config"
 _TOKENIZERS = "tokenizer.json", "tokenizer_config.json"
-_AS_PUBLISHED: dict[str, dict[str, Any]] = {
-    "fp8": {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    "awq": {"bits": 4, "group_size": 128, "zero_point": True},
-    "gptq": {"bits": 4, "group_size": 128, "desc_act": False, "sym": True},
-}
-_BITS = re.compile(r"w(\d+)a(\d+)")
 
 
 def folder_of(model: str, revision: str | None, token: Any) -> Path:
@@ -63,17 +56,19 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in _TOKENIZERS)
 
 
+def is_quantized(folder: Path) -> bool:
+    declared = (part.get(key) for part in _parts(read_config(folder)) for key in _QUANTIZED_KEYS)
+    return any(declared) or any((folder / name).exists() for name in _QUANTIZED_FILES)
+
+
 def lacks_its_code(folder: Path) -> bool:
     """Whether config.json names a configuration class in a file that is not beside it."""
     named = str((read_config(folder).get("auto_map") or {}).get("AutoConfig", ""))
     return bool(named) and not (folder / f"{named.partition('.')[0]}.py").exists()
 
 
-def stand_in(source: Path, target: Path, weights: str | None, method: str | None) -> Path:
-    """Make `target` the model in `source`, as `weights` if given, and without code that it lacks.
-
-    `method` is the user's --quantization.
-    """
+def stand_in(source: Path, target: Path, weights: Declaration | None) -> Path:
+    """Make `target` the model in `source`, as `weights` if given, without code that it lacks."""
     config, left_out = read_config(source), ("config.json", *(_QUANTIZED_FILES if weights else ()))
     target.mkdir()
     for file in source.iterdir():
@@ -83,7 +78,7 @@ def stand_in(source: Path, target: Path, weights: str | None, method: str | None
     for part in _parts(config) if lacks_its_code(source) else ():
         part.pop("auto_map", None)
     if weights:
-        _declare(config, weights, method, target)
+        _declare(config, weights, target)
     (target / "config.json").write_text(json.dumps(config))
     return target
 
@@ -92,30 +87,16 @@ def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     return [config, *(part for part in config.values() if isinstance(part, dict))]
 
 
-def _declare(config: dict[str, Any], weights: str, method: str | None, target: Path) -> None:
+def _declare(config: dict[str, Any], weights: Declaration, target: Path) -> None:
     for part in _parts(config):
-        for key in "quantization_config", "compression_config":
+        for key in _QUANTIZED_KEYS:
             part.pop(key, None)
-        for key in part.keys() & {"dtype", "torch_dtype"} if weights in FLOATS else ():
-            part[key] = FLOATS[weights]
+        for key in part.keys() & {"dtype", "torch_dtype"} if weights.dtype else ():
+            part[key] = weights.dtype
 
-    if weights in FLOATS:
-        config.setdefault("dtype", FLOATS[weights])
-    elif not (bits := _BITS.fullmatch(weights)):
-        config["quantization_config"] = {"quant_method": weights, **_AS_PUBLISHED.get(weights, {})}
-    elif method == "compressed-tensors":
-        config["quantization_config"] = _compressed_tensors(int(bits[1]), int(bits[2]))
-    else:  # ModelSlim's, which is how models are published for Ascend.
-        label = weights.upper() + "_DYNAMIC" * (bits[2] != "16")
-        (target / _DESCRIPTION).write_text(json.dumps({"layers.*.weight": label}))
-
-
-def _compressed_tensors(weights: int, inputs: int) -> dict[str, Any]:
-    by_token = {"num_bits": inputs, "strategy": "token", "dynamic": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": {"num_bits": weights, "strategy": "channel"},
-        "input_activations": None if inputs == 16 else by_token,
-    }
-    storage = "int-quantized" if weights == 8 else "pack-quantized"
-    return {"quant_method": "compressed-tensors", "format": storage, "config_groups": {"0": group}}
+    if weights.dtype:
+        config.setdefault("dtype", weights.dtype)
+    if weights.quantization_config:
+        config["quantization_config"] = weights.quantization_config
+    if weights.description:
+        (target / _DESCRIPTION).write_text(json.dumps(weights.description))

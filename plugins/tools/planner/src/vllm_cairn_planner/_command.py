@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--card", required=True, type=str.lower, choices=list(KINDS), help="what to plan for")
-    add("--weights", type=str.lower, metavar="FORMAT", help="such as bf16, w8a8 or w4a8")
+    add("--weights", type=str.lower, metavar="FORMAT", help="such as bf16, w8a8, w4a8 or awq")
     add("--json", action="store_true", help="print one JSON object")
     add("--search", action="store_true", help="list the layouts that fit, best first")
     add("--cards", type=_count, metavar="N", help="how many cards --search may use")

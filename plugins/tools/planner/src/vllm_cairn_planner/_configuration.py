@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import yaml
 from vllm import AsyncEngineArgs
-from vllm.config import LoadConfig, VllmConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.reasoning import ReasoningParserManager
@@ -93,7 +93,15 @@ def _require_parsers(flags: argparse.Namespace) -> None:
 
 
 def configure(flags: argparse.Namespace, **changes: object) -> VllmConfig:
-    arguments = AsyncEngineArgs.from_cli_args(argparse.Namespace(**vars(flags) | changes))
-    use = UsageContext.OPENAI_API_SERVER
+    arguments, use = _arguments(flags, changes), UsageContext.OPENAI_API_SERVER
     config: VllmConfig = arguments.create_engine_config(use, headless=flags.headless)
     return config
+
+
+def configure_model(flags: argparse.Namespace, **changes: object) -> ModelConfig:
+    config: ModelConfig = _arguments(flags, changes).create_model_config()
+    return config
+
+
+def _arguments(flags: argparse.Namespace, changes: dict[str, object]) -> Any:
+    return AsyncEngineArgs.from_cli_args(argparse.Namespace(**vars(flags) | changes))

@@ -95,7 +95,7 @@ class Rank:
 
     def load(self) -> None:
         _current.rank, os.environ["CAIRN_DEVICE"] = self, _current.DEVICE
-        _stand_ins.install()
+        _stand_ins.install(self._config.model_config)
         self._config.parallel_config.assigned_physical_gpu_ids = None
         place = {"local_rank": 0, "rank": self._number, "distributed_init_method": ""}
         own = {"is_driver_worker": False, "shared_worker_lock": Lock()}

@@ -1,17 +1,35 @@
 """What takes the place of the parts of vLLM that would read weights or reach other servers."""
 
 import inspect
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from vllm.config import ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
+from vllm_cairn_planner._checkpoint import is_quantized
 
-def install() -> None:
+
+def install(model: ModelConfig) -> None:
     register_model_loader("dummy")(_NoWeights)
     mock.patch.object(KVConnectorFactory, "create_connector", _idle_connector).start()
+    if is_quantized(Path(model.model)):
+        _keep_routers_in_floats()
+
+
+def _keep_routers_in_floats() -> None:
+    """Quantizers leave them so, which often shows only in the weights' files."""
+    build = GateLinear.__init__
+
+    def in_floats(self: GateLinear, *args: Any, **options: Any) -> None:
+        options["quant_config"] = None
+        build(self, *args, **options)
+
+    mock.patch.object(GateLinear, "__init__", in_floats).start()
 
 
 class _NoWeights(BaseModelLoader):

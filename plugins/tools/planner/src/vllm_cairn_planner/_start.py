@@ -1,19 +1,20 @@
 """One plan: vLLM's configuration, its engine's start-up, and a report from each rank."""
 
+import functools
 import math
 import operator
 import os
 import traceback
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import attrs
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.models import registry
 from vllm.v1.engine.core import EngineCore
 
@@ -24,6 +25,7 @@ from vllm_cairn_planner._executor import Ranks
 from vllm_cairn_planner._forks import as_refusal
 from vllm_cairn_planner._log import Warnings
 from vllm_cairn_planner._rank import Report
+from vllm_cairn_planner._weights import Declaration, declaration_of
 from vllm_cairn_planner.results import GB, Cache, Launch, Plan, Step, Workload
 
 _USUAL_TOKENS = 2048
@@ -77,14 +79,8 @@ class Start:
             flags.reasoning_parser = flags.structured_outputs_config.reasoning_parser = ""
             flags.reasoning_config = None
         flags.load_format, flags.model_loader_extra_config = "dummy", {}
-        try:
+        with _reading(folder):
             config = _configuration.configure(deepcopy(flags))
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            if not any(frame.name in ("get_config", "get_model_arch_config") for frame in frames):
-                raise
-            cause = f"{folder / 'config.json'} does not describe a model. {as_refusal(error).cause}"
-            raise StartupError(cause, "Compare it with the publisher's.") from error
         media = config.model_config.multimodal_config
         if flags.skip_tokenizer_init and media and not media.language_model_only:
             self._plan.assumptions.append(
@@ -115,14 +111,31 @@ class Start:
             )
         if weights or lacks_code:
             name = f"{flags.model} (as {weights})" if weights else flags.model
-            folder = _checkpoint.stand_in(
-                folder, self._scratch / "model", weights, flags.quantization
-            )
+            declared = self._declaration(weights, folder, flags) if weights else None
+            folder = _checkpoint.stand_in(folder, self._scratch / "model", declared)
             self._names[str(folder)] = name
             if (flags.speculative_config or {}).get("model") == flags.model:
                 flags.speculative_config["model"] = str(folder)
         flags.model = str(folder)
         return folder
+
+    def _declaration(self, weights: str, folder: Path, flags: Namespace) -> Declaration:
+        @functools.cache
+        def in_floats() -> ModelConfig:
+            plain = _checkpoint.stand_in(folder, self._scratch / "floats", Declaration())
+            self._names[str(plain)] = flags.model
+            with _reading(plain):
+                changes = {"model": str(plain), "quantization": None, "skip_tokenizer_init": True}
+                return _configuration.configure_model(deepcopy(flags), **changes)
+
+        declared = declaration_of(weights, flags.quantization, in_floats)
+        if declared.flags:
+            vars(flags).update(declared.flags)
+            words = (f"--{key.replace('_', '-')} {value}" for key, value in declared.flags.items())
+            self._plan.assumptions.append(
+                f"The model has no experts, so {weights} stands for floats with {' '.join(words)}."
+            )
+        return declared
 
     def _require_cards(self, parallel: Any) -> None:
         """vLLM's launcher would find this out, and the plan has none."""
@@ -209,3 +222,16 @@ class Start:
                 if hasattr(stages[0], name)
             }
             made.steps.append(Step(**attrs.asdict(workload), **counts, estimated_seconds=total))
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """Name config.json in an error that comes from reading it."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        if not any(frame.name in ("get_config", "get_model_arch_config") for frame in frames):
+            raise
+        cause = f"{folder / 'config.json'} does not describe a model. {as_refusal(error).cause}"
+        raise StartupError(cause, "Compare it with the publisher's.") from error

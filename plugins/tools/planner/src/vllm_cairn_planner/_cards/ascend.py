@@ -60,8 +60,12 @@ class AscendCard(Card):
 
     # An operator that is not listed reads its arguments whole, and has no products.
 
-    def _npu_quant_matmul(self, out: Tensor, x: Tensor, weight: Tensor, *_: Any, **__: Any) -> Work:
-        return Work(bytes_in(out, x, weight), 2 * out.numel() * len(weight), in_int8=True)
+    def _npu_quant_matmul(self, out: Tensor, x: Tensor, *weights: Tensor, **_: Any) -> Work:
+        """With int4 weights it makes two products of int4, which take as long as one of int8."""
+        sums = 2 * out.numel() * x.shape[1]
+        return Work(bytes_in(out, x, weights), sums, x.dtype is torch.int8)
+
+    _npu_weight_quant_batchmatmul = _npu_quant_matmul
 
     def _npu_transpose_batchmatmul(self, out: Tensor, x: Tensor, weight: Tensor, **_: Any) -> Work:
         return Work(bytes_in(out, x, weight), 2 * out.numel() * weight.shape[1])
@@ -74,11 +78,12 @@ class AscendCard(Card):
         self._meter.note_routing(logits.shape[1])
         return Work(bytes_in(outs, logits))
 
-    def _npu_grouped_matmul(self, outs: Any, xs: Any, stacks: Any, **_: Any) -> Work:
+    def _npu_grouped_matmul(self, outs: Any, xs: Any, stacks: Any, **given: Any) -> Work:
         (out,), (x,), (stack,) = outs, xs, stacks
         rows, matrices = self._meter.grouped(len(x), len(stack))
-        moved = bytes_in(x, out) * rows / len(x) + stack.nbytes * matrices / len(stack)
-        return Work(moved, 2 * rows * math.prod(stack.shape[1:]), x.dtype is torch.int8)
+        stored = bytes_in(stack, *map(given.get, ("scale", "antiquant_scale", "antiquant_offset")))
+        moved = bytes_in(x, out) * rows / len(x) + stored * matrices / len(stack)
+        return Work(moved, 2 * rows * x.shape[1] * out.shape[1], x.dtype is torch.int8)
 
     def _npu_scatter_pa_kv_cache(
         self, _: None, key: Tensor, value: Tensor, *a: Any, **k: Any

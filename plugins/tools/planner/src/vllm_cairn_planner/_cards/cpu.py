@@ -5,6 +5,7 @@ Tensors are real, but a large one is never touched, and so takes no memory.
 
 import math
 import mmap
+import re
 import time
 import weakref
 from contextlib import ExitStack
@@ -30,6 +31,7 @@ from vllm_cairn_planner._meter import Meter, Work
 _MOST_VALUES, _MOST_PICKLED = 1 << 16, 1 << 22
 _MAP_NORESERVE = 0x4000
 _REVEALING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_FORMATS = re.compile("^(int8|int4|wna16|mxfp4)_")
 # Together they exceed any processor's caches.
 _PROBES, _PROBE_SHAPE, _PROBE_TOKENS = 64, (2048, 1024), 512
 
@@ -62,7 +64,7 @@ class CpuCard(Card):
         return budget - taken if utilization else min(budget, room, room * 3 // 4)
 
     def metered(self, kernel: Kernel) -> Kernel:
-        rule = getattr(self, f"_{kernel.target.name.removeprefix('int8_')}", _whole)
+        rule = getattr(self, f"_{_FORMATS.sub('', kernel.target.name)}", _whole)
 
         def run(*args: Any) -> Any:
             result = kernel.run(*args)
@@ -78,7 +80,7 @@ class CpuCard(Card):
     def _linear(self, out: Tensor, x: Tensor, weight: Any, *_: Any) -> Work:
         stored = _stored(weight)
         sums = 2 * out.numel() * weight.columns
-        return Work(bytes_in(out, x, stored), sums, stored.dtype is torch.int8)
+        return Work(bytes_in(out, x, stored), sums, _in_int8(weight))
 
     def _per_head(self, _: None, x: Tensor, weight: Any, out: Tensor) -> Work:
         return self._linear(out, x, weight)
@@ -90,7 +92,7 @@ class CpuCard(Card):
     def _grouped_linear(self, out: Tensor, x: Tensor, weight: Any, counts: Tensor) -> Work:
         stored, (rows, matrices) = _stored(weight), self._meter.grouped(len(x), len(counts))
         moved = bytes_in(x, out) + stored.nbytes * matrices / len(counts)
-        return Work(moved, 2 * rows * x.shape[1] * out.shape[1], stored.dtype is torch.int8)
+        return Work(moved, 2 * rows * x.shape[1] * out.shape[1], _in_int8(weight))
 
     _grouped_mxfp4 = _grouped_linear
 
@@ -125,6 +127,11 @@ def _stored(weight: Any) -> Tensor:
     """The largest tensor of a weight in any format."""
     fields = attrs.astuple(weight, recurse=False)
     return max((each for each in fields if isinstance(each, Tensor)), key=lambda x: x.nbytes)
+
+
+def _in_int8(weight: Any) -> bool:
+    """Whether a weight's inputs are rounded to int8. Only such a weight can have them mixed."""
+    return hasattr(weight, "mixing")
 
 
 def _measure(dtype: torch.dtype) -> tuple[float, float]:
