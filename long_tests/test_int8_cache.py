@@ -53,7 +53,7 @@ def test_it_costs_at_most_a_percent_and_holds_nearly_twice_the_tokens(size):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_c8_from_msmodelslim_loads_unchanged(tmp_path, symmetric):
     source, path = str(tmp_path / "float"), str(tmp_path / "c8")
-    model = random_model("qwen3", **SIZES, head_dim=32)
+    model = random_model("qwen3", **(SIZES | {"head_dim": 32}))
     model.to(torch.bfloat16).save_pretrained(source)
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token

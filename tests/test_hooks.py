@@ -232,7 +232,10 @@ def test_a_variant_goes_to_no_provider_that_would_ignore_it(tmp_path):
     assert "attention with alibi_slopes" in refusal(tiny_checkpoint(tmp_path, "bloom"))
 
 
-def test_claiming_a_quantized_cache_does_not_get_a_float_one(tiny_llama, install_plugin, tmp_path):
+def test_claiming_a_quantized_cache_does_not_get_a_float_one(
+    tiny_llama, install_plugin, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CAIRN_PLUGINS", "-int8_cache")
     install_plugin("a", "@hookimpl\ndef cairn_features(): return ['kv_quantization']")
     assert "with kv_cache_dtype" in refusal(tiny_llama, kv_cache_dtype="fp8")
     latent, _ = tiny_architecture(tmp_path / "latent", "deepseek_v3")

@@ -61,10 +61,11 @@ class RoundedReference(Reference):
 
     @torch.inference_mode()
     def logits(self, tokens: Sequence[int]) -> Tensor:
-        rounding, index_keys, hooks = self._rounding, self._index_keys, []
+        rounding, index_keys, hooks = self._rounding, self._index_keys, list[Any]()
 
         class Rounded(DynamicCache):
-            def update(self, key: Any, value: Any, layer: int, *rest: Any, **more: Any) -> Any:
+            def update(self, *given: Any, **more: Any) -> Any:
+                key, value, layer, *rest = given
                 if not hooks:
                     key, value = rounding(key, layer, "k"), rounding(value, layer, "v")
                 return super().update(key, value, layer, *rest, **more)

@@ -36,9 +36,11 @@ def recording(tmp_path_factory):
         subprocess.run(command, env=os.environ | variables, check=True)
     # The operators that exchange need several cards, and the widest heads a model that has them.
     tests = Path(__file__).parents[2] / "ascend_emulator" / "tests"
-    files = [tests / f"test_{name}.py" for name in ("defaults", "exchanges", "narrow_weights")]
+    names = "defaults", "exchanges", "narrow_weights", "int8_cache"
+    files = [tests / f"test_{name}.py" for name in names]
     python = Path(__file__).parents[4] / ".venv/bin/python"
-    command = [python, "-m", "pytest", *files, "-k", "fused or mc2 or (mtp and a3) or _inputs"]
+    chosen = "fused or mc2 or (mtp and a3) or _inputs or the_flag or c8_with"
+    command = [python, "-m", "pytest", *files, "-k", chosen]
     subprocess.run(command, env=os.environ | variables, check=True)
     return [json.loads(line) for line in file.read_text().splitlines()]
 
@@ -87,6 +89,21 @@ def test_the_recording_has_the_arguments_that_few_calls_take(recording):
     attention = "npu_fused_infer_attention_score"
     for name in attention, f"{attention}.out":
         assert 256 in {e["args"][0]["shape"][2] for e in recording if e.get("operator") == name}
+
+
+def test_the_recording_has_each_form_of_an_int8_cache(recording):
+    def calls(operator):
+        """A default is not recorded."""
+        return [e["kwargs"] for e in recording if e.get("operator") == f"npu_{operator}"]
+
+    for attention in "fused_infer_attention_score", "fused_infer_attention_score.out":
+        scaled = [call for call in calls(attention) if "key_antiquant_scale" in call]
+        assert {call.get("key_antiquant_mode", 0) for call in scaled} == {0, 5}
+        assert any("key_antiquant_offset" in call for call in scaled)
+        assert any("atten_mask" in call for call in scaled)
+    sparse = calls("kv_quant_sparse_flash_attention")
+    assert {call.get("sparse_block_size", 1) for call in sparse} == {1, 16}
+    assert calls("quant_lightning_indexer")
 
 
 def test_hccls_own_options_take_a_buffer_size(stub_cann):

@@ -118,6 +118,6 @@ class Int8Call:
         def spread(x: Tensor) -> Tensor:
             return x if self.key_antiquant_mode == _BY_CHANNEL else x[blocks].mT[..., None]
 
-        numbers = cache[blocks].unflatten(2, (self.kv_heads, -1)).float()
+        numbers: Tensor = cache[blocks].unflatten(2, (self.kv_heads, -1)).float()
         numbers = (numbers if offset is None else numbers + spread(offset)) * spread(scale)
         return numbers.flatten(0, 1)[:length].repeat_interleave(self.num_heads // self.kv_heads, 1)

@@ -79,7 +79,10 @@ class Int8Heads(_Int8Cache):
         return (self.keys, self.key_scales), (self.values, self.value_scales)
 
     def operation_for(self, name: str) -> Callable[..., Any]:
-        own = {"cache_write": ops.int8_cache_write, "paged_attention": ops.int8_paged_attention}
+        own: dict[str, Callable[..., Any]] = {
+            "cache_write": ops.int8_cache_write,
+            "paged_attention": ops.int8_paged_attention,
+        }
         return own[name]
 
     def store(self, key: Tensor, value: Tensor, blocks: Tensor, offsets: Tensor) -> None:
