@@ -143,7 +143,7 @@ def tensors_of(path):
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
-def check(source, path, **arguments):
+def check(source, path, clips=False, **arguments):
     """Each W8A8 layer and the whole follow the formulas, and all stays near the float model."""
     entries = json.loads(Path(path, DESCRIPTION).read_text())
     labels = {label for name, label in entries.items() if name.endswith(".weight")}
@@ -151,7 +151,7 @@ def check(source, path, **arguments):
     dtype = "bfloat16" if EMULATED else "float32"
     with engine(path, dtype=dtype, enforce_eager=True, **arguments) as llm:
         ask = partial(generate, llm)
-        is_coarse = labels & {"W4A8_DYNAMIC", "W8A8S", "W16A16S"}
+        is_coarse = clips or labels & {"W4A8_DYNAMIC", "W8A8S", "W16A16S"}
         assert typical_error(ask, Reference(source)) < (2 * NOISE if is_coarse else NOISE)
         is_plain = not any(".experts." in name or name == "kv_cache_type" for name in entries)
         if is_plain and labels - int8 <= {"FLOAT", "W16A16S"} and not EMULATED:
@@ -247,7 +247,8 @@ def test_smoothing_that_shifts(written, scope, label, layout):
     shifting = {"type": "iter_smooth", "symmetric": False, "enable_subgraph_type": ["norm-linear"]}
     source, path = written(of_steps(shifting, rounding(scope, exclude=["*down_proj"])), "qwen3")
     assert tensors_of(path)["model.layers.1.input_layernorm.bias"].abs().max() > 0.1
-    assert check(source, path, **layout) == {"FLOAT", label}
+    # A shifted input fills its fixed range, which tokens unlike the calibration's then exceed.
+    assert check(source, path, clips=label == "W8A8", **layout) == {"FLOAT", label}
 
 
 def test_an_int8_head(written):
@@ -264,7 +265,7 @@ def test_online_rotation_is_refused(written):
 
 
 def accepted(target, spec):
-    with engine(target, dtype="bfloat16", speculative_config=dict(spec)) as llm:
+    with engine(target, dtype="float16", speculative_config=dict(spec)) as llm:
         generate(llm, SHORT_PROMPTS, SamplingParams(max_tokens=12, temperature=0, ignore_eos=True))
         count = statistics(llm)["drafts_accepted"]
     print("accepted:", count)

@@ -88,7 +88,7 @@ class Engram(nn.Module):
         inputs, outputs = layout.n_hash_cols * layout.head_dim, (config.hc_mult + 1) * hidden
         self.wkv = Linears(engine, prefix).replicated("wkv", inputs, outputs)
         self.q_weight, self.k_weight = (vector(config.hc_mult, hidden) for _ in "qk")
-        self._model = engine.model_config
+        self._model: Any = engine.model_config
         self._declared = getattr(self._model.hf_config, _ROTATION_KEY, config.get(_ROTATION_KEY))
         self._unrotate: Callable[[Tensor], Tensor] | None = None
 
