@@ -19,6 +19,7 @@ WEIGHTS = "quant_model_weights-00001-of-00001.safetensors"
 _INPUT_OFFSET = -9
 _LINEAR = re.compile(
     r"(?<!eh)(?<!weights)_proj(_with_mqa|_qkv|_z)?$|experts\.(\d+\.)?w\d$|attn\.w(q_.|kv|o_.)$"
+    r"|visual\.blocks\.\d+\.(attn\.(qkv|proj)|mlp\.linear_fc\d)$"
 )
 
 
