@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from vllm import LLM
 
 __all__: list[str] = []
 
@@ -88,55 +87,3 @@ def _fields(words: Any, bits: int, count: int) -> Any:
 
 def _spread(scales: Any, block: Any, shape: tuple[int, ...]) -> Any:
     return np.kron(scales, np.ones(block))[: shape[0], : shape[1]]
-
-
-def layer_outputs(llm: LLM) -> dict[str, tuple[bool, torch.Tensor]]:
-    """For each rank's linear layers and experts: whether it is quantized, and its outputs.
-
-    Each token's inputs are whole numbers up to 127, of which int8 loses nothing unless it mixes.
-    """
-    ranks: list[dict[str, tuple[bool, Any]]] = llm.collective_rpc(_outputs)
-    return {
-        f"{rank}:{name}": (is_quantized, torch.from_numpy(values))
-        for rank, own in enumerate(ranks)
-        for name, (is_quantized, values) in own.items()
-    }
-
-
-def layer_errors(
-    got: Mapping[str, tuple[bool, torch.Tensor]], wanted: Mapping[str, tuple[bool, torch.Tensor]]
-) -> dict[str, float]:
-    """For the quantized layers in `layer_outputs`: the worst output's error as a share of all's."""
-    errors = {}
-    for name, (is_quantized, outputs) in got.items():
-        if is_quantized:
-            floats = wanted[name][1]
-            errors[name] = float((outputs - floats).norm(dim=0).max() / floats.norm(dim=0).mean())
-    return errors
-
-
-def _outputs(worker: Any) -> dict[str, tuple[bool, Any]]:
-    from vllm.model_executor.layers.linear import LinearBase
-
-    model, found = worker.get_model(), {}
-    device, dtype = next(model.parameters()).device, worker.vllm_config.model_config.dtype
-
-    def inputs(tokens: int, width: int) -> torch.Tensor:
-        whole = torch.randint(-127, 128, (tokens, width), generator=torch.manual_seed(0))
-        whole[:, 0] = 127
-        return (whole / 128).to(dtype).to(device)
-
-    with torch.inference_mode():
-        for name, layer in model.named_modules():
-            if isinstance(layer, LinearBase):
-                method = getattr(layer.quant_method, "_format", layer.quant_method)
-                x = inputs(24, getattr(layer, "input_size_per_partition", layer.input_size))
-                y = method.apply(layer, x, None).float().cpu().numpy()
-                found[name] = "Float" not in type(method).__name__, y
-            for stack, form in getattr(layer, "_formats", {}).items():
-                counts = torch.full((len(layer.placement.held),), 24).to(device)
-                product = layer._widen if stack == "w13" else layer._narrow
-                y = product(inputs(24 * len(counts), layer._sizes[stack][1]), counts)
-                by_expert = y.float().cpu().view(len(counts), 24, -1).transpose(0, 1).flatten(1)
-                found[f"{name}.{stack}"] = "Float" not in type(form).__name__, by_expert.numpy()
-    return found

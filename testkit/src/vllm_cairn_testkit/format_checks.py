@@ -5,8 +5,9 @@ from typing import Any
 
 from vllm_cairn_testkit.architectures import ARCHITECTURES, check_architecture, tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
-from vllm_cairn_testkit.dequantizing import dequantized_copy, layer_errors, layer_outputs
+from vllm_cairn_testkit.dequantizing import dequantized_copy
 from vllm_cairn_testkit.engines import engine
+from vllm_cairn_testkit.layer_probes import layer_errors, layer_outputs
 from vllm_cairn_testkit.reference import Reference
 
 __all__: list[str] = []

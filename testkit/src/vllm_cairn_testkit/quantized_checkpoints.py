@@ -145,13 +145,18 @@ def fp8(block: Sequence[int] | str = (32, 32), scale: str = "weight_scale_inv") 
         rows, columns = named[block] if isinstance(block, str) else block
         peaks = functional.max_pool2d(matrix.abs()[None], (rows, columns), ceil_mode=True)[0]
         # Apart by more than the weights are, so that a neighbour's scale would show.
-        scales = peaks / 448 * (1 + 3 * torch.rand(peaks.shape))
+        drawn = torch.rand(peaks.shape, generator=torch.Generator().manual_seed(0))
+        scales = peaks / 448 * (1 + 3 * drawn)
         if scale == "scale":
             scales = scales.log2().ceil().exp2().to(torch.float8_e8m0fnu)
         spread = scales.float().repeat_interleave(rows, 0).repeat_interleave(columns, 1)
         values = (matrix / spread[: len(matrix), : matrix.shape[1]]).to(torch.float8_e4m3fn)
         if block == "tensor":
-            return {"weight": values, "weight_scale": scales[0, 0], "input_scale": torch.tensor(1.0)}
+            return {
+                "weight": values,
+                "weight_scale": scales[0, 0],
+                "input_scale": torch.tensor(1.0),
+            }
         return {"weight": values, "weight_scale" if block == "channel" else scale: scales}
 
     if block == "channel":

@@ -2,9 +2,9 @@
 
 import pytest
 
-from vllm_cairn_testkit.dequantizing import layer_errors, layer_outputs
 from vllm_cairn_testkit.engines import engine, portable_operations, statistics
 from vllm_cairn_testkit.format_checks import errors_by_layer, tiny_in_groups
+from vllm_cairn_testkit.layer_probes import layer_errors, layer_outputs
 from vllm_cairn_testkit.quantized_checkpoints import (
     compressed,
     modelslim_int8,
