@@ -17,7 +17,7 @@ _CARDS = {"A2_376T": "a2", "A2_313T": "a2-313t", "A2_280T": "a2-280t", "A3_752T"
 _CARDS["A3_560T"] = "a3-560t"
 
 
-def launch_of(case: dict[str, Any], folder: Path) -> Launch:
+def launch_of(case: dict[str, Any], folder: Path, families: Families) -> Launch:
     engines, drafts = case["world_size"] // case["tp_size"], case.get("num_mtp_tokens", 0)
     requests, decodes = -(-case["num_queries"] // engines), case.get("decode", False)
     tokens = case["context_length"] if decodes else case["query_len"]
@@ -30,9 +30,11 @@ def launch_of(case: dict[str, Any], folder: Path) -> Launch:
         "max-num-batched-tokens": max(256, requests * case["query_len"]),
     }
     if drafts:
-        flags["speculative-config"] = json.dumps(
-            {"method": "mtp", "num_speculative_tokens": drafts}
-        )
+        spec = {"method": "mtp", "num_speculative_tokens": drafts}
+        # The cases call any draft MTP, even for a model that has no such layer.
+        if not re.search("nextn|mtp", (folder / "config.json").read_text("utf-8")):
+            spec |= {"method": "eagle3", "model": str(families.draft("eagle3", folder))}
+        flags["speculative-config"] = json.dumps(spec)
     words = [str(folder), "--no-enable-prefix-caching", *(f"--{k}={v}" for k, v in flags.items())]
     words += ["--enable-expert-parallel"] * (case["ep_size"] > 1)
     card = next(name for key, name in _CARDS.items() if key in case["device"])
@@ -57,7 +59,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         families = Families(options.configs or options.file.with_name("configs"), Path(scratch))
         models = ((case, families.model(case["model_id"].partition("/")[2])) for case in cases)
-        launches = [(launch_of(case, model.folder), case) for case, model in models if model]
+        launches = [(launch_of(case, m.folder, families), case) for case, m in models if m]
         print("| Model | Card | Step | Reference, ms | Estimate, ms | Error |\n" + "|---" * 6 + "|")
         for launch, plan in plans(launch for launch, _ in launches):
             case = next(case for each, case in launches if each is launch)
