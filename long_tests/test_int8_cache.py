@@ -62,8 +62,9 @@ def test_c8_from_msmodelslim_loads_unchanged(tmp_path, symmetric):
     spec = {"process": [{"type": "dynamic_cache", "qconfig": numbers, "include": ["*"]}]}
     spec |= {"runner": "model_wise", "save": [{"type": "ascendv1_saver", "part_file_size": 4}]}
     job = {"apiversion": "modelslim_v1", "spec": spec}, "default", source, path
-    command = [sys.executable, Path(__file__).with_name("run_recipes.py"), json.dumps([job])]
-    subprocess.run(command, check=True, cwd=tmp_path, stdin=subprocess.DEVNULL)
+    command = [sys.executable, Path(__file__).with_name("run_recipes.py")]
+    status = subprocess.check_output(command, cwd=tmp_path, input=json.dumps(job), text=True)
+    assert status.split() == ["0"], Path(f"{path}.log").read_text()
     assert json.loads(Path(path, int8.DESCRIPTION).read_text())["kv_cache_type"] == "C8"
 
     with engine(path, **CHUNKED, enforce_eager=True) as llm:

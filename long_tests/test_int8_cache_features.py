@@ -1,7 +1,9 @@
 """The int8 cache beside the other features, against transformers with a rounded cache."""
 
 import functools
+import logging
 from functools import partial
+from unittest import mock
 
 import pytest
 from vllm import SamplingParams
@@ -87,11 +89,14 @@ def test_models_whose_oracle_has_no_cache_stay_near_it(model, name, arguments, c
     assert not reading.intersection(portable_operations(counters))
 
 
-def test_a_model_without_a_cache_is_told_so(model, caplog):
+def test_a_model_without_a_cache_is_told_so(model):
     made = model("mamba2", "flag")
-    with engine(made.path, **FLAG, enforce_eager=True) as llm:
+    with (
+        mock.patch.object(logging.getLogger("vllm.cairn"), "warning") as warn,
+        engine(made.path, **FLAG, enforce_eager=True) as llm,
+    ):
         assert made.exact.worst_error(generate(llm, PROMPTS, PARAMS)) < 1e-3
-    assert "--kv-cache-dtype has no effect" in caplog.text
+    assert "--kv-cache-dtype has no effect" in str(warn.call_args_list)
 
 
 @pytest.mark.parametrize(
