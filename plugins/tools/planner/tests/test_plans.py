@@ -24,7 +24,8 @@ def test_memory_and_a_decode_step(plan, shallow):
     assert made.starts
     assert made.cards == 2
     (memory,), (step,) = made.memory, made.steps
-    assert memory.weights == pytest.approx(parameters_of(shallow), rel=0.01)  # Half, in 2 bytes.
+    rotary = 32768 * 128 * 2  # And half of the parameters, in 2 bytes.
+    assert memory.weights == pytest.approx(parameters_of(shallow) + rotary, rel=0.01)
     assert sum(attrs.astuple(memory)[:-1]) == pytest.approx(0.9 * memory.card, rel=0.01)
     a_token = 2 * 2 * 4 * 128 * 2  # Layers, keys and values, heads here, their width, bytes.
     assert made.cache.tokens == pytest.approx(memory.cache / a_token, rel=0.001)
