@@ -1,9 +1,12 @@
 """What quantized weights take, by every allocation that torch makes while they load."""
 
+from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from vllm_cairn._adapter import loading
@@ -31,17 +34,22 @@ FORMATS = {
 
 def loading_takes(path, **arguments):
     """The bytes that stay, and the most at any time."""
-    load, found = loading.load_model, []
+    load, found, plain = loading.load_model, [], partial(torch.zeros, dtype=torch.uint8)
+    mapped = Path(path, "model.safetensors").stat().st_size  # Pages of a file, which take nothing.
 
     def watched(*given, **named):
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
             model = load(*given, **named)
         events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
-        found.extend(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+        sizes = (e.nbytes() for e in sorted(events, key=lambda e: e.start_ns()))
+        found.extend(accumulate(size for size in sizes if abs(size) != mapped))
         return model
 
     with (
         mock.patch("vllm_cairn._adapter.state.load_model", watched),
+        # The device would map these bytes itself, where the profiler does not look.
+        mock.patch("vllm_cairn_cpu._kernels._panels.allocate_weights", plain),
+        mock.patch("vllm_cairn_cpu._kernels.groups.allocate_weights", plain),
         engine(path, dtype="bfloat16", enforce_eager=True, **arguments),
     ):
         return found[-1], max(found)
@@ -61,6 +69,6 @@ def test_the_size_and_the_peak(floats, tmp_path, name):
         final, peak = loading_takes(formats.quantized_copy(path, tmp_path, format))
     else:
         final, peak = loading_takes(path, quantization=name)
-    print(f"{name}: {final / in_bf16:.1%} of bf16, and {(peak - final) / final:.1%} more at most")
+    print(f"{name}: {final / in_bf16:.1%} of bf16, +{(peak - final) / in_bf16 * LAYERS:.2f} layers")
     assert 0.25 < final / in_bf16 < (0.52 if name == "fp8" else 0.35)
     assert peak <= final + in_bf16 / LAYERS

@@ -4,6 +4,15 @@ import math
 from statistics import median
 
 import attrs
+import numpy as np
+
+from matrix.features import FEATURES
+from matrix.runs import Run, rounds_apart
+
+# For the median difference in a log-probability. Sums in another order now and then round an input
+# to the next int8. Ranks that have scales of their own round every input otherwise.
+_SAME_ROUNDING, _OTHER_ROUNDING = 0.01, 1.0
+_ROW_TOLERANCE = 0.03  # Two conversions of a row to int8 differ by 1%.
 
 
 @attrs.frozen
@@ -23,8 +32,8 @@ class Transcript:
     tolerance: float
     """The test kit's limit for a difference in a log-probability."""
 
-    noise: float
-    """Its limit for the median difference in int8."""
+    matrices: list[tuple[str, np.ndarray]] = attrs.field(factory=list)
+    """Each rank's share of each quantized matrix, as its kernel applies it."""
 
 
 def gaps(ours: Answer, theirs: Answer) -> list[float]:
@@ -39,13 +48,33 @@ def gaps(ours: Answer, theirs: Answer) -> list[float]:
     return found
 
 
-def mismatch(ours: Transcript, plain: Answers, noisy: bool) -> str | None:
+def mismatch(ours: Transcript, plain: Transcript, run: Run) -> str | None:
+    return _other_answers(ours, plain.answers, run) or _other_weights(ours, plain)
+
+
+def _other_weights(ours: Transcript, plain: Transcript) -> str | None:
+    """Each row of a share must be a row of the whole matrix, in one of the runs of its columns."""
+    wholes = dict(plain.matrices)
+    for name, share in ours.matrices:
+        if name not in wholes:
+            return f"The plain engine has no quantized {name}."
+        squares, errors = np.square(share).sum(1), []
+        for part in np.split(wholes[name], wholes[name].shape[1] // share.shape[1], axis=1):
+            distances = squares[:, None] - 2 * share @ part.T + np.square(part).sum(1)
+            errors.append((distances.min(1) / squares.clip(1e-12)).max())
+        if not (error := np.sqrt(np.abs(errors).min())) < _ROW_TOLERANCE:
+            return f"A row of {name} is off by {error:.0%}."
+    return None
+
+
+def _other_answers(ours: Transcript, plain: Answers, run: Run) -> str | None:
     found = {name: gaps(ours.answers[name], answer) for name, answer in plain.items()}
-    if noisy:
+    if any(FEATURES[name].noisy for name in run):
+        limit = _OTHER_ROUNDING if rounds_apart(run) else _SAME_ROUNDING
         # Apart, or right prompts could outvote wrong decoding, which leaves the text at once.
         for what, part in ("first", slice(1)), ("later", slice(1, None)):
             gap = median([gap for each in found.values() for gap in each[part]] or [math.inf])
-            if gap >= ours.noise:
+            if gap >= limit:
                 return f"The {what} tokens' log-probabilities are typically off by {gap:.2g}."
         return None
     for name, answer in plain.items():

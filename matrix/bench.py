@@ -11,12 +11,11 @@ from matrix import keys
 from matrix.answers import Transcript, mismatch
 from matrix.children import ChildError, Job, Nursery
 from matrix.families import BY_NAME, Family, family_of
-from matrix.features import FEATURES
+from matrix.features import FEATURES, LOOKUPS
 from matrix.outcomes import Outcome, Status
 from matrix.runs import Run, ordered, plain, spelled
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
-_LOOKUPS = "ngram", "suffix"
 _ENVIRONMENT = PRIVATE_ENVIRONMENT | {
     "HF_HUB_OFFLINE": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
@@ -59,7 +58,7 @@ class Bench:
             self._plain[base] = ours if base == run else self._serve(base, False)
         if isinstance(theirs := self._plain[base], Outcome):
             return Outcome(Status.FAILED, f"The plain engine gave no answers. {theirs.message}")
-        if problem := mismatch(ours, theirs.answers, any(FEATURES[name].noisy for name in run)):
+        if problem := mismatch(ours, theirs, run):
             return Outcome(Status.FAILED, problem)
         if idle := [n for n in ordered(run) if not FEATURES[n].active(Counter(ours.facts))]:
             return Outcome(Status.IDLE, f"Not active: {', '.join(idle)}.", frozenset(idle))
@@ -68,8 +67,9 @@ class Bench:
     def _serve(self, run: Run, early: bool) -> Transcript | Outcome:
         family, draft = family_of(run), None
         for name in run:
-            if FEATURES[name].kind == "drafter" and name not in _LOOKUPS:
-                draft = self._made(BY_NAME[family.drafts_of or family.name], name)
+            if FEATURES[name].kind == "drafter" and name not in LOOKUPS:
+                what = "+".join([name, *(each for each in run if FEATURES[each].coarse)])
+                draft = self._made(BY_NAME[family.drafts_of or family.name], what)
         # vLLM chooses its platform as it is imported.
         device = "ascend-emulator" if "emulator" in run else "cpu"
         model, log = self._made(family, "model"), self.log_of(run)

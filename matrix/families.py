@@ -11,6 +11,7 @@ class Family:
     """A model type that the test kit makes: in `architectures`, in `images`, or a dense one."""
 
     title: str
+    attention: bool = True
     experts: bool = False
     mtp: bool = False
     """Whether it has a prediction layer, which the test kit's `tiny_draft` must then make."""
@@ -24,15 +25,18 @@ class Family:
     """The family whose draft models it is given, if the test kit cannot train one on it."""
 
 
+# So that two ranks have whole groups of quantized inputs.
+_WIDE = {"intermediate_size": 128}
+_WIDE_EXPERTS = _WIDE | {"moe_intermediate_size": 64}
 _WINDOWS = {"num_hidden_layers": 4, "sliding_window": 21, "attn_logit_softcapping": 3.0}
 
 # The plainest come first: a run takes the first that has what its features need.
 FAMILIES = (
-    Family("llama", "Llama", config={"num_key_value_heads": 1}),
-    Family("qwen3_moe", "Qwen3-MoE", experts=True),
-    Family("deepseek_v3", "DeepSeek V3", experts=True, mtp=True),
+    Family("llama", "Llama", config=_WIDE | {"num_key_value_heads": 1}),
+    Family("qwen3_moe", "Qwen3-MoE", experts=True, config=_WIDE_EXPERTS),
+    Family("deepseek_v3", "DeepSeek V3", experts=True, mtp=True, config=_WIDE_EXPERTS),
     Family("gemma2", "Gemma 2", config=_WINDOWS),
-    Family("mamba2", "Mamba2", drafts_of="llama"),
+    Family("mamba2", "Mamba2", attention=False, drafts_of="llama"),
     Family("qwen3_5", "Qwen3.5", mtp=True, tower=True),
     Family("qwen3_5_moe_text", "Qwen3.5-MoE", experts=True, mtp=True),
     Family("kimi_k3", "Kimi K3", experts=True, tower=True),

@@ -33,8 +33,11 @@ class Feature:
     changes_answers: bool = False
     """If so, the plain engine has it too."""
 
+    coarse: bool = False
+    """Whether it changes the greedy answers so much that it needs drafts of its own."""
+
     noisy: bool = False
-    """Whether it blurs the comparison so that the run says nothing of pairs without it."""
+    """Whether it rounds to int8 while running. Then the run says nothing of pairs without it."""
 
 
 def _counted(*names: str) -> Callable[[Facts], bool]:
@@ -59,6 +62,11 @@ def _drafter(method: str, title: str, *needs: tuple[str, ...], **fields: Any) ->
 
 def _split(name: str, size: str, *proof: str) -> Feature:
     return Feature(name, name.upper(), _counted(*proof), {f"{size}_parallel_size": 2}, ranks=2)
+
+
+def _weights(name: str, operation: str, **fields: Any) -> Feature:
+    proof = _counted(f"operation:{operation}")
+    return Feature(name, name.upper(), proof, kind="weights", changes_answers=True, **fields)
 
 
 def _graphs(mode: str, proof: str) -> Feature:
@@ -111,11 +119,17 @@ _ALL = (
         {"additional_config": {"enable_flashcomm1": True}},
         needs=(("tp",),),
     ),
+    _weights("w8a8", "int8_linear", noisy=True, arguments={"quantization": "w8a8"}),
+    _weights("w4a8", "int4_linear", coarse=True, noisy=True),
+    _weights("w4a16", "wna16_linear", coarse=True),
+    _weights("fp8", "int8_linear", noisy=True),
+    _weights("mxfp4", "mxfp4_linear", coarse=True),
     Feature(
-        "w8a8",
-        "W8A8",
-        _counted("operation:int8_linear"),
-        {"quantization": "w8a8"},
+        "int8_cache",
+        "Int8 cache",
+        lambda facts: facts["operation:int8_cache_write"] + facts["operation:int8_store_entries"],
+        {"kv_cache_dtype": "int8"},
+        needs=(_families_with("attention"),),
         changes_answers=True,
         noisy=True,
     ),
@@ -157,3 +171,5 @@ _ALL = (
 )
 
 FEATURES = {feature.name: feature for feature in _ALL}
+LOOKUPS = "ngram", "suffix"
+"""The drafters that need no model."""

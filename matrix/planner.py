@@ -29,10 +29,10 @@ def _cover(pairs: set[Pair], avoided: Collection[frozenset[str]], price: float) 
     for seed in sorted(pairs, key=_urgency):
         if seed not in left:
             continue
-        run = max(_allowed(seed, avoided), key=worth)
+        run = max(_allowed(seed, avoided), key=lambda each: (seed in pairs_of(each), worth(each)))
         while True:
             larger = (each for name in FEATURES for each in _allowed(run | {name}, avoided))
-            best = max((each for each in larger if seed in pairs_of(each)), key=worth)
+            best = max((each for each in larger if seed in pairs_of(each)), key=worth, default=run)
             if worth(best) <= worth(run):
                 break
             run = best

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable
 from itertools import combinations
 
-from matrix.families import BY_NAME
-from matrix.features import FEATURES
+from matrix.families import BY_NAME, family_of
+from matrix.features import FEATURES, LOOKUPS
 
 Run = frozenset[str]
 Pair = frozenset[str]
@@ -45,7 +45,10 @@ def completions(wanted: frozenset[str]) -> tuple[Run, ...]:
     for choices in *(need for feature in features for need in feature.needs), BY_NAME:
         if wanted.isdisjoint(choices):
             return tuple(run for name in choices for run in completions(wanted | {name}))
-    return (wanted,)
+    # A draft must learn what coarse weights answer. It does so on its plainest family alone.
+    taught = next((f for f in features if f.kind == "drafter" and f.name not in LOOKUPS), None)
+    is_hopeless = taught and next(iter((*taught.needs, BY_NAME)[0])) not in wanted
+    return () if is_hopeless and any(feature.coarse for feature in features) else (wanted,)
 
 
 def is_run(features: frozenset[str]) -> bool:
@@ -59,7 +62,16 @@ def all_pairs() -> list[Pair]:
 
 def pairs_of(run: Run) -> set[Pair]:
     noisy = {name for name in run if FEATURES[name].noisy}
-    return {pair for pair in map(frozenset, combinations(run, 2)) if noisy <= pair}
+    pairs = {pair for pair in map(frozenset, combinations(run, 2)) if noisy <= pair}
+    # Every other pair can have a run that is compared more closely.
+    return {pair for pair in pairs if pair & {"tp", "sp"}} if rounds_apart(run) else pairs
+
+
+def rounds_apart(run: Run) -> bool:
+    """Whether ranks round parts of one input to int8, each with a scale of its own."""
+    if not any(FEATURES[name].noisy and FEATURES[name].kind == "weights" for name in run):
+        return False
+    return "tp" in run or (family_of(run).experts and "ep" not in run and bool(run & {"dp", "pcp"}))
 
 
 def plain(run: Run) -> Run:

@@ -33,8 +33,14 @@ and grammars.
 - The checkpoints are tiny and seeded, and run in fp32. Each parallel size is 2.
 - The emulator is not an Ascend card. In fp32, many of its operations take their portable path.
 - For preemption, the scheduler is told now and then that the cache is full.
-- Rounding to int8 magnifies small differences, so with W8A8 only the median difference is limited,
-  which tells gross faults alone. Such a run counts for no pair without W8A8.
+- W8A8 is quantized while loading. The other formats are checkpoints: ModelSlim's W4A8, FP8 by
+  block, and compressed-tensors' MXFP4 and W4A16. AWQ and GPTQ become the latter as they load.
+- Each row of each rank's quantized matrices, as the kernels apply it, is the plain engine's within
+  3%.
+- Rounding to int8 magnifies small differences. So with W8A8, W4A8, FP8 or the int8 cache, the
+  median difference is limited, to 0.01, and the run counts for no pair without that feature.
+- Under TP, each rank rounds its own part of an input, so that limit is 1 for those weights. Such
+  a run counts for their pairs with TP and SP alone.
 
 ## Measuring
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import attrs
+import numpy as np
 import psutil
 import pytest
 
@@ -79,7 +80,9 @@ def test_a_plan_covers_every_pair_with_few_small_runs():
 
 
 def test_a_noisy_run_vouches_only_for_the_noisy_feature():
-    assert pairs_of(of("llama w8a8 tp")) == {of("llama w8a8"), of("tp w8a8")}
+    assert pairs_of(of("llama w8a8 pp")) == {of("llama w8a8"), of("pp w8a8")}
+    assert pairs_of(of("llama w8a8 tp pp")) == {of("tp w8a8")}
+    assert pairs_of(of("qwen3_moe w8a8 dp")) == set()
 
 
 def test_a_plan_goes_around_what_it_must_avoid():
@@ -205,8 +208,17 @@ def test_stale_results_count_only_if_asked_and_then_the_page_says_so(tmp_path):
 def test_the_comparison(tokens, values, exact, noisy):
     plain = {"one": Answer([1, 2, 3], [{0: -1, 9: -math.inf}] * 3)}
     ours = Answer(tokens, [{0: value, 9: -math.inf} for value in values])
-    transcript = Transcript({"one": ours}, {}, tolerance=2e-3, noise=1)
-    assert [mismatch(transcript, plain, each) is None for each in (False, True)] == [exact, noisy]
+    both = Transcript({"one": ours}, {}, 2e-3), Transcript(plain, {}, 2e-3)
+    assert [mismatch(*both, of(run)) is None for run in ("llama", "llama w8a8")] == [exact, noisy]
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.01, True), (1.05, False), (math.nan, False)])
+def test_a_share_with_one_wrong_scale_fails(factor, passes):
+    whole = np.random.default_rng(0).normal(size=(12, 64))
+    share = whole[[2, 3, 8, 9], 32:]
+    share[2] *= factor
+    both = (Transcript({}, {}, 2e-3, [("up", each)]) for each in (share, whole))
+    assert (mismatch(*both, of("llama w4a16 tp")) is None) == passes
 
 
 def has_ended(pid):

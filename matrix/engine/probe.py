@@ -2,6 +2,10 @@
 
 from typing import Any
 
+import torch
+
+from vllm_cairn_testkit.layer_probes import products
+
 
 class Probe:
     def matrix_state(self: Any) -> dict[str, int]:
@@ -25,3 +29,12 @@ class Probe:
 
     def matrix_weights(self: Any) -> dict[str, int]:
         return {"weights": sum(each.numel() for each in self.get_model().parameters())}
+
+    @torch.inference_mode()
+    def matrix_shares(self: Any) -> dict[str, list[list[float]]]:
+        """The quantized matrices, from inputs with a single one each, which int8 holds exactly."""
+        return {
+            each.name: each.run(torch.eye(each.columns)).T.tolist()
+            for each in products(self)
+            if each.is_quantized
+        }

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 from uuid import uuid4
 
+import numpy as np
 from vllm import AsyncEngineArgs, RequestOutput
 from vllm.config import VllmConfig
 from vllm.model_executor.models import registry
@@ -17,11 +18,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from matrix.answers import Transcript
 from matrix.engine import endings
 from matrix.engine.arguments import arguments_of
+from matrix.engine.checkpoints import in_format
 from matrix.engine.questions import Question, answer_of, facts_of, rounds
 from matrix.engine.scheduling import watched_schedulers
 from matrix.outcomes import Outcome, Status
 from matrix.runs import Run
-from vllm_cairn_testkit.int8_oracle import NOISE
 from vllm_cairn_testkit.reference import TOLERANCE
 
 
@@ -30,6 +31,7 @@ def serve(
 ) -> Transcript | Outcome:
     """With `early`, only build the configuration. `log` is where this process's output goes."""
     arguments = arguments_of(run, model, draft)
+    arguments["model"] = in_format(run, arguments["model"], log.with_suffix(""))
     print("Engine arguments:", arguments, flush=True)
     # To keep CUDA out of this process, vLLM would start another for each new model class.
     with mock.patch.object(registry, "_run_in_subprocess", operator.call):
@@ -53,7 +55,9 @@ async def _session(config: VllmConfig, run: Run, model: Path, log: Path) -> Tran
         facts.update(facts_of(outputs))
         print("Facts:", dict(facts), flush=True)
         answers = {name: answer_of(output) for name, output in outputs.items()}
-        return Transcript(answers, dict(facts), TOLERANCE, NOISE)
+        shares = await _of_each_worker(client, "matrix_shares")
+        matrices = [(name, np.array(rows)) for own in shares for name, rows in own.items()]
+        return Transcript(answers, dict(facts), TOLERANCE, matrices)
     except Exception as error:
         traceback.print_exc()
         return endings.of_engine(error, log.read_text(errors="replace"), client is not None)
@@ -105,7 +109,10 @@ async def _nap(client: AsyncLLM) -> int:
 
 
 async def _from_workers(client: AsyncLLM, method: str) -> Counter[str]:
-    """The sum over every worker of every engine."""
+    return sum(map(Counter, await _of_each_worker(client, method)), Counter[str]())
+
+
+async def _of_each_worker(client: AsyncLLM, method: str) -> list[Any]:
     core: Any = client.engine_core
     engines = await core.call_utility_all_async("collective_rpc", method)
-    return sum((Counter(worker) for workers in engines for worker in workers), Counter[str]())
+    return [worker for workers in engines for worker in workers]

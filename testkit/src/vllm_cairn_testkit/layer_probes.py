@@ -38,7 +38,9 @@ def products(worker: Any) -> Iterator[Product]:
 
     for name, layer in model.named_modules():
         if isinstance(layer, LinearBase):
-            method = getattr(layer.quant_method, "_format", layer.quant_method)
+            method = layer.quant_method
+            for inner in "_format", "_plain":  # Within an exchange of tokens, and any adapters.
+                method = getattr(method, inner, method)
             columns = getattr(layer, "input_size_per_partition", layer.input_size)
             yield Product(name, _is_quantized(method), columns, partial(dense, method, layer))
         for stack, form in getattr(layer, "_formats", {}).items():

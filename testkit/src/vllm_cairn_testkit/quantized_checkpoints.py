@@ -21,7 +21,7 @@ Parts = dict[str, Tensor]
 DESCRIPTION = "quant_model_description.json"
 
 _LINEAR = re.compile(
-    r"(?<!eh)(?<!weights)_proj(_with_mqa|_qkv|_z)?$|experts\.(\d+\.)?w\d$|attn\.w(q_.|kv|o_.)$"
+    r"(?<!eh)(?<!weights)(?<!res)_proj(_with_mqa|_qkv|_z)?$|experts\.(\d+\.)?w\d$|attn\.w(q_.|kv|o_.)$"
     r"|indexer\.w(k|q_b)$"
 )
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -42,7 +42,7 @@ def quantized_copy(
     ignored = shutil.ignore_patterns("*.safetensors")
     shutil.copytree(source, folder, ignore=ignored, dirs_exist_ok=True)
     tensors = load_file(Path(source) / "model.safetensors")
-    labels = dict.fromkeys(tensors, "FLOAT")
+    labels: dict[str, Any] = dict.fromkeys(tensors, "FLOAT")
     for layer in [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]:
         if _LINEAR.search(layer) and (own := format_of(layer) if format_of else format):
             for last, tensor in own.write(tensors.pop(f"{layer}.weight").float()).items():
@@ -209,4 +209,4 @@ def _integers(
 
 def _words(codes: Tensor, bits: int, places: Sequence[int] = ()) -> Tensor:
     shifts = bits * torch.tensor(places or range(32 // bits))
-    return (codes.unflatten(1, (-1, len(shifts))) << shifts).sum(2).int()
+    return torch.sum(codes.unflatten(1, (-1, len(shifts))) << shifts, 2).int()

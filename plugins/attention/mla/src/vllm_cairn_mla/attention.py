@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from vllm_cairn import StartupError
 from vllm_cairn.attention import as_attention
-from vllm_cairn.caches import CacheShape
+from vllm_cairn.caches import CacheShape, PagedLayer
 from vllm_cairn.capture import outside_graph
 from vllm_cairn_mla import ops
 from vllm_cairn_paged.coding import CodableLayer
@@ -33,7 +33,7 @@ class LatentShape:
     scale: float
 
 
-class LatentAttention(nn.Module, CodableLayer):
+class LatentAttention(nn.Module, CodableLayer, PagedLayer):
     """`expand` is the vLLM linear layer that makes each head's key and value of a latent."""
 
     content = "latents"

@@ -29,6 +29,8 @@ _PLAIN_ROUTERS = "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"
 class _Gate(GateLinear):
     """Scores experts in fp32: rounded to 16 bits, close scores tie."""
 
+    requires_unquantized_input = True
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options["params_dtype"] = torch.float32
         super().__init__(*arguments, **options)

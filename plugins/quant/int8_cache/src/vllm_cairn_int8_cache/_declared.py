@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from vllm_cairn_checkpoints.descriptions import DESCRIPTION, description
+from vllm_cairn_checkpoints.descriptions import description, description_file
 
 Place = tuple[int, ...]
 """The numbers in a layer's name, which a checkpoint and a model class agree on."""
@@ -70,7 +70,7 @@ def declared_by(model: Any) -> Declared | None:
     config = model.model_arch_config.quantization_config or {}
     if scheme := config.get("kv_cache_scheme"):
         return _by_compressed_tensors(Path(model.model, "config.json"), scheme)
-    return _by_modelslim(Path(model.model, DESCRIPTION), description(model))
+    return _by_modelslim(Path(model.model, description_file(model) or ""), description(model))
 
 
 def _by_compressed_tensors(file: Path, scheme: Mapping[str, Any]) -> Declared:

@@ -33,7 +33,7 @@ class StoredMatrix(Tensor):
     Nothing is decoded before that, so a rank spends no time on other ranks' experts.
     """
 
-    where: str
+    origin: str
     _tensors: Mapping[str, Tensor]
     _decode: Callable[[Mapping[str, Tensor]], Matrix]
 
@@ -48,24 +48,24 @@ class StoredMatrix(Tensor):
     ) -> StoredMatrix:
         """`where` names the layer and its file."""
         made = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape).as_subclass(cls)
-        made._tensors, made._decode, made.where = tensors, decode, where
+        made._tensors, made._decode, made.origin = tensors, decode, where
         return made
 
     @cached_property
     def matrix(self) -> Matrix:
         # Core refuses a tensor that nothing has touched, and a format may do without some.
-        with refusing(self.where):
+        with refusing(self.origin):
             return self._decode({end: each.detach() for end, each in self._tensors.items()})
 
     def __getitem__(self, index: Any) -> Any:
         """One matrix of a stack, and some rows of a matrix, stay as they are stored."""
         if self.dim() == 3 and isinstance(index, int):
             own = {end: each[index] for end, each in self._tensors.items()}
-            return self.of(own, self._decode, tuple(self.shape[1:]), self.dtype, self.where)
+            return self.of(own, self._decode, tuple(self.shape[1:]), self.dtype, self.origin)
         if self.dim() == 2 and isinstance(index, slice):
             rows = range(len(self))[index]
             shape = len(rows), self.shape[1]
-            return self.of({}, lambda _: _Rows(self.matrix, rows), shape, self.dtype, self.where)
+            return self.of({}, lambda _: _Rows(self.matrix, rows), shape, self.dtype, self.origin)
         return self.floats()[index]
 
     def floats(self) -> Tensor:
@@ -74,7 +74,7 @@ class StoredMatrix(Tensor):
             for number, place in enumerate(out):
                 place.copy_(self[number].floats())
             return out
-        with refusing(self.where):
+        with refusing(self.origin):
             for rows in self.matrix.slabs(slice(0, len(out))):
                 out[rows] = self.matrix.floats(rows)
         return out
@@ -117,7 +117,7 @@ def matrix_of(tensor: Tensor, quantizer: Callable[[Tensor], Matrix] | None) -> M
 
 
 def where_of(tensor: Tensor) -> str | None:
-    return tensor.where if isinstance(tensor, StoredMatrix) else None
+    return tensor.origin if isinstance(tensor, StoredMatrix) else None
 
 
 @contextmanager

@@ -87,7 +87,7 @@ def fields(words: Tensor, bits: int) -> Tensor:
 
 def unsigned(values: Tensor, bits: int) -> Tensor:
     """Signed integers of so many `bits`, as codes."""
-    if ((shifted := values.short() + 2 ** (bits - 1)) >> bits).any():
+    if ((shifted := values.short() + (1 << bits - 1)) >> bits).any():
         raise ValueError(f"it has a value beyond {bits} bits")
     return shifted.to(torch.uint8)
 

@@ -41,7 +41,7 @@ class FloatMatrix(Matrix):
 
         def in_blocks(rows: slice) -> Tensor:
             own = functional.pad(self._values[rows, columns].float(), (0, -width % _BLOCK))
-            return own.unflatten(1, (-1, _BLOCK)).permute(1, 2, 0)
+            return own.reshape(len(own), -1, _BLOCK).permute(1, 2, 0)
 
         tolerances = _tolerances(map(in_blocks, self.slabs(slice(0, self.rows))))
         mixer = mixed(torch.eye(_BLOCK, device=device), format.mixing) * format.mixing

@@ -112,7 +112,7 @@ class Awq(_WeightsOnly):
 
     def integers(self, format: LayerFormat, tensors: Mapping[str, Tensor]) -> Integers:
         def by_row(words: Tensor) -> Tensor:
-            return fields(words, 4).unflatten(1, (-1, 8))[..., _AWQ_FIELDS].flatten(1).T
+            return fields(words, 4).view(len(words), -1, 8)[..., _AWQ_FIELDS].flatten(1).T
 
         def codes(rows: slice) -> Tensor:
             first = rows.start // 8

@@ -33,6 +33,11 @@ def cairn_configure(settings: Settings) -> None:
             "Start without --pipeline-parallel-size, or choose another speculative method.",
         )
     if spec.method == "mtp":
+        if spec.draft_model_config.architectures == config.model_config.architectures:
+            raise StartupError(  # The whole model would load a second time, as its own draft.
+                f"vLLM has no class for an MTP layer of {config.model_config.architectures[0]}.",
+                "Choose another speculative method, such as suffix.",
+            )
         layers = getattr(spec.draft_model_config.hf_config, "n_predict", None)
         if layers not in (None, 1):  # vLLM's classes take a missing count for 1.
             raise StartupError(

@@ -26,7 +26,7 @@ _EXACT = "a draft stands only if it is the token that would have been drawn"
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "attention_backend": ((), _GPU_KERNELS),
     "moe_backend": (("auto",), _GPU_KERNELS),
-    "kv_cache_dtype": (("auto",), "caches are not quantized"),
+    "kv_cache_dtype": (("auto",), "a draft's cache follows --kv-cache-dtype"),
     "draft_lm_head_quantization": ((), "a draft shares the target's head as it is"),
     "index_share_for_mtp_iteration": ((False,), "each draft selects its own tokens"),
     "prefill_context_kv_only": ((False,), "a draft's cache is not transferred"),

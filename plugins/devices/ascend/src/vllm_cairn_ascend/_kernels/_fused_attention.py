@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -23,9 +24,15 @@ _MOST_ROWS = 4096
 _MASK_SIZE = 2048
 _CAUSAL, _BAND = 3, 4
 
+_masks: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
 
 def causal_mask(device: Device) -> Tensor:
-    return device.upload(np.triu(np.ones((_MASK_SIZE, _MASK_SIZE), np.int8), k=1))
+    """The same for all of a device's kernels, for as long as one of them holds it."""
+    if (mask := _masks.get(id(device))) is None:
+        hidden = np.triu(np.ones((_MASK_SIZE, _MASK_SIZE), np.int8), k=1)
+        mask = _masks[id(device)] = device.upload(hidden)
+    return mask
 
 
 def visibility(mask: Tensor, window: int | None = None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
 from vllm_cairn_cpu._kernels import _panels
+from vllm_cairn_cpu._memory import allocate_weights
 from vllm_cairn_cpu._native import Library
 from vllm_cairn_cpu._signature import Signature
 
@@ -131,7 +132,7 @@ def _pack(
     headers = groups * (dtype.itemsize + (zeros is not None))
     size = (rows + -rows % _panels.GROUP) * (headers + depth // (1 if codes is Codes.BYTES else 2))
     matrices = scales.numel() // (rows * groups)
-    packed = _panels.allocate_weights(matrices * size).view(matrices, size)
+    packed = allocate_weights(matrices * size).view(matrices, size)
     library.launch(
         "pack_groups",
         *(weight.codes.contiguous(), scales, None if zeros is None else zeros.contiguous()),
