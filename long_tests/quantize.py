@@ -49,7 +49,7 @@ def modelslim(kind, source, target):
 
 
 def llmcompressor(kind, source, target):
-    """`kind` is "static", "dynamic", "ordered", or one of its own schemes."""
+    """`kind` is "static", "dynamic", "gptq", or one of its own schemes."""
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
@@ -60,16 +60,16 @@ def llmcompressor(kind, source, target):
             "weights": {"num_bits": 8, "strategy": "channel"},
             "input_activations": {"num_bits": 8, "strategy": "tensor", "symmetric": False},
         },
-        "ordered": {"weights": {"num_bits": 4, "group_size": 32, "actorder": "group"}},
+        "gptq": {"weights": {"num_bits": 4, "group_size": 32, "actorder": "weight"}},
         "W4A16g64": {"weights": {"num_bits": 4, "group_size": 64}},
     }
     how, data = {"scheme": "W8A8" if kind == "dynamic" else kind, "targets": "Linear"}, {}
     if kind in groups:
         how = {"config_groups": {"group_0": {"targets": ["Linear"], **groups[kind]}}}
-    if kind in ("static", "ordered", "FP8"):
+    if kind in ("static", "gptq", "FP8"):
         tokens = AutoTokenizer.from_pretrained(source)(TEXTS)
         data = {"dataset": Dataset.from_dict(dict(tokens)), "num_calibration_samples": len(TEXTS)}
-    modifier = GPTQModifier if kind == "ordered" else QuantizationModifier
+    modifier = GPTQModifier if kind == "gptq" else QuantizationModifier
     oneshot(model=source, recipe=modifier(ignore=["lm_head"], **how), output_dir=target, **data)
 
 

@@ -184,3 +184,37 @@ def test_a_matrix_that_two_ranks_cannot_share_is_refused(tmp_path, capfd, format
     assert f"{layer} in {path}/model.safetensors cannot load" in log
     assert cause in log
     assert "--tensor-parallel-size" in log
+
+
+@host
+def test_a_matrix_that_is_both_keys_and_values(tmp_path):
+    shared = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 32}
+    plain = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 257}
+    kinds = ["sliding_attention", "full_attention"]
+    source = tiny_in_groups(tmp_path / "float", "gemma4_text", **shared, **plain, layer_types=kinds)
+    errors = errors_by_layer(formats.quantized_copy(source, tmp_path / "model", FORMATS["awq"]))
+    assert len(errors) == 8
+    assert max(errors.values()) < EXACT
+
+
+@host
+def test_experts_that_differ_by_layer_under_a_parent_of_another_name(tmp_path):
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 16}
+    routing = {"scoring_func": "sigmoid", "use_routing_bias": True, "num_hidden_layers": 3}
+    source = tiny_in_groups(tmp_path / "float", "minimax_m2", **sizes, **routing)
+    narrow, wide = FORMATS["w4a8"], formats.modelslim_int8("W8A8_DYNAMIC")
+    path = formats.quantized_copy(
+        source, tmp_path / "model", narrow, lambda n: wide if "layers.0." in n else narrow
+    )
+    errors = errors_by_layer(path)
+    assert len(errors) == 12
+    assert max(errors.values()) < EXACT
+
+
+@host
+def test_autofp8s_word_for_a_cache_leaves_it_in_floats(model, tmp_path):
+    plain = formats.fp8("tensor")
+    declared = formats.Format(plain.write, plain.declaration | {"kv_cache_scheme": "static"})
+    with engine(formats.quantized_copy(model("llama"), tmp_path, declared)) as llm:
+        generate(llm, SHORT_PROMPTS, PARAMS)
+        assert {"int8_linear", "cache_write"} <= statistics(llm)["kernels"].keys()

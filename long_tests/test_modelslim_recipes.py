@@ -33,6 +33,7 @@ from vllm_cairn.checks import random_model
 from vllm_cairn_testkit.checkpoints import SIZES, byte_tokenizer
 from vllm_cairn_testkit.drafts import check_draft_model, tiny_draft
 from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
+from vllm_cairn_testkit.format_checks import errors_by_layer
 from vllm_cairn_testkit.int8_checkpoints import DESCRIPTION, modelslim_copy
 from vllm_cairn_testkit.int8_oracle import NOISE, by_the_formulas, layer_errors, typical_error
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
@@ -175,6 +176,14 @@ def test_a_whole_recipe(written, name):
     assert check(*written(for_two_layers(RECIPES[name]), MODELS[name.partition("/")[0]])) - {
         "FLOAT"
     }
+
+
+def test_each_w4a8_expert_follows_the_formula(written):
+    _, path = written(for_two_layers(RECIPES["qwen3_moe/qwen3-30b-w4a8-v1"]), "qwen3_moe")
+    assert "W4A8_DYNAMIC" in Path(path, DESCRIPTION).read_text()
+    errors = errors_by_layer(path, dtype="bfloat16" if EMULATED else "float32")
+    assert sum(".experts." in name for name in errors) == 4
+    assert max(errors.values()) < (1.5e-2 if EMULATED else 1e-5), errors
 
 
 @pytest.fixture(scope="module")

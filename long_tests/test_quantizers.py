@@ -74,18 +74,18 @@ def test_every_int8_layer_follows_the_format(tmp_path, kind, dtype):
 @pytest.mark.parametrize(
     ("kind", "model_type"),
     [
-        ("modelslim-w4a8", "qwen3_moe"),
+        ("modelslim-w4a8", "qwen3"),
         ("llmcompressor-W4A8", "qwen3"),
         ("llmcompressor-W4A16_ASYM", "qwen3_moe"),
         ("llmcompressor-W8A16", "qwen3"),
-        ("llmcompressor-ordered", "qwen3"),
+        ("llmcompressor-gptq", "qwen3"),
         ("llmcompressor-FP8_BLOCK", "qwen3_moe"),
         ("llmcompressor-FP8", "qwen3"),
         ("llmcompressor-MXFP4A16", "qwen3"),
         ("autoround-auto_awq,4,asym,64", "qwen3_moe"),
         ("autoround-auto_gptq,8,sym,128", "qwen3"),
         ("autoround-auto_round,4,sym,32", "qwen3"),
-        ("autoround-auto_round,8,asym,32", "qwen3"),
+        ("autoround-auto_round,4,asym,32", "qwen3"),
     ],
 )
 def test_every_layer_follows_the_format(tmp_path, kind, model_type):

@@ -136,6 +136,10 @@ class Choices:
                 "as one matrix.",
                 "Quantize all of them alike.",
             )
+        if not found and last == "experts":  # A class may give their parent a name of its own.
+            layer = parent.rpartition(".")[0] + "."
+            beside = (n for n in self._by_name if n.startswith(layer) and n.endswith(".experts"))
+            found = self._by_name.get(next(beside, ""), [])
         return found[:1] or self._unlisted[last == "experts"]
 
     def _add(self, name: str, choice: Choice) -> None:

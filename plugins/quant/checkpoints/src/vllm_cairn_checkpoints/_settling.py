@@ -9,6 +9,7 @@ from vllm_cairn_checkpoints._modelslim import dissent
 from vllm_cairn_checkpoints._words import beside
 from vllm_cairn_checkpoints.descriptions import DESCRIPTION, description_file
 from vllm_cairn_checkpoints.methods import Described, ModelSlim
+from vllm_cairn_checkpoints.names import registered
 
 _log = logging.getLogger("vllm.cairn")
 
@@ -16,22 +17,23 @@ _log = logging.getLogger("vllm.cairn")
 def review(settings: Settings) -> None:
     config: Any = settings.vllm_config
     spec, asked = config.speculative_config, config.model_config.quantization
-    for model in config.model_config, *([spec.draft_model_config] if spec else []):
-        model.quantization = _method_of(model)
-    method = config.model_config.quantization
     provided = settings.plugins.roles("cairn_quantizations", "quantization method '{}'")
+    for model in config.model_config, *([spec.draft_model_config] if spec else []):
+        method = model.quantization = _method_of(model)
+        # For a float checkpoint, vLLM would put a GPU's quantizer in the place of these.
+        is_replaced = (method, provided.get(method)) in registered("fp8", "mxfp4").items()
+        if is_replaced and not model.model_arch_config.quantization_config:
+            raise StartupError(
+                f"{model.model}/config.json does not declare '{method}'.",
+                "To quantize a float checkpoint while loading, give --quantization w8a8 or w4a8.",
+            )
+    method = config.model_config.quantization
     if method in provided and (method != asked or config.quant_config is None):
         config.quant_config = config.get_quantization_config(
             config.model_config, config.load_config
         )
     if isinstance(config.quant_config, Described):
         config.quant_config.reader(settings)
-    elif isinstance(described := provided.get(method), str) and described.startswith(__package__):
-        # For a float checkpoint, vLLM has put a GPU's quantizer in its place.
-        raise StartupError(
-            f"{config.model_config.model}/config.json does not declare '{method}'.",
-            "To quantize a float checkpoint while loading, give --quantization w8a8 or w4a8.",
-        )
 
 
 def _method_of(model: Any) -> str | None:

@@ -2,10 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.model_loader.weight_utils import filter_duplicate_safetensors_files
 
 from vllm_cairn import StartupError
 from vllm_cairn.checkpoints import StoredTensor, checkpoint_folder, stored_tensors
@@ -61,7 +64,12 @@ class Described(Quantization):
             cause = f"A quantized checkpoint cannot load through --load-format {form}."
             raise StartupError(cause, "Start without that flag.")
         folder = checkpoint_folder(config)
-        if not (tensors := stored_tensors(folder)):
+        if form == "auto" and (own := next(folder.glob("consolidated*.safetensors"), None)):
+            raise StartupError(  # vLLM prefers that file, and reorders the rows of its matrices.
+                f"{own} is in Mistral's own format, from which quantized weights do not load.",
+                "Serve its files for transformers, with --load-format hf --config-format hf.",
+            )
+        if not (tensors := _in_use(folder)):
             cause = f"{folder} has no safetensors files, from which alone quantized weights load."
             raise StartupError(cause, "Convert the checkpoint to safetensors.")
         self._prepared = Choices(self._checked(reader, tensors))
@@ -157,6 +165,13 @@ class Mxfp4(Described):
 
     def reader(self, settings: Settings) -> Reader:
         return _small_floats.Mxfp4Stacks(settings)
+
+
+def _in_use(folder: Path) -> dict[str, StoredTensor]:
+    """The tensors of the files that vLLM's loader reads."""
+    files = list(map(str, folder.glob("*.safetensors")))
+    read = set(filter_duplicate_safetensors_files(files, str(folder), SAFE_WEIGHTS_INDEX_NAME))
+    return {name: each for name, each in stored_tensors(folder).items() if str(each.file) in read}
 
 
 def quantized_layers(config: Any) -> Mapping[str, Choice]:

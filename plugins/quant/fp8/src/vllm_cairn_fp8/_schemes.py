@@ -23,7 +23,7 @@ class Fp8Scheme(MatrixScheme):
         return is_fp8 and format.storage in _STORAGES
 
     def endings(self, format: LayerFormat) -> Collection[str]:
-        return _values(format), *_SCALES, ".input_scale"
+        return _values(format), *_SCALES, ".input_scale", ".activation_scale"
 
     def shape(self, format: LayerFormat, headers: Headers) -> tuple[int, ...]:
         shape = headers[_values(format)].shape

@@ -73,8 +73,8 @@ def declared_by(model: Any) -> Declared | None:
     return _by_modelslim(Path(model.model, description_file(model) or ""), description(model))
 
 
-def _by_compressed_tensors(file: Path, scheme: Mapping[str, Any]) -> Declared:
-    if scheme.get("type") == "float":
+def _by_compressed_tensors(file: Path, scheme: Mapping[str, Any] | str) -> Declared:
+    if isinstance(scheme, str) or scheme.get("type") == "float":  # AutoFP8 writes "static".
         return Declared(file, is_for_gpus=True)
     if scheme.get("num_bits") != 8:
         return Declared(file, unknown=f"a kv_cache_scheme of {scheme.get('num_bits')} bits")

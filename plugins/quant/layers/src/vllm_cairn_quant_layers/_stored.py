@@ -84,6 +84,9 @@ class StoredMatrix(Tensor):
         if func in _ABOUT_SHAPE:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
+        if func is Tensor.detach:  # So does vLLM send one matrix to two places.
+            (own,) = args
+            return cls.of(own._tensors, own._decode, tuple(own.shape), own.dtype, own.origin)
         args, kwargs = tree_map_only(cls, cls.floats, (args, kwargs or {}))
         return func(*args, **kwargs)
 
