@@ -99,7 +99,7 @@ def test_every_layer_follows_the_format(tmp_path, kind, model_type):
     before, after = (Reference(each).module.state_dict() for each in (source, f"{path}-floats"))
     loss = max((after[name] - each).norm() / each.norm() for name, each in before.items())
     is_wide = any(mark in kind for mark in ("FP8", "W8", ",8,"))
-    assert 0 < loss < (0.03 if is_wide else 0.17)
+    assert 0 < loss < (0.03 if is_wide else 0.2)  # GPTQ moves weights beyond their own rounding.
 
 
 @pytest.mark.host

@@ -84,6 +84,11 @@ def test_a_missing_count_of_mtp_layers_is_the_classs_own(tmp_path):
     assert configured(path, speculative_config=mtp).speculative_config.method == "mtp"
 
 
+def test_a_model_without_an_mtp_class_is_not_its_own_draft(tiny_llama):
+    with pytest.raises(StartupError, match="no class for an MTP layer of LlamaForCausalLM"):
+        configured(tiny_llama, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["qwen3_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32", "qwen3_next", "mamba2"]

@@ -28,6 +28,7 @@ def test_the_layers_of_gpt_oss(tmp_path, is_packed):
         return real(*arguments, **options)
 
     with mock.patch.object(gpt_oss, "Attention", without_sinks):
-        kernels = check_architecture(path, reference, num_gpu_blocks_override=24)["kernels"]
+        arguments = {"num_gpu_blocks_override": 24, "enforce_eager": True}
+        kernels = check_architecture(path, reference, **arguments)["kernels"]
     assert ("grouped_mxfp4" in kernels) == is_packed
     assert "add_by_expert" in kernels
