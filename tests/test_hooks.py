@@ -228,8 +228,11 @@ def test_each_layer_gets_the_best_attention_that_accepts_it(tiny_windowed, insta
     assert tie in refusal(tiny_windowed)
 
 
-def test_a_variant_goes_to_no_provider_that_would_ignore_it(tmp_path):
-    assert "attention with alibi_slopes" in refusal(tiny_checkpoint(tmp_path, "bloom"))
+def test_a_variant_goes_to_no_provider_that_would_ignore_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAIRN_PLUGINS", "-variants")
+    message = refusal(tiny_checkpoint(tmp_path, "bloom"))
+    assert "attention with alibi_slopes" in message
+    assert "vllm-cairn-variants" in message
 
 
 def test_claiming_a_quantized_cache_does_not_get_a_float_one(

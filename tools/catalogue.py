@@ -20,7 +20,13 @@ ROOT = Path(__file__).parents[1]
 FILE = ROOT / "core/src/vllm_cairn/_compose/catalogue.json"
 
 _NAMES: dict[str, Any] = {
-    "attention": list,
+    # A provider of variants is known by those. What a flag asks for is a feature.
+    "attention": lambda makers: [
+        name
+        for kind, maker in makers.items()
+        for name in getattr(maker, "supports", None) or [kind]
+        if name != "kv_cache_dtype"
+    ],
     "caches": lambda kinds: [each.__name__ for each in kinds],
     "commands": lambda commands: [each.name for each in commands],
     "devices": lambda offers: [each.name for each in offers],

@@ -45,11 +45,13 @@ class AttentionShape:
     """The earlier layer whose cache this one reads. It declares and writes none of its own."""
     extras: Mapping[str, Any] = attrs.field(factory=dict, eq=False)
     """Other arguments of vLLM's layer by their names, and a subclass's layer by its class name."""
+    chunk: int | None = None
+    """Positions are cut into runs of this length, and a query sees only its own."""
 
     @property
     def variants(self) -> set[str]:
         """The names of all that makes it more than plain attention: these fields, and `extras`."""
-        own = "alibi_slopes", "sinks", "kv_source"
+        own = "alibi_slopes", "sinks", "kv_source", "chunk"
         return {name for name in own if getattr(self, name) is not None}.union(self.extras)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
 from vllm_cairn.attention import Attention, AttentionShape, as_attention
 from vllm_cairn.errors import StartupError
@@ -27,7 +27,7 @@ class CairnBackend(AttentionBackend):
         return _NoMetadata
 
 
-class _NoMetadata:
+class _NoMetadata(AttentionMetadataBuilder[Any]):
     """Cairn keeps a PageIndex instead. vLLM's variants of attention only subclass this."""
 
 
@@ -84,6 +84,11 @@ def attach_attention(settings: Settings, replacements: Collection[type]) -> None
     for layer in (each for each in layers.values() if type(each) not in replacements):
         if not isinstance(impl := getattr(layer, "impl", None), CairnImpl):
             raise _unsupported(type(layer).__name__, None)
+        if impl.source and impl.source not in layers:
+            raise StartupError(
+                f"{layer.layer_name} reads the cache of {impl.source}, on an earlier stage.",
+                "Keep both on one stage with VLLM_PP_LAYER_PARTITION, or use no pipeline.",
+            )
         extras = dict(impl.extras)
         if type(layer) not in (VllmAttention, EncoderOnlyAttention):
             extras[type(layer).__name__] = layer  # It masks or caches in a way of its own.
@@ -100,7 +105,8 @@ def attach_attention(settings: Settings, replacements: Collection[type]) -> None
         variants = " and ".join(sorted(shape.variants))
         what = f"'{kind}' attention" + f" with {variants}" * bool(variants)
         if (maker := plugins.best(takers, what)) is None:
-            raise _unsupported(what, None if variants else plugins.hint("attention", kind))
+            hints = (plugins.hint("attention", name) for name in sorted(shape.variants) or [kind])
+            raise _unsupported(what, next(filter(None, hints), None))
         impl.attention = maker(shape)
 
 

@@ -85,6 +85,7 @@ def _reviews(
     settings, device = Settings(config, options, plugins=plugins), startup.device_class(plugins)
     if config.parallel_config.worker_cls == "auto":  # Later, vLLM will have filled much in.
         yield lambda: features.warn_of_unused(settings)
+        yield lambda: features.drop_gpu_graph_sizes(config)
     yield lambda: damage.review(config.model_config)
     yield lambda: registry.review(settings)
     if config.speculative_config:

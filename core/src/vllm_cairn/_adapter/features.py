@@ -25,13 +25,13 @@ def absent(settings: Settings) -> Iterator[StartupError]:
     if "kv_quantization" not in provided and _asks_for_no_cache_dtype(config):
         config.cache_config.cache_dtype = "auto"
     for feature in (each for each in FEATURES if each.name == "kv_quantization"):
-        if _is_on(feature, config) and _is_vllms_choice(feature.setting, config):
+        if _is_on(feature, config) and _is_vllms_choice(config, feature.setting):
             _reset(feature.setting, config)  # A plugin would take it for the user's wish.
     for feature in (
         each for each in FEATURES if each.name not in provided and _is_on(each, config)
     ):
         what, remedy = feature.what, feature.remedy or f"Start without {feature.what}."
-        if feature.chosen_by_vllm and _is_vllms_choice(feature.setting, config):
+        if feature.chosen_by_vllm and _is_vllms_choice(config, feature.setting):
             if feature.chosen_by_vllm == "tuning":
                 _reset(feature.setting, config)
                 continue
@@ -41,6 +41,14 @@ def absent(settings: Settings) -> Iterator[StartupError]:
             f"{what} needs the feature '{feature.name}', which no plugin in use provides.",
             f"{hint} Or {remedy[0].lower()}{remedy[1:]}" if hint else remedy,
         )
+
+
+def drop_gpu_graph_sizes(config: Any) -> None:
+    """For some models vLLM asks for many more graphs than usual. The device has its own sizes."""
+    names = (name for name in vars(config.compilation_config) if "cudagraph_capture" in name)
+    paths = [path for name in names if _value(path := f"compilation_config.{name}", config)]
+    for path in paths if paths and _is_vllms_choice(config, *paths) else ():
+        _reset(path, config)
 
 
 def settle_cache_dtype(config: Any) -> None:
@@ -64,7 +72,7 @@ def warn_of_unused(settings: Settings) -> None:
         if (
             value is not None
             and value != _default(path, config)
-            and not _is_vllms_choice(path, config)
+            and not _is_vllms_choice(config, path)
         ):
             _log.warning(_NO_EFFECT, path)
 
@@ -92,13 +100,14 @@ def _asks_for_no_cache_dtype(config: Any) -> bool:
     return config.cache_config.cache_dtype in (own, resolve_kv_cache_dtype_string("auto", model))
 
 
-def _is_vllms_choice(path: str, config: Any) -> bool:
-    """Whether vLLM's defaults for this model give the same value, had the user given none."""
+def _is_vllms_choice(config: Any, *paths: str) -> bool:
+    """Whether vLLM's defaults for this model give the same values, had the user given none."""
     unset = copy.deepcopy(config)
-    _reset(path, unset)
+    for path in paths:
+        _reset(path, unset)
     vars(unset.model_config)["config_updated"] = False
     unset.try_verify_and_update_config()
-    return bool(_value(path, unset) == _value(path, config))
+    return all(_value(path, unset) == _value(path, config) for path in paths)
 
 
 def _default(path: str, config: Any) -> Any:

@@ -77,6 +77,11 @@ def expected(shape, query, key, value):
     distance = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
     visible = (distance >= 0) & (distance < (shape.window or 10**6))
     bias = torch.where(visible, 0.0, -torch.inf).double()
+    if shape.chunk:
+        runs = torch.arange(query.shape[1]) // shape.chunk
+        bias = bias.masked_fill(runs[:, None] != runs, -torch.inf)
+    if shape.alibi_slopes:
+        bias = bias - torch.tensor(shape.alibi_slopes).double()[:, None, None] * distance
     if cap := shape.soft_cap:
         scores = query @ key.repeat_interleave(shape.heads // shape.kv_heads, 0).mT * shape.scale
         bias = bias + cap * torch.tanh(scores / cap) - scores
@@ -102,6 +107,26 @@ def test_attention(dtype, heads, kv_heads, widths, window, soft_cap):
     torch.manual_seed(0)
     shape = AttentionShape(heads, kv_heads, *widths, 0.3, dtype, window, soft_cap)
     steps = [(300, 1, 0), (1, 15, 17), (1, 1, 112), (27, 1, 1), (1, 1, 1)]
+    texts = [make_text(shape, sum(counts)) for counts in zip(*steps, strict=True)]
+    for text, out in zip(texts, run(shape, texts, steps), strict=True):
+        torch.testing.assert_close(out, expected(shape, *text))
+
+
+@pytest.mark.usefixtures("implementation")
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"alibi_slopes": (0.5, 0.125, 0.01, 0.0)},
+        {"chunk": 37, "window": 37},
+        {"chunk": 1100},
+        {"alibi_slopes": (0.25, 0.5, 0.002, 0.03), "chunk": 130, "soft_cap": 2.0},
+    ],
+    ids=str,
+)
+def test_slopes_and_chunks(variant):
+    torch.manual_seed(0)
+    shape = AttentionShape(4, 2, 16, 16, 0.3, torch.float32, **variant)
+    steps = [(1090, 1, 0), (1, 15, 17), (30, 1, 112), (27, 1, 1), (1, 1, 1)]
     texts = [make_text(shape, sum(counts)) for counts in zip(*steps, strict=True)]
     for text, out in zip(texts, run(shape, texts, steps), strict=True):
         torch.testing.assert_close(out, expected(shape, *text))

@@ -53,6 +53,8 @@ struct Attention {
   double scale, soft_cap;
   i64 causal;  // Or else each query sees all of its row.
   float* lse;  // Null, or [tokens][heads] for the log of each softmax's denominator.
+  const float* slopes;  // Null, or ALiBi's for each query head.
+  i64 local_chunk;      // 0, or the length of the runs of positions within which a query stays.
   HeadScales key_scales, value_scales;
 
   bool is_int8() const { return key_scales.by_token || key_scales.by_channel; }
@@ -162,7 +164,9 @@ class Attender {
   }
 
   i64 oldest(i64 query) const {
-    return a_.window ? std::max<i64>(0, position(query) + 1 - a_.window) : 0;
+    const i64 last = std::max<i64>(0, position(query));
+    const i64 first = a_.local_chunk ? last - last % a_.local_chunk : 0;
+    return a_.window ? std::max(first, last + 1 - a_.window) : first;
   }
 
   T* head_of(const Heads& heads, i64 query) const {
@@ -262,16 +266,19 @@ class Attender {
   float weigh(const Partial& partial, i64 query, float* scores, i64 base, i64 to) {
     const std::int32_t low = oldest(query) - base, high = position(query) - base;
     const float cap = a_.soft_cap;
+    const float slope = a_.slopes ? a_.slopes[task_.head * a_.group + query % a_.group] : 0;
+    const bool is_plain = cap == 0 && slope == 0 && low <= 0;
     Floats peak = splat(partial.peaks[query]);
     std::int32_t at = 0;
-    // Most keys need neither a cap nor a mask.
-    for (const i64 plain = cap == 0 && low <= 0 ? std::min<i64>(to - base, high + 1) : 0;
+    // Most keys need no cap, slope or mask.
+    for (const i64 plain = is_plain ? std::min<i64>(to - base, high + 1) : 0;
          at + 2 * kLanes <= plain; at += 2 * kLanes)
       peak = larger(larger(load(scores + at), load(scores + at + kLanes)), peak);
     for (; at < to - base; at += kLanes) {
       Floats score = load(scores + at);
       if (cap != 0) score = cap * tanh(score * (1 / cap));
       const Ints key = lane_numbers() + at;
+      if (slope != 0) score -= slope * __builtin_convertvector(high - key, Floats);
       score = (key >= low) & (key <= high) ? score : splat(-kInfinity);
       store(scores + at, score);
       peak = larger(score, peak);

@@ -1,5 +1,6 @@
 """For each operation, arguments that its kernel takes. Packing runs as part of making them."""
 
+import attrs
 import torch
 from torch.nn import functional
 
@@ -18,6 +19,7 @@ from vllm_cairn_mxfp4 import ops as mxfp4
 from vllm_cairn_paged import ops as paged
 from vllm_cairn_sparse import entries
 from vllm_cairn_sparse import ops as sparse
+from vllm_cairn_variants import ops as variants
 from vllm_cairn_w4a8 import ops as w4a8
 from vllm_cairn_w8a8 import ops as w8a8
 from vllm_cairn_wna16 import ops as wna16
@@ -233,6 +235,9 @@ def _attention(s, make_cache):
     heads, causal = shared * s.few(), s.pick(True, True, False)
     window = s.pick(None, 1, 37) if causal else None
     shape = AttentionShape(heads, shared, *widths, 0.2, s.dtype, window, s.maybe(2.0), causal)
+    if causal:
+        slopes = s.maybe(tuple(torch.rand(heads).tolist()))
+        shape = attrs.evolve(shape, alibi_slopes=slopes, chunk=s.pick(None, 1, 37))
     query, out = (s.strided(s.tokens, heads, width) for width in widths)
     return make_cache(shared, *widths), shape, query, out, s.maybe(torch.zeros(s.tokens, heads))
 
@@ -240,6 +245,13 @@ def _attention(s, make_cache):
 @case(paged.paged_attention)
 def paged_attention(s):
     return _attention(s, s.paged)
+
+
+@case(variants.add_sinks)
+def add_sinks(s):
+    heads = s.few()
+    sinks = torch.randn(heads).to(s.dtype)
+    return s.strided(s.tokens, heads, s.strips()), torch.randn(s.tokens, heads), sinks
 
 
 @case(paged.attention_with_lse)

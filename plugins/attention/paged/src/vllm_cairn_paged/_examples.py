@@ -56,8 +56,12 @@ def _attend(
     soft_cap: float | None = None,
     causal: bool = True,
     weighed: bool = False,
+    sloped: bool = False,
+    chunk: int | None = None,
 ) -> Run:
-    shape = AttentionShape(*heads, *widths, 0.2, device.settings.dtype, window, soft_cap, causal)
+    slopes = tuple(0.5 ** (1 + head % 8) for head in range(heads[0])) if sloped else None
+    plain = *heads, *widths, 0.2, device.settings.dtype, window, soft_cap, causal
+    shape = AttentionShape(*plain, alibi_slopes=slopes, chunk=chunk)
     cache, spans = _empty_cache(device, shape.kv_heads, widths), _STEPS[step]
     for written in [(0, max(1, start)) for start, _ in spans], spans:
         key, value = _step(device, cache, written)
@@ -82,6 +86,7 @@ def _attend_like(
         "widths": (shape.key_width, shape.value_width),
         "window": shape.window and min(shape.window, _SHORT_WINDOW),
         **{"soft_cap": shape.soft_cap, "causal": shape.causal, "weighed": lse is not None},
+        **{"sloped": bool(shape.alibi_slopes), "chunk": shape.chunk and _SHORT_WINDOW},
     }
     return [sized("paged_attention", _attend, query.dtype, step=step, **sizes) for step in _STEPS]
 

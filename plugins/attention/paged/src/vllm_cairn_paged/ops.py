@@ -36,10 +36,10 @@ def paged_attention(
     The queries may be those of the step's first rows only, and may have more heads than `shape`.
     `lse` is fp32 [tokens, heads], for the log of each softmax's denominator. Both mean nothing for
     a row of length 0, but padding's `out` is finite. Nothing outside a row's length or window may
-    affect the result: it can hold anything.
+    affect the result: it can hold anything. Of the variants, `shape` may have slopes and a chunk.
     """
-    if shape.variants:
-        raise NotImplementedError(f"paged_attention has no {' or '.join(sorted(shape.variants))}")
+    if others := shape.variants - {"alibi_slopes", "chunk"}:
+        raise NotImplementedError(f"paged_attention has no {' or '.join(sorted(others))}")
     outside_graph(_attend_rows, cache, shape, query, out, lse)
 
 
@@ -76,7 +76,13 @@ def _attend(
         if shape.soft_cap:
             scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
         if shape.causal:
-            distance = torch.arange(begin, end, device=query.device)[:, None] - seen
+            positions = torch.arange(begin, end, device=query.device)[:, None]
+            distance = positions - seen
+            if shape.alibi_slopes:
+                slopes = torch.tensor(shape.alibi_slopes, device=query.device)
+                scores = scores - slopes.view(shape.kv_heads, -1, 1, 1) * distance
+            if shape.chunk:
+                scores = scores.masked_fill(distance > positions % shape.chunk, -1e30)
             # Finite, because a query may see nothing of a span.
             scores = scores.masked_fill((distance < 0) | (distance >= window), -1e30)
         result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), values.float())

@@ -24,6 +24,7 @@ from vllm_cairn_moe.experts import Experts
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_tanh": "gelu_tanh"}
 _PLAIN_ROUTERS = "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"
+_OWN_ROUTER = "CustomRoutingRouter"
 
 
 class _Gate(GateLinear):
@@ -52,7 +53,8 @@ class _Routed(Experts, RoutedExperts):
                 f"the activation {name}": activation is None,
                 f"{scoring} scores": scoring not in ("softmax", "sigmoid"),
                 "a parallel layout of their own": config.tp_size * config.ep_size < ranks,
-                "weights on their inputs": options["apply_router_weight_on_input"],
+                "weights on the inputs of several": options["apply_router_weight_on_input"]
+                and config.experts_per_token > 1,
                 "routing by token id": options.get("hash_indices_table") is not None,
                 "transposed matrices": options.get("is_fused_checkpoint_transposed"),
             }
@@ -71,7 +73,7 @@ class _Routed(Experts, RoutedExperts):
             prefix,
             config.has_bias,
         )
-        self.layer_name = prefix
+        self.layer_name, self.weighs_inputs = prefix, options["apply_router_weight_on_input"]
         grouped = options["use_grouped_topk"]
         self.routing = ops.Routing(
             top_k=config.experts_per_token,
@@ -101,6 +103,8 @@ def _activation(name: str, options: Mapping[str, Any]) -> Callable[[Tensor], Ten
 
 
 class _Layer(MoERunner):
+    expert_map = None  # A model class sends every expert, and each rank takes its own.
+
     def __init__(
         self,
         layer_name: str,
@@ -115,7 +119,7 @@ class _Layer(MoERunner):
         nn.Module.__init__(self)
         _refuse(
             {
-                type(router).__name__: type(router).__name__ not in _PLAIN_ROUTERS,
+                type(router).__name__: type(router).__name__ not in (*_PLAIN_ROUTERS, _OWN_ROUTER),
                 "an all-reduce of their own, with sharded tokens": moe_config.skip_final_all_reduce
                 and routed_experts.placement.shards.size > 1,
                 "a fused shared expert": options["shared_expert_gate"],
@@ -126,6 +130,7 @@ class _Layer(MoERunner):
         self.layer_name, self.moe_config = layer_name, moe_config
         self.routed_experts, self.gate, self._shared = routed_experts, gate, shared_experts
         self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
+        self._own_routing = getattr(router, "custom_routing_function", None)
         self._finishes = not moe_config.skip_final_all_reduce
         # To stay in range, such a model keeps its whole fp16 residual divided by the factor.
         is_guarded = options.get("routed_scale_mode") is RoutedScaleMode.OUTPUT_FP16_GUARD
@@ -150,8 +155,23 @@ class _Layer(MoERunner):
         shared = ops.start_shared(partial(self._run_shared, x)) if self._shared else None
         logits = router_logits if self.gate is None else self.gate(x)[0]
         experts = cast(_Routed, self.routed_experts)
-        answer: Tensor = experts(x, logits, self._routing, shared)
+        weights, chosen = self._route(x, logits)
+        if experts.weighs_inputs:
+            x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
+        answer = experts.answer(x, weights, chosen, shared)
         return experts.finished(answer) if self._finishes else answer
+
+    def _route(self, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        if self._own_routing is None:
+            return ops.route(logits, self._routing)
+        routing = self._routing
+        weights, chosen = self._own_routing(
+            hidden_states=x,
+            gating_output=logits,
+            topk=routing.top_k,
+            renormalize=routing.renormalize,
+        )
+        return weights.float() * self._routed_scale, chosen.int()
 
     def _run_shared(self, x: Tensor) -> Tensor:
         assert self._shared is not None

@@ -133,7 +133,11 @@ class Experts(nn.Module):
         self, x: Tensor, logits: Tensor, routing: ops.Routing, shared: Shared = None
     ) -> Tensor:
         """The weighted sum of each token's experts, plus `shared()`, for `finished` to complete."""
-        return self.placement.answer((x, *ops.route(logits, routing)), self._run, shared)
+        return self.answer(x, *ops.route(logits, routing), shared)
+
+    def answer(self, x: Tensor, weights: Tensor, chosen: Tensor, shared: Shared = None) -> Tensor:
+        """The same for fp32 `weights` and int32 experts that were `chosen` in another way."""
+        return self.placement.answer((x, weights, chosen), self._run, shared)
 
     def finished(self, answer: Tensor) -> Tensor:
         """Complete such a sum, or what a shared expert's unreduced row-parallel layer gave."""
@@ -188,6 +192,9 @@ class Experts(nn.Module):
         expert_id: int,
         **__: object,
     ) -> bool:
+        if last == "weight" and tensor.dim() == 3:  # Some classes send all experts as the first.
+            self._load_all((shard_id,), last, tensor)
+            return True
         if expert_id >= self.placement.count:
             raise ValueError(f"the model has {self.placement.count} experts")
         if held := expert_id in self.placement.held:

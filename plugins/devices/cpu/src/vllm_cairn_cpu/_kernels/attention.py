@@ -1,7 +1,9 @@
 """Paged attention, over the cache layout that pages.h describes."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vllm_cairn.attention import AttentionShape
@@ -51,14 +53,40 @@ def kernels(library: Library) -> list[Kernel]:
             "attention",
             *(*pages(cache.keys, cache.values), *heads(query), *heads(out)),
             *paged_rows(cache, query.shape[0]),
-            *(query.shape[1] // shape.kv_heads, shape.window or 0),
-            *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, lse, *UNSCALED),
+            *(*scoring(shape, query, lse), *UNSCALED),
         )
+
+    def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
+        library.launch("add_sinks", *heads(out), lse, sinks, DTYPES[out.dtype], *out.shape)
 
     return [
         Kernel("vllm_cairn_paged.ops:cache_write", "cpu", cache_write, _takes_write),
         Kernel("vllm_cairn_paged.ops:paged_attention", "cpu", paged_attention, _takes_attention),
+        Kernel("vllm_cairn_variants.ops:add_sinks", "cpu", add_sinks, _SINKS.fits),
     ]
+
+
+def scoring(shape: AttentionShape, query: Tensor, lse: Tensor | None) -> tuple[Field, ...]:
+    """The fields of an Attention, from its group to its chunk."""
+    slopes = _slopes(shape.alibi_slopes) if shape.alibi_slopes else None
+    return (
+        *(query.shape[1] // shape.kv_heads, shape.window or 0),
+        *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, lse),
+        *(slopes, shape.chunk or 0),
+    )
+
+
+def takes_variants(shape: AttentionShape, query: Tensor) -> bool:
+    if not (variants := shape.variants):
+        return True
+    slopes_fit = shape.alibi_slopes is None or len(shape.alibi_slopes) == query.shape[1]
+    are_known = variants <= {"alibi_slopes", "chunk"}
+    return are_known and slopes_fit and shape.causal and (shape.chunk or 0) >= 0
+
+
+@functools.cache
+def _slopes(values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
 def is_whole(n: Any) -> bool:
@@ -82,6 +110,12 @@ _ATTENTION = Signature(
     out="T[tokens* heads value_width]/value_width",
     lse="f32?[tokens* heads]",
 )
+_SINKS = Signature(
+    lambda n: n.width % BLOCK == 0,
+    out="T[tokens* heads width]/width",
+    lse="f32[tokens* heads]",
+    sinks="T[heads]",
+)
 
 
 def _takes_write(key: Tensor, value: Tensor, cache: PagedCache) -> bool:
@@ -89,9 +123,9 @@ def _takes_write(key: Tensor, value: Tensor, cache: PagedCache) -> bool:
     return _WRITE.fits(index.block_size, cache.keys, cache.values, index.slots, key, value)
 
 
-def _takes_attention(cache: PagedCache, shape: AttentionShape, *tensors: Tensor | None) -> bool:
+def _takes_attention(cache: PagedCache, shape: AttentionShape, *tensors: Any) -> bool:
     arguments = *cache_arguments(cache), shape.kv_heads, shape.window or 0, *tensors
-    return not shape.variants and _ATTENTION.fits(*arguments)
+    return _ATTENTION.fits(*arguments) and takes_variants(shape, tensors[0])
 
 
 def cache_arguments(cache: PagedCache) -> tuple[object, ...]:

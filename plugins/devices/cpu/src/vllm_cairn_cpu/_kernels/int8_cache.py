@@ -9,7 +9,15 @@ from torch import Tensor
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_cpu._kernels import sparse
-from vllm_cairn_cpu._kernels.attention import BLOCK, CACHE, cache_arguments, is_whole, paged_rows
+from vllm_cairn_cpu._kernels.attention import (
+    BLOCK,
+    CACHE,
+    cache_arguments,
+    is_whole,
+    paged_rows,
+    scoring,
+    takes_variants,
+)
 from vllm_cairn_cpu._native import DTYPES, Field, Library, heads
 from vllm_cairn_cpu._signature import Signature
 
@@ -125,8 +133,7 @@ def _attend(
     library.launch(
         "attention",
         *(*_pages(cache, query), *heads(query), *heads(out), *paged_rows(cache, len(query))),
-        *(query.shape[1] // shape.kv_heads, shape.window or 0),
-        *(float(shape.scale), float(shape.soft_cap or 0), shape.causal, lse, *_scales(cache)),
+        *(*scoring(shape, query, lse), *_scales(cache)),
     )
 
 
@@ -192,9 +199,9 @@ def _takes_write(key: Tensor, value: Tensor, cache: Any) -> bool:
     )
 
 
-def _takes_attention(cache: Any, shape: AttentionShape, *tensors: Tensor | None) -> bool:
+def _takes_attention(cache: Any, shape: AttentionShape, *tensors: Any) -> bool:
     arguments = *cache_arguments(cache), shape.kv_heads, shape.window or 0, *tensors
-    return not shape.variants and _ATTENTION.fits(*arguments) and _scales_fit(cache)
+    return _ATTENTION.fits(*arguments) and takes_variants(shape, tensors[0]) and _scales_fit(cache)
 
 
 def _entry_arguments(cache: Any) -> tuple[object, ...]:

@@ -1,0 +1,70 @@
+"""Each variant of attention beside the other features, on the device in use."""
+
+import functools
+import os
+
+import pytest
+
+if EMULATED := os.environ.get("CAIRN_DEVICE") == "ascend-emulator":
+    import vllm_cairn_ascend_emulator
+
+    vllm_cairn_ascend_emulator.install()  # Before anything imports vLLM.
+
+from vllm import SamplingParams
+
+from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
+from vllm_cairn_testkit.layouts import arguments_for
+from vllm_cairn_testkit.scenarios import random_prompt
+from vllm_cairn_testkit.transcripts import CHUNKED, check_drafts
+from vllm_cairn_testkit.variants import VARIANTS, tiny_variant
+
+SUFFIX = {"method": "suffix", "num_speculative_tokens": 3}
+PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=3, seed=0)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def make(variant, **config):
+        return tiny_variant(tmp_path_factory.mktemp(variant), variant, **config)
+
+    return make
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_drafts_on_several_ranks(model, variant):
+    layout = {"shared": "TP2", "chunks": "TP2+PP2+EP"}.get(variant, "TP2+PP2")
+    check_drafts(model(variant)[0], SUFFIX, **arguments_for(layout))
+
+
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_16_bits_in_graphs(model, variant, cache):
+    wide = {"hidden_size": 256} if variant == "alibi" else {"head_dim": 64}  # As a card wants them.
+    path, reference = model(
+        variant, **wide, **{"global_head_dim": 128} if variant == "shared" else {}
+    )
+    arguments = CHUNKED | arguments_for("TP1") | {"dtype": "bfloat16", "kv_cache_dtype": cache}
+    with engine(path, **arguments) as llm:
+        outputs = generate(llm, [random_prompt(n, 256, n) for n in (3, 40, 150)], PARAMS)
+        counters = statistics(llm)
+    print("typical error:", error := float(reference.errors(outputs).median()))
+    assert error < 0.2
+    assert counters["graph_replays"]
+    calls = counters["kernels"]["paged_attention" if cache == "auto" else "int8_paged_attention"]
+    assert ("portable" in calls) == (EMULATED and variant in ("alibi", "chunks"))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("variant", "layout", "cause"),
+    [
+        ("alibi", "PCP2+DCP2", "has alibi_slopes, so its cache cannot be shared out"),
+        ("shared", "PP2", "on an earlier stage"),
+    ],
+)
+def test_a_layout_that_parts_a_cache_is_refused(model, capfd, variant, layout, cause):
+    with pytest.raises(Exception, match=r"Cairn cannot start|initialization failed"):
+        refusal(model(variant)[0], **arguments_for(layout))
+    assert cause in "".join(capfd.readouterr())
