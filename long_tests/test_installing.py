@@ -15,8 +15,11 @@ from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
 from vllm_cairn_testkit.servers import server
 
-PLUGINS = "cpu", "graphs", "lookup", "moe", "paged", "verify", "w8a8"
-CPU_SET = {"cairn", "vllm-cairn", *(f"vllm-cairn-{name}" for name in PLUGINS)}
+PLUGINS = (
+    *("check", "checkpoints", "cpu", "devtools", "fp8", "graphs", "int8_cache", "lookup", "moe"),
+    *("mxfp4", "paged", "quant_layers", "variants", "verify", "w4a8", "w8a8", "wna16"),
+)
+CPU_SET = {"cairn", "vllm-cairn", *(f"vllm-cairn-{name}".replace("_", "-") for name in PLUGINS)}
 
 
 @pytest.fixture
