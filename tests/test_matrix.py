@@ -76,6 +76,9 @@ def test_a_plan_covers_every_pair_with_few_small_runs():
     assert all(is_run(run) and ranks(run) <= MOST_RANKS for run in runs)
     # No two of these can share a run.
     fewest = sum({FEATURES[name].kind for name in pair} == {"family", "drafter"} for pair in PAIRS)
+    fewest += sum(  # Nor can these, with each other or with those.
+        FEATURES[name].noisy and not pair.isdisjoint(BY_NAME) for pair in PAIRS for name in pair
+    )
     assert len(runs) < 1.4 * fewest
 
 

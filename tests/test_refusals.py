@@ -46,14 +46,12 @@ def test_gemma_4_is_not_blamed_for_the_backend_that_vllm_chose(tmp_path):
     [
         ("glm_moe_dsa", {"n_routed_experts": 4, "num_experts_per_tok": 2}, "sparse attention"),
         ("qwen2_moe", {"num_experts": 4, "num_experts_per_tok": 2}, "Transformers backend"),
-        ("qwen3", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "quantized by"),
+        ("qwen3", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}, "quantized by"),
     ],
 )
 def test_a_refused_model_blames_no_flag_and_names_no_plugin(tmp_path, model_type, config, cause):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
 
-    if "quantization_config" in config:
-        config["quantization_config"] |= {"group_size": 32, "zero_point": True}
     config["architectures"] = [classes[model_type]]
     transformers.AutoConfig.for_model(model_type, **config).save_pretrained(tmp_path)
     message = refusal(str(tmp_path), skip_tokenizer_init=True, dtype="float16")

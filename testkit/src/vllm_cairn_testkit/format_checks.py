@@ -15,6 +15,7 @@ __all__: list[str] = []
 _WIDE: dict[str, dict[str, Any]] = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3_moe": {"moe_intermediate_size": 64},
+    "qwen3_5_moe_text": {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
     "deepseek_v3": {"moe_intermediate_size": 64, "kv_lora_rank": 64, "q_lora_rank": 32},
 }
 

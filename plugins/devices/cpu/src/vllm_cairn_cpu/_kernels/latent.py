@@ -87,7 +87,8 @@ def kernels(library: Library) -> list[Kernel]:
             "attention",
             *(*cache, *heads(query), *heads(out), *query_rows(row[:2], len(query))),
             *(*block_table(in_order[None], len(memory)), row[2:]),
-            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, lse, *UNSCALED),
+            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, lse),
+            *(None, 0, *UNSCALED),  # No slopes, and no chunks.
         )
         return out, lse
 
