@@ -15,10 +15,10 @@ from vllm import SamplingParams
 from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.scenarios import random_prompt
-from vllm_cairn_testkit.transcripts import CHUNKED, check_drafts
+from vllm_cairn_testkit.scripted import script
+from vllm_cairn_testkit.transcripts import CHUNKED, check_drafts, plain_transcript
 from vllm_cairn_testkit.variants import VARIANTS, tiny_variant
 
-SUFFIX = {"method": "suffix", "num_speculative_tokens": 3}
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=3, seed=0)
 
 
@@ -33,9 +33,10 @@ def model(tmp_path_factory):
 
 @pytest.mark.host
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_drafts_on_several_ranks(model, variant):
+def test_drafts_on_several_ranks(model, variant, scripted):
     layout = {"shared": "TP2", "chunks": "TP2+PP2+EP"}.get(variant, "TP2+PP2")
-    check_drafts(model(variant)[0], SUFFIX, **arguments_for(layout))
+    path, _ = model(variant)
+    check_drafts(path, script(plain_transcript(path), 3), **arguments_for(layout))
 
 
 @pytest.mark.parametrize("cache", ["auto", "int8"])
@@ -46,6 +47,8 @@ def test_16_bits_in_graphs(model, variant, cache):
         variant, **wide, **{"global_head_dim": 128} if variant == "shared" else {}
     )
     arguments = CHUNKED | arguments_for("TP1") | {"dtype": "bfloat16", "kv_cache_dtype": cache}
+    if (variant, cache) == ("shared", "int8"):  # Its layers' heads differ in width.
+        arguments["disable_hybrid_kv_cache_manager"] = True
     with engine(path, **arguments) as llm:
         outputs = generate(llm, [random_prompt(n, 256, n) for n in (3, 40, 150)], PARAMS)
         counters = statistics(llm)
@@ -61,7 +64,7 @@ def test_16_bits_in_graphs(model, variant, cache):
     ("variant", "layout", "cause"),
     [
         ("alibi", "PCP2+DCP2", "has alibi_slopes, so its cache cannot be shared out"),
-        ("shared", "PP2", "on an earlier stage"),
+        ("shared", "PP2", "KV sharing target layer"),
     ],
 )
 def test_a_layout_that_parts_a_cache_is_refused(model, capfd, variant, layout, cause):

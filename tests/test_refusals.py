@@ -46,7 +46,11 @@ def test_gemma_4_is_not_blamed_for_the_backend_that_vllm_chose(tmp_path):
     [
         ("glm_moe_dsa", {"n_routed_experts": 4, "num_experts_per_tok": 2}, "sparse attention"),
         ("qwen2_moe", {"num_experts": 4, "num_experts_per_tok": 2}, "Transformers backend"),
-        ("qwen3", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}, "quantized by"),
+        (
+            "qwen3",
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}},
+            "quantized by",
+        ),
     ],
 )
 def test_a_refused_model_blames_no_flag_and_names_no_plugin(tmp_path, model_type, config, cause):

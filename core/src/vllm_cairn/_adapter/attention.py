@@ -84,11 +84,6 @@ def attach_attention(settings: Settings, replacements: Collection[type]) -> None
     for layer in (each for each in layers.values() if type(each) not in replacements):
         if not isinstance(impl := getattr(layer, "impl", None), CairnImpl):
             raise _unsupported(type(layer).__name__, None)
-        if impl.source and impl.source not in layers:
-            raise StartupError(
-                f"{layer.layer_name} reads the cache of {impl.source}, on an earlier stage.",
-                "Keep both on one stage with VLLM_PP_LAYER_PARTITION, or use no pipeline.",
-            )
         extras = dict(impl.extras)
         if type(layer) not in (VllmAttention, EncoderOnlyAttention):
             extras[type(layer).__name__] = layer  # It masks or caches in a way of its own.

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.config import VllmConfig
 from vllm.distributed import GroupCoordinator, get_ep_group, get_tp_group
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_cairn._adapter import damage
 from vllm_cairn.checkpoints import checkpoint_folder, stored_tensors
@@ -74,7 +75,9 @@ def load_strictly(
     read_by_all: Counter[str] = sum(from_every_rank(watch.read, sharing), Counter())
     used: set[str] = set().union(*from_every_rank(watch.used, sharing))
     # A class may leave out whole parts, such as a draft layer or another stage's layers.
-    used_parts = set(map(_part_of, used))
+    # Some reshape a tensor before they see that its layer is another stage's.
+    elsewhere = {_number_of(n) for n, m in model.named_modules() if isinstance(m, PPMissingLayer)}
+    used_parts = {_part_of(name) for name in used if _number_of(name) not in elsewhere - {None}}
     for name, shape in watch.shapes.items():
         if 0 < read_by_all[name] < shape.numel():
             raise refuse(name, "is larger than its place in the model")
@@ -204,6 +207,11 @@ def _part_of(tensor: str) -> str:
     """Its numbered layer, or else its module."""
     layer = _LAYER_NUMBER.search(tensor)
     return tensor[: layer.end()] if layer else tensor.rpartition(".")[0]
+
+
+def _number_of(name: str) -> str | None:
+    layer = _LAYER_NUMBER.search(f"{name}.")
+    return layer[0] if layer else None
 
 
 def _storage(tensor: torch.Tensor) -> int:
