@@ -164,6 +164,8 @@ class Mxfp4(Described):
     name = "mxfp4"
 
     def reader(self, settings: Settings) -> Reader:
+        if "config_groups" in self.config:  # vLLM gives Kimi K3's compressed-tensors this name.
+            return _compressed_tensors.Groups(settings, self.config)
         return _small_floats.Mxfp4Stacks(settings)
 
 

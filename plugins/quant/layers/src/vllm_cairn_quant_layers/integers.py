@@ -81,7 +81,8 @@ def finite(scales: Tensor) -> Tensor:
 
 def fields(words: Tensor, bits: int) -> Tensor:
     """The 4-bit or 8-bit fields along the last dimension, from each word's low end, as uint8."""
-    both = words.contiguous().view(torch.uint8)
+    # contiguous() would leave a last dimension of one word with any stride.
+    both = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return both if bits == 8 else torch.stack([both & 15, both >> 4], -1).flatten(-2)
 
 
