@@ -55,13 +55,13 @@ fewer than 95% pass.
 | `--keep-passes` | Counts the passes from before the sources changed. This page then says so. |
 | `--plan` | Lists the runs that are left. |
 | `--run A,B,...` | Makes one run, and names its log. |
-| `--sample N` | Makes N runs of the plan, which vary with the sources. CI makes three. |"""
+| `--sample N` | Makes N runs of the plan, which vary with the sources. CI makes one. |"""
 
 
 def refused_in(text: str) -> list[frozenset[str]]:
-    """The sets of features that such a page lists as refused."""
+    """The sets of features that such a page lists as refused, or as not proved."""
     names = {feature.title: name for name, feature in FEATURES.items()}
-    rows = re.findall(r"^\| (.*?) \| refused by ", text, re.MULTILINE)
+    rows = re.findall(r"^\| (.*?) \| (?:refused by |not proved)", text, re.MULTILINE)
     return [frozenset(names[title] for title in row.split(" + ")) for row in rows]
 
 

@@ -38,7 +38,8 @@ class VariantAttention(PagedAttention):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> None:
         cache = (self._source or self).cache
         if not self._source:
-            cache_write(*cache.index.joined(key, value), cache)
+            key, value = cache.index.joined(key, value)
+            cache_write(key, value, cache)
         if self._sinks is None:
             paged_attention(cache, self._shape, query, out, None)
             return
