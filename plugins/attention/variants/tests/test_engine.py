@@ -5,6 +5,7 @@ from unittest import mock
 import attrs
 import pytest
 from vllm import EngineArgs, SamplingParams
+from vllm.config import get_current_vllm_config
 
 from vllm_cairn_testkit.architectures import check_architecture
 from vllm_cairn_testkit.engines import engine, generate, portable_operations
@@ -19,8 +20,14 @@ FAULTS = {
     "sinks": lambda shape: {"sinks": None},
     "alibi": lambda shape: {"alibi_slopes": shape.alibi_slopes[1:] + shape.alibi_slopes[:1]},
     "chunks": lambda shape: {"extras": {}, "window": 21},
-    "shared": lambda shape: {"window": shape.window and shape.window - 1},
+    "shared": lambda shape: {"kv_source": earlier_of_its_kind(shape.kv_source)},
 }
+
+
+def earlier_of_its_kind(source):
+    layers = get_current_vllm_config().compilation_config.static_forward_context.values()
+    attentions = [getattr(layer.impl, "attention", None) for layer in layers]
+    return attentions[attentions.index(source) - 2]
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
