@@ -170,6 +170,10 @@ class PageIndex(RowIndex):
         """`attend_short`, for queries that match the index's rows."""
         attend(*queries, out, None)
 
+    def keys_seen(self, tokens: int) -> Tensor:
+        """For each of so many queries of `attend_held` over a shard, the keys that it has here."""
+        return self.lengths[:tokens]
+
     def read(self, cache: Any, row: int, start: int, stop: int) -> Sequence[Tensor]:
         """A `PagedCache`'s keys and values of a row's positions, in any order if it is sharded."""
         held: Sequence[Tensor] = cache.held(row, start, stop)

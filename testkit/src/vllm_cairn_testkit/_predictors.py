@@ -16,6 +16,8 @@ from vllm_cairn.checks import random_model, randomized
 from vllm_cairn_testkit._teaching import Lesson, Oracle, Order, train
 from vllm_cairn_testkit.reference import Reference
 
+_LIKE_DEEPSEEK = "deepseek_v3", "glm_moe_dsa"
+
 
 def make(order: Order) -> Oracle:
     folder, kind, reference, lessons = order.folder, order.kind, order.reference, order.lessons
@@ -77,7 +79,7 @@ class _Predictor(nn.Module):
 
     def forward(self, tokens: Tensor, states: Tensor) -> Any:
         embedded = self.body.model.embed_tokens(tokens)
-        if self.body.config.model_type.startswith("deepseek_v3"):
+        if self.body.config.model_type.startswith(_LIKE_DEEPSEEK):
             embedded[0] = 0  # As vLLM's class has it.
         mixed = self.fc(torch.cat([self.enorm(embedded), self.hnorm(states)], dim=1))
         return self.body.model(inputs_embeds=mixed[None], use_cache=False).last_hidden_state[0]
@@ -96,7 +98,7 @@ def _save_eagle(folder: Path, predictor: _Predictor, _: Path) -> None:
 def _save_mtp(folder: Path, predictor: Any, target: Path) -> None:
     """The target's checkpoint, with the layer added under its publisher's names."""
     config = json.loads((target / "config.json").read_text())
-    if config["model_type"].startswith("deepseek_v3"):
+    if config["model_type"].startswith(_LIKE_DEEPSEEK):
         key, prefix = "num_nextn_predict_layers", f"model.layers.{config['num_hidden_layers']}."
         layer, names = prefix, ["enorm", "hnorm", "eh_proj", "shared_head.norm"]
     else:

@@ -4,7 +4,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from vllm_cairn_testkit.architectures import check_architecture, tiny_architecture
-from vllm_cairn_testkit.engines import portable_operations, refusal
+from vllm_cairn_testkit.engines import portable_operations
+from vllm_cairn_testkit.glm import tiny_glm
 from vllm_cairn_testkit.reference import Reference
 from vllm_cairn_testkit.scenarios import random_prompt
 
@@ -30,5 +31,8 @@ def test_the_selection_changes_the_answer(v32):
     assert gaps[20:].min() > 0.1
 
 
-def test_layers_without_an_indexer_are_refused(v32):
-    assert "reuse the tokens" in refusal(v32[0], hf_overrides={"index_topk_pattern": "FSS"})
+def test_glm_with_layers_that_reuse_a_selection(tmp_path):
+    counters = check_architecture(*tiny_glm(tmp_path, "FSFS"))
+    assert portable_operations(counters) == []
+    calls = {name: by_kernel.get("cpu") for name, by_kernel in counters["kernels"].items()}
+    assert calls["sparse_attention"] == 2 * calls["select_entries"]

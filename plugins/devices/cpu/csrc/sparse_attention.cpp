@@ -40,7 +40,10 @@ struct SparseAttention {
   Type type;
   i64 tokens, heads, turned;
   double scale;
+  float* lse;  // Null, or [tokens][heads].
 };
+
+constexpr float kNoLse = -1e30f;  // Of a token that sees nothing.
 
 using Vector = EntryCache::Place;
 
@@ -91,8 +94,10 @@ void attend(const SparseAttention& a, i64 token, i64 first_head) {
       }
     });
   }
-  for (i64 query = 0; query < heads; ++query)
-    strip.finish(query, a.out.at<T>(token, first_head + query));
+  for (i64 query = 0; query < heads; ++query) {
+    const float lse = strip.finish(query, a.out.at<T>(token, first_head + query));
+    if (a.lse) a.lse[token * a.heads + first_head + query] = std::max(lse, kNoLse);
+  }
 }
 
 void sparse_attention(const SparseAttention& a) {

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import StartupError, hookimpl
+from vllm_cairn import hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example, Trial
+    from vllm_cairn.loading import ModelEdit, WeightTransform
     from vllm_cairn.settings import Settings
 
 
@@ -18,14 +19,10 @@ def cairn_features() -> list[str]:
 
 @hookimpl
 def cairn_configure(settings: Settings) -> None:
-    model = settings.vllm_config.model_config
-    is_known = model.hf_text_config.model_type in ("deepseek_v32", "deepseek_v4", "deepseek_v41")
-    is_a_plugins = model.architecture in settings.plugins.roles("cairn_models", "model '{}'")
-    if getattr(model.hf_text_config, "index_topk", None) and not (is_known or is_a_plugins):
-        raise StartupError(
-            "The model has a kind of sparse attention that vllm-cairn-sparse does not implement.",
-            "Serve another model.",
-        )
+    if settings.is_sparse:
+        from vllm_cairn_sparse._configs import review
+
+        review(settings)
 
 
 @hookimpl
@@ -53,6 +50,24 @@ def cairn_slots(settings: Settings) -> dict[type, type]:
     from vllm_cairn_sparse._latent import IndexedAttention
 
     return {SelectiveAttention: IndexedAttention}
+
+
+@hookimpl
+def cairn_weight_transforms(settings: Settings) -> list[WeightTransform]:
+    if not settings.is_sparse:
+        return []
+    from vllm_cairn_sparse._reuse import PassOverIdleIndexers
+
+    return [PassOverIdleIndexers()]
+
+
+@hookimpl
+def cairn_model_edits(settings: Settings) -> list[ModelEdit]:
+    if not settings.is_sparse or settings.is_draft:
+        return []
+    from vllm_cairn_sparse._reuse import CarrySelection
+
+    return [CarrySelection()]
 
 
 @hookimpl

@@ -89,6 +89,7 @@ def _attend(
     step: str = "mixed",
     widths: Sequence[int] = (512, 64),
     sinks: bool = False,
+    weighed: bool = False,
 ) -> Run:
     """Each of the `sources` is a rate, the number of entries chosen, and a window."""
     made = [_source(device, _STEPS[step], widths, *each) for each in sources]
@@ -98,8 +99,9 @@ def _attend(
 
     def run() -> Tensor:
         out = torch.empty_like(query)
-        ops.sparse_attention(made, 0.08, scores, query, rotary if widths[1] else None, out)
-        return out[:-1]
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32) if weighed else None
+        ops.sparse_attention(made, 0.08, scores, query, rotary if widths[1] else None, out, lse)
+        return (out if lse is None else torch.cat([out.float(), lse[..., None] / 2], dim=-1))[:-1]
 
     return run
 
@@ -111,6 +113,7 @@ def _attend_like(
     query: Tensor,
     rotary: Tensor | None,
     out: Tensor,
+    lse: Tensor | None = None,
 ) -> list[Example]:
     def choosing(most: int) -> Example:
         counts = (0 if s.chosen is None else min(most, s.chosen.shape[1]) for s in sources)
@@ -119,7 +122,8 @@ def _attend_like(
         ]
         widths = query.shape[2], 0 if rotary is None else rotary.shape[2]
         sizes = {"sources": own, "widths": widths, "heads": query.shape[1]}
-        return sized("sparse_attention", _attend, query.dtype, **sizes, sinks=sinks is not None)
+        sizes |= {"sinks": sinks is not None, "weighed": lse is not None}
+        return sized("sparse_attention", _attend, query.dtype, **sizes)
 
     # The model's own count may well take all of so few entries, and the choice would not matter.
     return [choosing(sys.maxsize), choosing(_COUNT)]
@@ -138,6 +142,7 @@ EXAMPLES = [
     Example("select_entries", "shortlisted", partial(_select, rate=2, shortlisted=True)),
     Example("sparse_attention", "latents, decode", partial(_attend, heads=16, step="decode")),
     Example("sparse_attention", "latents, mixed, 12 heads", partial(_attend, heads=12)),
+    Example("sparse_attention", "with its LSE", partial(_attend, heads=12, weighed=True)),
     _compressed("a window and a choice", 4, _COUNT),
     _compressed("a window and all entries", 32, 0),
 ]

@@ -7,6 +7,7 @@ of a pipeline stage's caches with the same window are then one layer to it, side
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -14,8 +15,9 @@ import attrs
 
 from vllm_cairn import StartupError
 from vllm_cairn.cache_kinds import Allocation, Census, Page, PagedKind
-from vllm_cairn.caches import CachedLayer, PagedCache
-from vllm_cairn.indexes import RowIndex
+from vllm_cairn.caches import CachedLayer, CacheShape, PagedCache
+from vllm_cairn.indexes import PageIndex, RowIndex
+from vllm_cairn.slots import filled
 from vllm_cairn_sparse.caches import SparseCache, TokenIndex
 
 # Small pages then divide it, so an operator that wants them contiguous can count in them.
@@ -31,11 +33,30 @@ class PackedCacheGroup:
 
 class SparseKind(PagedKind):
     transferable = False
-    index_class = TokenIndex
+
+    def page_index(
+        self,
+        allocation: Allocation,
+        kernel_block: int | None = None,
+        causal: bool = True,
+        make: Any = None,
+    ) -> PageIndex:
+        is_sharded = self._shards > 1 and allocation.pages[0].spec.may_be_sharded
+        make = _by_token(filled(PageIndex)) if is_sharded else TokenIndex
+        return super().page_index(allocation, kernel_block, causal, make)
+
+    def regions(self, spec: CacheShape, block_size: int) -> tuple[int, ...]:
+        return super().regions(spec, self._tokens_in(spec, block_size))
 
     def fit(self, census: Census, block_size: int) -> tuple[int, int]:
         if not _needs_packing(census):
             return block_size, 0
+        if self._shards > 1:
+            raise StartupError(
+                "The model has compressed or windowed sparse attention, so its cache cannot be "
+                "shared out.",
+                "The nearest that works is --decode-context-parallel-size 1.",
+            )
         if census.others or not all(shape.causal for shape in chain(*census.stages)):
             raise StartupError(
                 "The model has compressed or windowed sparse attention beside another kind.",
@@ -70,9 +91,10 @@ class SparseKind(PagedKind):
 
     def bind(self, allocation: Allocation) -> RowIndex:
         if not isinstance(allocation.pages[0].spec, PackedCacheGroup):
-            return super().bind(allocation)
+            size = self._tokens_in(allocation.pages[0].spec, allocation.block_size)
+            return super().bind(attrs.evolve(allocation, block_size=size))
         (page,), (memory,), start = allocation.pages, allocation.regions[0], 0
-        index = self.page_index(allocation, make=TokenIndex)
+        index = self.page_index(allocation)
         layer: Any
         for layer in page.layers:
             shape = layer.cache_spec
@@ -83,6 +105,19 @@ class SparseKind(PagedKind):
             keys, values = entries.tensor_split([shape.key_width], dim=3)
             layer.cache, start = PagedCache(keys, values, index), stop
         return index
+
+    @property
+    def _shards(self) -> int:
+        return self.device.settings.vllm_config.parallel_config.decode_context_parallel_size
+
+    def _tokens_in(self, spec: Any, block_size: int) -> int:
+        """Where ranks share caches out, a block's number stands for so many tokens on each."""
+        return block_size if spec.may_be_sharded else block_size * self._shards
+
+
+@cache
+def _by_token(filling: Any) -> type[TokenIndex]:
+    return type("ShardedTokenIndex", (TokenIndex, filling), {})
 
 
 def _needs_packing(census: Census) -> bool:

@@ -1,5 +1,6 @@
-"""DeepSeek V3.2's attention, with the weights that vLLM's class has for its indexer."""
+"""Sparse latent attention, with the weights that vLLM's DeepSeek class has for its indexer."""
 
+from functools import partial
 from typing import Any
 
 import attrs
@@ -8,13 +9,12 @@ from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
-from vllm_cairn import StartupError
 from vllm_cairn.attention import as_attention
 from vllm_cairn.ops import rope
 from vllm_cairn_mla.attention import LatentShape, SelectiveAttention
 from vllm_cairn_sparse import ops
 from vllm_cairn_sparse.caches import SparseCache
-from vllm_cairn_sparse.entries import Entries
+from vllm_cairn_sparse.entries import Entries, index_of
 
 
 class Unused(SparseAttnIndexer):
@@ -25,25 +25,27 @@ class Unused(SparseAttnIndexer):
 
 
 class IndexedAttention(SelectiveAttention):
+    """Where ranks share the latents out, each keeps all index keys, and so chooses alike."""
+
     def __init__(self, shape: LatentShape, modules: Any) -> None:
         super().__init__(shape, modules)
-        if (indexer := modules.indexer) is None:
-            raise StartupError(
-                "Some of the model's layers reuse the tokens that an earlier one selected, which "
-                "vllm-cairn-sparse does not implement.",
-                "Serve a model with an indexer in every layer.",
-            )
-        register = get_current_vllm_config().compilation_config.static_forward_context
-        del register[indexer.k_cache.prefix], indexer.k_cache, indexer.indexer_op
-        self.cache_shape = SparseCache(*attrs.astuple(self.cache_shape))
-        self.index_keys = Entries(indexer.head_dim, content="index keys")
+        self.cache_shape = SparseCache(*attrs.astuple(self.cache_shape), may_be_sharded=True)
         self._parts, self._scale = modules, shape.scale
+        # All layers have the same one, so a layer without an indexer finds the latest selection.
+        self.chosen: Tensor = modules.topk_indices_buffer
+        self.has_indexer = modules.indexer is not None
+        if indexer := modules.indexer:
+            register = get_current_vllm_config().compilation_config.static_forward_context
+            del register[indexer.k_cache.prefix], indexer.k_cache, indexer.indexer_op
+            self.index_keys = Entries(indexer.head_dim, content="index keys")
 
     @property
     def absorbs_all(self) -> bool:
         return True  # No two tokens read the same latents, so expanding them would save nothing.
 
     def select(self, positions: Tensor, x: Tensor, narrow_query: Tensor) -> None:
+        if not self.has_indexer:
+            return
         indexer, rotary = self._parts.indexer, self._parts.indexer_rotary_emb
         key, weights = indexer.wk_weights_proj(x)[0].tensor_split([indexer.head_dim], dim=1)
         query = indexer.wq_b(narrow_query)[0].unflatten(1, (indexer.n_head, -1))
@@ -52,11 +54,12 @@ class IndexedAttention(SelectiveAttention):
             for each in (query, indexer.k_norm(key)[:, None])
         )
         self.index_keys.keep(key)
-        self._chosen = x.new_empty(len(x), indexer.topk_tokens, dtype=torch.int32)
-        as_attention(ops.select_entries, query, weights, self.index_keys.cache, None, self._chosen)
+        chosen = self.chosen[: len(x)]
+        as_attention(ops.select_entries, query, weights, self.index_keys.cache, None, chosen)
 
     def attend_absorbed(self, query: Tensor, rotary: Tensor) -> Tensor:
-        sources = [ops.Source(self.cache, vars(self).pop("_chosen"))]
-        latents = torch.empty_like(query)
-        as_attention(ops.sparse_attention, sources, self._scale, None, query, rotary, latents)
+        index, latents = index_of(self.cache), torch.empty_like(query)
+        sources = [ops.Source(self.cache, index.entries_held(self.chosen[: len(query)]))]
+        attend = partial(ops.sparse_attention, sources, self._scale, None)
+        as_attention(index.attend_held, attend, latents, query, rotary)
         return self.expand_values(latents)

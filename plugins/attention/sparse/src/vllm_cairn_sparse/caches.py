@@ -19,6 +19,9 @@ class SparseCache(CacheShape):
     compress_ratio: int = 1
     """Only the last of every so many tokens leaves an entry."""
 
+    may_be_sharded: bool = False
+    """Whether its layer attends by `attend_held`. If not, each rank keeps all of its entries."""
+
     contiguous_entries = True
 
 
@@ -37,10 +40,26 @@ class TokenIndex(PageIndex):
         self._sees_ahead = not causal
         self._by_token = self._zeros(2, device.settings.max_tokens)
         self.rows, self.seen = self._by_token
+        if self.is_sharded:
+            longest = max(device.settings.max_length, device.settings.max_tokens)
+            places = self.places_held(np.arange(longest + device.settings.max_drafts))
+            self._counts = np.cumsum(places >= 0)
+            self._places = device.upload(np.append(-1, places).astype(np.int32))
 
     def update(self, view: Batch) -> None:
         super().update(view)
-        seen = np.array(self.host_lengths)[view.token_rows]
+        rows = np.repeat(np.arange(len(self.host_lengths)), np.diff(self.host_query_starts))
+        seen = np.array(self.host_lengths)[rows]
         if not self._sees_ahead:
-            seen = np.minimum(seen, view.positions + 1)
-        self._device.upload(np.array([view.token_rows, seen], np.int32), self._by_token)
+            so_far = self._counts[view.positions] if self.is_sharded else view.positions + 1
+            seen = np.minimum(seen, so_far)
+        self._device.upload(np.array([rows, seen], np.int32), self._by_token)
+
+    def keys_seen(self, tokens: int) -> Tensor:
+        return self.seen[:tokens]
+
+    def entries_held(self, chosen: Tensor) -> Tensor:
+        """The numbers on this rank of a request's `chosen` tokens, and -1 for another rank's."""
+        if not self.is_sharded:
+            return chosen
+        return self._places.index_select(0, chosen.flatten() + 1).view(chosen.shape)

@@ -108,13 +108,17 @@ def sparse_attention(
     query: Tensor,
     rotary: Tensor | None,
     out: Tensor,
+    lse: Tensor | None = None,
 ) -> None:
     """Fill `out` with each query's weighted mean of the entries that its `sources` give it.
 
     A score is `query` times an entry, plus `rotary` times the value beside that in the cache. The
     fp32 `sinks` are one more score for each head, of an entry of zeros. Padding's `out` is finite.
+
+    `lse` is fp32 [tokens, heads], for the log of each softmax's denominator, which is finite too.
+    Only with it may a token's chosen entries have gaps of -1 between them.
     """
-    arguments = sources, scale, sinks, query, rotary, out
+    arguments = sources, scale, sinks, query, rotary, out, lse
     if all(source.chosen is not None or source.window for source in sources):
         _attend(*arguments)
     else:
@@ -128,6 +132,7 @@ def _attend(
     query: Tensor,
     rotary: Tensor | None,
     out: Tensor,
+    lse: Tensor | None,
 ) -> None:
     for own in _pieces(0, len(query), sum(map(_most_entries, sources))):
         entries, scores = [], []
@@ -142,7 +147,10 @@ def _attend(
         # Without sinks this only keeps padding, which sees nothing, finite.
         sink = scores[0].new_full((query.shape[1],), -1e30) if sinks is None else sinks
         scores.append(sink[:, None].expand(len(scores[0]), -1, 1))
-        out[own] = torch.cat(scores, dim=2).softmax(-1)[..., :-1] @ torch.cat(entries, dim=1)
+        joined = torch.cat(scores, dim=2)
+        out[own] = joined.softmax(-1)[..., :-1] @ torch.cat(entries, dim=1)
+        if lse is not None:
+            lse[own] = joined.logsumexp(-1)
 
 
 def _most_entries(source: Source) -> int:

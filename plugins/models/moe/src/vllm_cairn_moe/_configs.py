@@ -4,7 +4,8 @@ from typing import Any
 
 # transformers builds these into the format. vLLM would take their absence for softmax routing.
 _DEEPSEEK_V3 = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-_IMPLIED = dict.fromkeys(("deepseek_v3", "deepseek_v32", "deepseek_mtp"), _DEEPSEEK_V3)
+_LIKE_V3 = "deepseek_v3", "deepseek_v32", "deepseek_mtp", "glm_moe_dsa"
+_IMPLIED = dict.fromkeys(_LIKE_V3, _DEEPSEEK_V3)
 
 
 def complete_routing(config: Any) -> None:

@@ -29,7 +29,6 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     obstacles = {
         "has no attention": model.is_attention_free,
-        "has sparse attention": settings.is_sparse,
         "has sliding windows": model.get_sliding_window(),
         "caps its attention scores": getattr(model.hf_text_config, "attn_logit_softcapping", None),
     }

@@ -67,7 +67,7 @@ class ShardedIndex(PageIndex):
         lse = out.new_empty(result.shape[:2], dtype=torch.float32)
         attend(*queries, result, lse)
 
-        empty = self.lengths[:tokens, None] == 0
+        empty = self.keys_seen(tokens)[:, None] == 0
         parts = result.masked_fill(empty[..., None], 0), lse.masked_fill(empty, NO_LSE)
         by_holder = (part.unflatten(1, (holders.size, heads)).transpose(0, 1) for part in parts)
         by_rank = (torch.cat([part] * (self._ranks.size // holders.size)) for part in by_holder)

@@ -77,8 +77,9 @@ def int8_sparse_attention(
     query: Tensor,
     rotary: Tensor | None,
     out: Tensor,
+    lse: Tensor | None = None,
 ) -> None:
     """`sparse_attention` over sources of which some or all are int8."""
     from vllm_cairn_sparse.ops import sparse_attention
 
-    sparse_attention.portable(sources, scale, sinks, query, rotary, out)
+    sparse_attention.portable(sources, scale, sinks, query, rotary, out, lse)

@@ -98,7 +98,13 @@ def _latent(cache: Any, scale: float, query: Tensor, rotary: Tensor, out: Tensor
 
 
 def _sparse(
-    sources: Sequence[Any], scale: float, _: None, query: Tensor, rotary: Tensor, out: Tensor
+    sources: Sequence[Any],
+    scale: float,
+    _: None,
+    query: Tensor,
+    rotary: Tensor,
+    out: Tensor,
+    *__: None,
 ) -> None:
     cache, chosen = sources[0].cache, sparse.never_empty(sources[0].chosen)
     rows = sparse.rows_of(cache.index, len(query))
@@ -117,7 +123,7 @@ def _takes_latents(cache: Any, query: Tensor) -> bool:
 
 
 def _takes_sources(
-    sources: Sequence[Any], _: float, sinks: object, query: Tensor, rotary: Any, out: Tensor
+    sources: Sequence[Any], _: float, sinks: object, query: Tensor, rotary: Any, *__: object
 ) -> bool:
     is_plain = len(sources) == 1 and sinks is None and rotary is not None
     return is_plain and sources[0].chosen is not None and _takes_latents(sources[0].cache, query)
@@ -125,7 +131,7 @@ def _takes_sources(
 
 def _to_latent(cache: Any, scale: float, query: Tensor, *others: Any) -> str | None:
     if others[-1] is not None:
-        return "the kernel gives no softmax sums, and so needs --decode-context-parallel-size 1"
+        return sparse.NO_SUMS
     return sparse.objection(query, cache)
 
 

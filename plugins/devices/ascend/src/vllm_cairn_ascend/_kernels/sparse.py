@@ -19,6 +19,7 @@ _COUNTS = *range(1, 2049), *range(3072, 8193, 1024)
 _BLOCKS = range(16, 1025, 16)
 LATENT_WIDTHS = 512, 64
 MOST_HEADS = 128
+NO_SUMS = "the kernel gives no softmax sums, and so needs --decode-context-parallel-size 1"
 _LARGEST_TABLE = 1 << 24  # Of block numbers in one call, to bound its memory.
 _UNMASKED, CAUSAL, ABSORBED = 0, 3, 2
 
@@ -101,7 +102,13 @@ def _takes_selection(
 
 
 def _attend(
-    sources: Sequence[Any], scale: float, _: None, query: Tensor, rotary: Tensor, out: Tensor
+    sources: Sequence[Any],
+    scale: float,
+    _: None,
+    query: Tensor,
+    rotary: Tensor,
+    out: Tensor,
+    *__: None,
 ) -> None:
     cache, chosen, heads = sources[0].cache, sources[0].chosen, query.shape[1]
     query, rotary = padded_heads(query), padded_heads(rotary)
@@ -123,7 +130,7 @@ def _attend(
 
 
 def _takes_attention(
-    sources: Sequence[Any], _: float, sinks: object, query: Tensor, rotary: Any, out: Tensor
+    sources: Sequence[Any], _: float, sinks: object, query: Tensor, rotary: Any, *__: object
 ) -> bool:
     """DeepSeek V3.2's form. The wheel has none for a window beside compressed entries."""
     cache = sources[0].cache
@@ -149,6 +156,8 @@ def to_selection(query: Tensor, weights: Tensor, cache: PagedCache, *_: object) 
 
 
 def to_attention(sources: Sequence[Any], *others: Any) -> str | None:
+    if others[5:] and others[5] is not None:
+        return NO_SUMS
     return objection(others[2], sources[0].cache)
 
 

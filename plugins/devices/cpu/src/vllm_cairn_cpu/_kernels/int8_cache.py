@@ -96,6 +96,7 @@ _SOURCE = Signature(
     query="T[tokens* heads width]/width",
     rotary="T?[tokens* heads turned]/turned",
     out="T[tokens* heads width]/width",
+    lse="f32?[tokens* heads]",
 )
 
 
@@ -234,9 +235,10 @@ def _takes_sources(
     query: Tensor,
     rotary: Tensor | None,
     out: Tensor,
+    lse: Tensor | None = None,
 ) -> bool:
     def takes(source: Any) -> bool:
-        cache, tensors = source.cache, (sinks, query, rotary, out)
+        cache, tensors = source.cache, (sinks, query, rotary, out, lse)
         if not (form := getattr(cache, "form", None)):
             return sparse.takes_source(source, *tensors)
         where = cache.index.rows, cache.index.seen, source.chosen, source.window or 0

@@ -49,6 +49,7 @@ _SOURCE = Signature(
     query="T[tokens* heads width]/width",
     rotary="T?[tokens* heads turned]/turned",
     out="T[tokens* heads width]/width",
+    lse="f32?[tokens* heads]",
 )
 
 
@@ -103,6 +104,7 @@ def attend(
     query: Tensor,
     rotary: Tensor | None,
     out: Tensor,
+    lse: Tensor | None = None,
 ) -> None:
     fields = [_source(each) for each in sources]
     fields += [(0,) * len(fields[0])] * (MOST_SOURCES - len(sources))
@@ -110,7 +112,7 @@ def attend(
     library.launch(
         "sparse_attention",
         *(*fields[0], *fields[1], *heads(query), *heads(turned), *heads(out), sinks),
-        *(DTYPES[query.dtype], *query.shape[:2], turned.shape[2], float(scale)),
+        *(DTYPES[query.dtype], *query.shape[:2], turned.shape[2], float(scale), lse),
     )
 
 
@@ -167,7 +169,9 @@ def _takes_attention(sources: Sequence[Any], scale: float, *tensors: Tensor | No
     return 0 < len(sources) <= MOST_SOURCES and all(takes_source(s, *tensors) for s in sources)
 
 
-def takes_source(source: Any, *tensors: Tensor | None) -> bool:
-    cache, window = source.cache, source.window or 0
+def takes_source(
+    source: Any, sinks: object, query: object, rotary: object, out: object, lse: object = None
+) -> bool:
+    cache, window, tensors = source.cache, source.window or 0, (sinks, query, rotary, out, lse)
     fits = _SOURCE.fits(*gathered(cache), cache.values, source.chosen, window, *tensors)
-    return fits and (tensors[2] is not None or not cache.values.shape[3])  # Both rotary, or none.
+    return fits and (rotary is not None or not cache.values.shape[3])  # Both rotary, or none.
