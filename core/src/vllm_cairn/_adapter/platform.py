@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
@@ -128,6 +129,10 @@ class CairnPlatform(Platform):
     def discover_numa_topology(cls) -> list[list[int]]:
         """None, or NIXL would confine the worker to one core of each node."""
         return []
+
+    def is_xpu(self) -> bool:
+        """Only to vLLM's list of the platforms that have experts without a gate."""
+        return sys._getframe(1).f_code.co_qualname == "FusedMoEConfig.__post_init__"
 
     def is_sleep_mode_available(self) -> bool:
         return True  # If no plugin provides it, Cairn's own refusal says which does.

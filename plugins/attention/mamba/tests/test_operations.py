@@ -42,16 +42,16 @@ def close(actual, expected, tolerance):
 
 @every_dtype
 @every_step
-@pytest.mark.parametrize("width", [2, 4])
-def test_convolve(dtype, tolerance, counts, width):
+@pytest.mark.parametrize(("width", "silu"), [(2, True), (3, False), (4, True)])
+def test_convolve(dtype, tolerance, counts, width, silu):
     index, rows = index_of(counts)
     x, windows = torch.randn(sum(counts) + 1, 96).to(dtype), torch.randn(6, width - 1, 80).to(dtype)
     taps, bias, after = torch.randn(width, 80), torch.randn(80), windows.double()
-    result = ops.causal_conv1d(x[:, 16:], taps, bias, windows, index)
+    result = ops.causal_conv1d(x[:, 16:], taps, bias, windows, index, silu)
     for block, span in rows:
         seen = torch.cat([after[block], x[span, 16:].double()])
         sums = functional.conv1d(seen.T, taps.T[:, None].double(), bias.double(), groups=80)
-        close(result[span], functional.silu(sums.T), tolerance)
+        close(result[span], functional.silu(sums.T) if silu else sums.T, tolerance)
         after[block] = seen[1 - width :]
     assert torch.equal(windows.double(), after)
 
@@ -146,7 +146,7 @@ def test_a_row_goes_on_from_its_last_accepted_draft(start, kept):
         for kind, first, count in steps:
             index.update(Batch((Row(kind, request, start + first, count), row_over([8] * 2, 1, 9))))
             x, *rest = (each[first : first + count + 9] for each in inputs)
-            convolved = ops.causal_conv1d(x, taps, None, memory[1], index)
+            convolved = ops.causal_conv1d(x, taps, None, memory[1], index, True)
             recurred = ops.recur(*rest, True, None, memory[0], index)
         return [convolved[0], recurred[0]], [part[1] for part in memory]
 

@@ -19,7 +19,7 @@ struct Convolve {
   Type type;
   StateBlocks blocks;
   QueryRows rows;
-  i64 channels, width;
+  i64 channels, width, silu;
 };
 
 template <class T>
@@ -36,7 +36,7 @@ void convolve_row(const Convolve& a, i64 row, i64 from, i64 to) {
       Floats sum = a.bias ? load(a.bias + c) : Floats{};
       for (i64 tap = 0; tap < a.width; ++tap)
         sum = fused(load(a.taps + tap * a.channels + c), load(input(token + tap) + c), sum);
-      store((T*)a.out + (first + token) * a.channels + c, sum * sigmoid(sum));
+      store((T*)a.out + (first + token) * a.channels + c, a.silu ? sum * sigmoid(sum) : sum);
     }
   // The first token's block comes last, because the others read what it held.
   const i64 least = a.blocks[first] == a.blocks[first + count - 1] ? count : 1;

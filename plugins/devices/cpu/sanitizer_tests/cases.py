@@ -261,6 +261,13 @@ def attention_with_lse(s):
     return s.strided(s.tokens, shared * s.few(), width), key, value, 0.2, s.flag()
 
 
+@case(variants.capped_attention)
+def capped_attention(s):
+    shared, width = s.few(), s.strips()
+    key, value = s.strided(s.tokens, shared, width), s.strided(s.tokens, shared, s.strips())
+    return s.strided(s.tokens, shared * s.few(), width), key, value, 0.2, 3.0
+
+
 @case(mla.per_head)
 def per_head(s):
     heads, rows, columns = s.few(), s.width(), s.width()
@@ -294,6 +301,13 @@ def select_entries(s):
     return query, s.strided(s.tokens, heads), cache, shortlist, out
 
 
+@case(sparse.select_blocks)
+def select_blocks(s):
+    heads, width = s.pick(1, 3), s.pick(15, 16, 33)
+    out = torch.zeros(heads, s.tokens, s.few(), dtype=torch.int32)
+    return s.strided(s.tokens, heads, width), s.gathered(width), s.pick(1, 4, 7), out
+
+
 @case(sparse.sparse_attention)
 def sparse_attention(s):
     heads, width, turned = s.pick(1, 3, 17), s.strips(), s.pick(0, 5, 16)
@@ -302,7 +316,8 @@ def sparse_attention(s):
     first = sparse.Source(cache, window=s.pick(None, 1, 20))
     sources = s.pick([first], [first, sparse.Source(cache, chosen)])
     query, rotary, out = (s.strided(s.tokens, heads, each) for each in (width, turned, width))
-    return sources, 0.2, s.maybe(torch.randn(heads)), query, rotary if turned else None, out
+    sinks, lse = s.maybe(torch.randn(heads)), s.maybe(torch.zeros(s.tokens, heads))
+    return sources, 0.2, sinks, query, rotary if turned else None, out, lse
 
 
 @case(int8_cache.int8_cache_write)
@@ -357,7 +372,8 @@ def int8_sparse_attention(s):
 def convolve(s):
     (index, blocks), taps, channels = s.states(), s.few(), s.pick(16, 48, 528)
     weights = torch.randn(taps, channels), s.maybe(torch.randn(channels))
-    return s.strided(s.tokens, channels), *weights, s.dense(blocks, taps - 1, channels), index
+    windows = s.dense(blocks, taps - 1, channels)
+    return s.strided(s.tokens, channels), *weights, windows, index, s.pick(True, False)
 
 
 @case(mamba.gates)

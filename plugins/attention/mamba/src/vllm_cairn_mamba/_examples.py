@@ -34,12 +34,12 @@ def _with_states(
     return torch.cat([step(states)[:-1].flatten(), states.flatten()])
 
 
-def _convolve(counts: Sequence[int], device: Device) -> Callable[[], torch.Tensor]:
+def _convolve(counts: Sequence[int], silu: bool, device: Device) -> Callable[[], torch.Tensor]:
     x, windows = noise(device, sum(counts) + 1, 640), noise(device, 5, 3, 576)
     taps, bias = noise(device, 4, 576).float(), noise(device, 576).float()
     index = _index(device, counts)
     return partial(
-        _with_states, lambda w: ops.causal_conv1d(x[:, :576], taps, bias, w, index), windows
+        _with_states, lambda w: ops.causal_conv1d(x[:, :576], taps, bias, w, index, silu), windows
     )
 
 
@@ -100,8 +100,9 @@ _RULES: dict[str, dict[str, Any]] = {
 
 EXAMPLES = [
     *(
-        Example("causal_conv1d", step, partial(_convolve, counts))
+        Example("causal_conv1d", step + ", plain" * (not silu), partial(_convolve, counts, silu))
         for step, counts in _STEPS.items()
+        for silu in (True, False)
     ),
     Example("gates", "by softplus", partial(_gates, None)),
     Example("gates", "with a floor", partial(_gates, -5.0)),

@@ -4,12 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
+    OlmoHybridGatedDeltaNetAttention,
+)
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.model_executor.layers.mamba.short_conv import ShortConv
 
 from vllm_cairn import StartupError
 from vllm_cairn_mamba import ops
-from vllm_cairn_mamba.recurrences import DeltaRule, RecurrenceShape, SelectiveScan
+from vllm_cairn_mamba.recurrences import Convolution, DeltaRule, RecurrenceShape, SelectiveScan
 
 
 class _GatedDeltaNet(QwenGatedDeltaNetAttention):
@@ -43,6 +47,26 @@ class _GatedDeltaNet(QwenGatedDeltaNetAttention):
         # Qwen3-Next keeps together all that belongs to one key head.
         *mixed, gate, write, forget = self.fix_query_key_value_ordering(vectors, gates)
         return torch.cat([each.flatten(1) for each in mixed], dim=1), gate, write, forget
+
+
+class _OlmoDeltaNet(_GatedDeltaNet, OlmoHybridGatedDeltaNetAttention):
+    pass
+
+
+class _ShortConvolution(ShortConv):
+    conv: Any
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.window = Convolution(len(self.conv.weight), self.L_cache, self.get_state_dtype()[0])
+
+    def process_weights_after_loading(self) -> None:
+        self.window.take_weights(self.conv.weight, self.conv.bias)
+        del self.conv  # It poses as a linear layer, and must not be packed as one.
+
+    def forward(self, hidden_states: Tensor, output: Tensor) -> None:
+        before, after, x = self.in_proj(hidden_states)[0].chunk(3, dim=1)
+        output.copy_(self.out_proj(after * self.window(before * x))[0])
 
 
 class _Mamba2(MambaMixer2):
@@ -94,5 +118,7 @@ def _require_silu(activation: str) -> None:
 
 REPLACEMENTS: dict[str, type] = {
     "QwenGatedDeltaNetAttention": _GatedDeltaNet,
+    "OlmoHybridGatedDeltaNetAttention": _OlmoDeltaNet,
     "MambaMixer2": _Mamba2,
+    "ShortConv": _ShortConvolution,
 }

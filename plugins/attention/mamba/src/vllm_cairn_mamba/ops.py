@@ -38,16 +38,17 @@ Gating = Literal["silu", "sigmoid", "silu_first"]
 
 @Operation
 def causal_conv1d(
-    x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: StateIndex
+    x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: StateIndex, silu: bool
 ) -> Tensor:
-    """The SiLU of a causal convolution of each channel of `x`, which is [tokens, channels].
+    """A causal convolution of each channel of `x`, which is [tokens, channels], or its `silu`.
 
     `taps` is fp32 [width, channels], for the oldest token first. `windows` has each block's latest
     width - 1 inputs.
     """
 
     def activate(sums: Tensor) -> Tensor:
-        return functional.silu(sums if bias is None else sums + bias)
+        sums = sums if bias is None else sums + bias
+        return functional.silu(sums) if silu else sums
 
     def single_tokens(sources: Tensor | None, targets: Tensor, x: Tensor) -> Tensor:
         earlier = read_blocks(windows, targets if sources is None else sources)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from vllm_cairn.ops import rms_norm
 from vllm_cairn.states import RecurrentLayer, StatePart
 from vllm_cairn_mamba import ops
-from vllm_cairn_mamba.states import States
+from vllm_cairn_mamba.states import StateIndex, States
 
-__all__ = ["DeltaRule", "RecurrenceShape", "SelectiveScan"]
+__all__ = ["Convolution", "DeltaRule", "RecurrenceShape", "SelectiveScan"]
 
 
 @attrs.frozen
@@ -27,7 +27,35 @@ class RecurrenceShape:
     state_dtype: torch.dtype
 
 
-class _Recurrence(nn.Module, RecurrentLayer):
+class _Windowed(nn.Module, RecurrentLayer):
+    """The last part of its state is the convolution's window."""
+
+    def _take_filters(self, filters: Tensor, bias: Tensor | None) -> None:
+        self._taps = filters.flatten(1).float().T.contiguous()
+        self._bias = None if bias is None else bias.float()
+
+    def _convolve(self, x: Tensor, silu: bool = True) -> Tensor:
+        states = self.states
+        return ops.causal_conv1d(x, self._taps, self._bias, states.parts[-1], states.index, silu)
+
+
+class Convolution(_Windowed):
+    """A short causal convolution of each channel, without an activation or a recurrence."""
+
+    def __init__(self, channels: int, width: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.state_parts = (StatePart((width - 1, channels), dtype),)
+
+    def take_weights(self, filters: Tensor, bias: Tensor | None) -> None:
+        """Call it once they are loaded. `filters` is [channels, 1, width]."""
+        self._take_filters(filters, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        index: StateIndex = self.states.index
+        return index.own(self._convolve(index.joined(x)[0], silu=False))
+
+
+class _Recurrence(_Windowed):
     def __init__(self, shape: RecurrenceShape) -> None:
         super().__init__()
         self._shape = shape
@@ -38,13 +66,6 @@ class _Recurrence(nn.Module, RecurrentLayer):
             StatePart((shape.heads, shape.value_width, shape.key_width), shape.state_dtype),
             StatePart((shape.convolution_width - 1, channels), shape.window_dtype),
         )
-
-    def _take_filters(self, filters: Tensor, bias: Tensor | None) -> None:
-        self._taps = filters.flatten(1).float().T.contiguous()
-        self._bias = None if bias is None else bias.float()
-
-    def _convolve(self, x: Tensor) -> Tensor:
-        return ops.causal_conv1d(x, self._taps, self._bias, self.states.parts[1], self.states.index)
 
     def _recur(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import StartupError, hookimpl
+from vllm_cairn import hookimpl
 from vllm_cairn_moe._configs import complete_routing
 
 if TYPE_CHECKING:
@@ -19,28 +19,31 @@ def cairn_features() -> list[str]:
 
 
 @hookimpl
+def cairn_models() -> dict[str, str]:
+    """vLLM's own classes for these call GPU kernels, and its Transformers backend needs none."""
+    architectures = "BeamForCausalLM", "ErgoForCausalLM", "FlintForCausalLM"
+    backend = "vllm.model_executor.models.transformers:TransformersMoEForCausalLM"
+    return dict.fromkeys(architectures, backend)
+
+
+@hookimpl
 def cairn_configure(settings: Settings) -> None:
-    model = settings.vllm_config.model_config
-    if model.is_moe and model.using_transformers_backend():
-        raise StartupError(
-            "This model would run in vLLM's Transformers backend, whose experts vllm-cairn-moe "
-            "does not implement.",
-            "Start without --model-impl transformers."
-            if model.model_impl == "transformers"
-            else "Serve a model that vLLM has a class of its own for.",
-        )
-    complete_routing(model.hf_text_config)
+    complete_routing(settings.vllm_config.model_config.hf_text_config)
     if spec := settings.vllm_config.speculative_config:
         complete_routing(spec.draft_model_config.hf_text_config)
 
 
 @hookimpl
 def cairn_layers(settings: Settings) -> dict[str, type]:
-    if not settings.vllm_config.model_config.is_moe:
+    if not (model := settings.vllm_config.model_config).is_moe:
         return {}  # Importing vLLM's layers would only delay the start.
     from vllm_cairn_moe._vllm import REPLACEMENTS
 
-    return REPLACEMENTS
+    if not model.using_transformers_backend():
+        return REPLACEMENTS
+    from vllm_cairn_moe import _backend
+
+    return REPLACEMENTS | _backend.REPLACEMENTS
 
 
 @hookimpl

@@ -10,6 +10,7 @@ from typing import Any, cast
 import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
@@ -21,10 +22,18 @@ from vllm_cairn.collectives import tensor_group
 from vllm_cairn.ops import Activation, act_and_mul
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.experts import Experts
+from vllm_cairn_moe.placement import Shared
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_tanh": "gelu_tanh"}
-_PLAIN_ROUTERS = "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"
-_OWN_ROUTER = "CustomRoutingRouter"
+_UNGATED: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu2_no_mul": lambda x: x.relu().square(),
+    "silu_no_mul": functional.silu,
+    "gelu_no_mul": functional.gelu,
+}
+_ROUTERS = {
+    *("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"),
+    *("CustomRoutingRouter", "ZeroExpertRouter"),
+}
 
 
 class _Gate(GateLinear):
@@ -40,7 +49,7 @@ class _Gate(GateLinear):
         return super(GateLinear, self).forward(x)
 
 
-class _Routed(Experts, RoutedExperts):
+class Routed(Experts, RoutedExperts):
     shared_expert_online_loader = None
 
     def __init__(
@@ -56,7 +65,6 @@ class _Routed(Experts, RoutedExperts):
                 "weights on the inputs of several": options["apply_router_weight_on_input"]
                 and config.experts_per_token > 1,
                 "routing by token id": options.get("hash_indices_table") is not None,
-                "transposed matrices": options.get("is_fused_checkpoint_transposed"),
             }
         )
         assert activation
@@ -74,6 +82,7 @@ class _Routed(Experts, RoutedExperts):
             config.has_bias,
         )
         self.layer_name, self.weighs_inputs = prefix, options["apply_router_weight_on_input"]
+        self.transposed |= bool(options.get("is_fused_checkpoint_transposed"))
         grouped = options["use_grouped_topk"]
         self.routing = ops.Routing(
             top_k=config.experts_per_token,
@@ -86,7 +95,7 @@ class _Routed(Experts, RoutedExperts):
         )
 
 
-class Unsliced(_Routed, GptOssRoutedExperts):
+class Unsliced(Routed, GptOssRoutedExperts):
     """Its model's class would slice the stacks for vLLM's kernels, so they bypass that class."""
 
     interleaved = transposed = True
@@ -97,12 +106,14 @@ def _activation(name: str, options: Mapping[str, Any]) -> Callable[[Tensor], Ten
     if name in ("swigluoai", "swigluoai_uninterleave"):
         beta = 1.0 if beta is None else beta
         return lambda x: ops.clipped_gate(x, limit or 7.0, alpha or 1.702, beta)
+    if name in _UNGATED:
+        return _UNGATED[name]
     if limit:
         return (lambda x: ops.clipped_gate(x, limit, 1.0, 0.0)) if name == "silu" else None
     return (lambda x: act_and_mul(x, _ACTIVATIONS[name])) if name in _ACTIVATIONS else None
 
 
-class _Layer(MoERunner):
+class Layer(MoERunner):
     expert_map = None  # A model class sends every expert, and each rank takes its own.
 
     def __init__(
@@ -110,25 +121,31 @@ class _Layer(MoERunner):
         layer_name: str,
         moe_config: Any,
         router: Any,
-        routed_experts: _Routed,
+        routed_experts: Routed,
         gate: nn.Module | None,
         shared_experts: nn.Module | None,
         routed_scaling_factor: float,
         **options: Any,
     ) -> None:
         nn.Module.__init__(self)
+        self._narrow = options["routed_input_transform"]
+        self._widen = options["routed_output_transform"]
+        # The router may score more experts than there are. Those pass their input on.
+        self._passes = getattr(router, "zero_expert_type", None) == "identity"
+        self._has_spares = hasattr(router, "zero_expert_type")
         _refuse(
             {
-                type(router).__name__: type(router).__name__ not in (*_PLAIN_ROUTERS, _OWN_ROUTER),
+                type(router).__name__: type(router).__name__ not in _ROUTERS,
                 "an all-reduce of their own, with sharded tokens": moe_config.skip_final_all_reduce
                 and routed_experts.placement.shards.size > 1,
                 "a fused shared expert": options["shared_expert_gate"],
-                "projections around them": options["routed_input_transform"]
-                or options["routed_output_transform"],
+                "an all-reduce of their own, with a projection": moe_config.skip_final_all_reduce
+                and self._widen,
             }
         )
         self.layer_name, self.moe_config = layer_name, moe_config
         self.routed_experts, self.gate, self._shared = routed_experts, gate, shared_experts
+        self.e_score_correction_bias = routed_experts.routing.bias  # A model may not keep it.
         self._routed_scale, self._shared_scale = routed_scaling_factor, 1.0
         self._own_routing = getattr(router, "custom_routing_function", None)
         self._finishes = not moe_config.skip_final_all_reduce
@@ -138,10 +155,16 @@ class _Layer(MoERunner):
             self._routed_scale, self._shared_scale = 1.0, 1 / routed_scaling_factor
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[str]:
-        return (f"routed_experts.{name}" for name in self.routed_experts.load_weights(weights))
+        experts = cast(Routed, self.routed_experts)
+        for name, tensor in weights:
+            if name == "e_score_correction_bias" and experts.routing.bias is not None:
+                experts.routing.bias.data.copy_(tensor)
+                yield name
+            else:
+                yield from (f"routed_experts.{x}" for x in experts.load_weights([(name, tensor)]))
 
     def process_weights_after_loading(self) -> None:
-        routing = cast(_Routed, self.routed_experts).routing
+        routing = cast(Routed, self.routed_experts).routing
         self._routing = attrs.evolve(
             routing,
             scale=routing.scale * self._routed_scale,
@@ -154,10 +177,23 @@ class _Layer(MoERunner):
         x = hidden_states
         shared = ops.start_shared(partial(self._run_shared, x)) if self._shared else None
         logits = router_logits if self.gate is None else self.gate(x)[0]
-        experts = cast(_Routed, self.routed_experts)
         weights, chosen = self._route(x, logits)
+        if not self._has_spares:
+            return self._answer(x, weights, chosen, shared)
+        is_real = chosen.float() < cast(Routed, self.routed_experts).placement.count
+        answer = self._answer(x, weights * is_real, chosen * is_real, shared)
+        passed = (weights * ~is_real).sum(1, keepdim=True) * x if self._passes else 0
+        return (answer + passed).to(x.dtype)
+
+    def _answer(self, x: Tensor, weights: Tensor, chosen: Tensor, shared: Shared) -> Tensor:
+        experts = cast(Routed, self.routed_experts)
+        if self._narrow:
+            x = _output_of(self._narrow(x))
         if experts.weighs_inputs:
             x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
+        if self._widen:  # It need not be linear, so it takes the whole sum.
+            wide = _output_of(self._widen(experts.finished(experts.answer(x, weights, chosen))))
+            return wide + experts.finished(shared()) if shared else wide
         answer = experts.answer(x, weights, chosen, shared)
         return experts.finished(answer) if self._finishes else answer
 
@@ -179,6 +215,11 @@ class _Layer(MoERunner):
         return answer if self._shared_scale == 1 else answer * self._shared_scale
 
 
+def _output_of(result: Any) -> Tensor:
+    """vLLM's linear layers return their bias too."""
+    return cast(Tensor, result[0] if isinstance(result, tuple) else result)
+
+
 def _refuse(uses: Mapping[str, object]) -> None:
     for what, used in uses.items():
         if used:
@@ -191,6 +232,6 @@ def _refuse(uses: Mapping[str, object]) -> None:
 REPLACEMENTS: dict[str, type] = {
     "GateLinear": _Gate,
     "GptOssRoutedExperts": Unsliced,
-    "MoERunner": _Layer,
-    "RoutedExperts": _Routed,
+    "MoERunner": Layer,
+    "RoutedExperts": Routed,
 }

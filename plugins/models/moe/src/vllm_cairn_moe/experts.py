@@ -68,10 +68,11 @@ class _FloatFormat(ExpertFormat):
 
 
 class Experts(nn.Module):
-    """`count` gated MLPs of `width` inputs and outputs.
+    """`count` MLPs of `width` inputs and outputs.
 
-    `activation` takes the gate and up projections side by side. `names` are the checkpoint's for
-    the gate, up and down projections. The parameters are named as in vLLM, whose models load them.
+    `names` are the checkpoint's for the gate, up and down projections, and `activation` takes the
+    first two side by side. Without a gate, the second name is None and the first is the up
+    projection's. The parameters are named as in vLLM, whose models load them.
     """
 
     takes_token_shards = True
@@ -80,7 +81,12 @@ class Experts(nn.Module):
     """Whether the gate's and the up projection's rows alternate in "gate_up_proj"."""
 
     transposed = False
-    """Whether a float "gate_up_proj" or "down_proj" has the inputs before the outputs."""
+    """Whether a float "gate_up_proj" or "down_proj" may have the inputs before the outputs."""
+
+    adapter: Any = None
+    """If set, its `answer` is called in place of the placement's. It may give `run` a third
+    argument: for each of the two products, a function of its inputs and outputs that adds to those.
+    """
 
     def __init__(
         self,
@@ -88,18 +94,19 @@ class Experts(nn.Module):
         width: int,
         inner_width: int,
         activation: Callable[[Tensor], Tensor],
-        names: tuple[str, str, str],
+        names: tuple[str, str | None, str],
         quant_config: Any,
         prefix: str,
         has_biases: bool = False,
     ) -> None:
         nn.Module.__init__(self)
         self.placement = filled(Placement)(count)
-        self.inner_width = inner_width
+        self.width, self.inner_width, self.names = width, inner_width, names
         inner_width //= self.placement.slicing.size
         self._activation = activation
-        self._shards = dict(zip(names, ("w1", "w3", "w2"), strict=True))
-        self._sizes = {"w13": (2 * inner_width, width), "w2": (width, inner_width)}
+        self._shards = dict(zip((*_STACKS, *names), 2 * (*_STACKS,), strict=True))
+        self._halves = 2 if names[1] else 1
+        self._sizes = {"w13": (self._halves * inner_width, width), "w2": (width, inner_width)}
         self._formats: dict[str, ExpertFormat] = {}
         self._begun: set[str] = set()
         for stack in self._sizes:
@@ -116,7 +123,8 @@ class Experts(nn.Module):
         The biases of all are "gate_up_proj_bias" and "down_proj_bias".
         """
         for name, tensor in weights:
-            if shards := _WHOLE_STACKS.get(name.removesuffix("_bias")):
+            stem = name.removesuffix("_bias")
+            if shards := (self._shards[stem],) if stem in self._shards else _WHOLE_STACKS.get(stem):
                 last, stack = "bias" if name.endswith("_bias") else "weight", _STACKS[shards[0]]
                 self._load_all(shards, last, tensor)
                 yield f"biases.{stack}" if last == "bias" else f"{stack}_weight"
@@ -137,14 +145,19 @@ class Experts(nn.Module):
 
     def answer(self, x: Tensor, weights: Tensor, chosen: Tensor, shared: Shared = None) -> Tensor:
         """The same for fp32 `weights` and int32 experts that were `chosen` in another way."""
-        return self.placement.answer((x, weights, chosen), self._run, shared)
+        answer: Callable[..., Tensor] = (self.adapter or self.placement).answer
+        return answer((x, weights, chosen), self._run, shared)
 
     def finished(self, answer: Tensor) -> Tensor:
         """Complete such a sum, or what a shared expert's unreduced row-parallel layer gave."""
         return self.placement.finished(answer)
 
-    def _run(self, rows: Tensor, counts: Tensor) -> Tensor:
-        return self._narrow(self._activation(self._widen(rows, counts)), counts)
+    def _run(self, rows: Tensor, counts: Tensor, amend: Any = (lambda *_: None,) * 2) -> Tensor:
+        amend[0](rows, wide := self._widen(rows, counts))
+        inner = self._activation(wide)
+        del wide
+        amend[1](inner, out := self._narrow(inner, counts))
+        return out
 
     def _allocate(self, stack: str, form: ExpertFormat) -> None:
         # A model class looks its parameters up before it loads, so those that stay are reused.
@@ -175,6 +188,8 @@ class Experts(nn.Module):
             raise ValueError(f"it must have {self.placement.count} experts")
         # A quantizer of such a model's stacks goes by outputs, as any other does.
         turns = self.transposed and last == "weight" and type(tensor) is Tensor
+        # transformers saves them the other way round than it reads them.
+        turns = turns and tensor.shape[2 if "w2" in shards else 1] == self._sizes["w2"][0]
         for expert, number in enumerate(self.placement.held):
             whole = tensor[number].T if turns else tensor[number]
             size, step = len(whole) // len(shards), len(shards)
@@ -219,18 +234,11 @@ class Experts(nn.Module):
             kept = {last: tensor}
         self._begun.add(stack)
         for name, values in kept.items():
-            place = self.get_parameter(f"{stack}_{name}").data[expert]
-            if shard == "w2":
-                self._fill(place, values, 1)
-            else:
-                self._fill(place.chunk(2)[shard == "w3"], values, 0)
+            self._fill(shard, self.get_parameter(f"{stack}_{name}").data[expert], values)
 
     def _store_bias(self, shard: str, place: Tensor, tensor: Tensor) -> None:
-        if shard != "w2":
-            self._fill(place.chunk(2)[shard == "w3"], tensor, 0)
-            return
-        self._fill(place, tensor, 1)
-        if self.placement.slicing.rank:  # The ranks' answers are added up.
+        self._fill(shard, place, tensor)
+        if shard == "w2" and self.placement.slicing.rank:  # The ranks' answers are added up.
             place.zero_()
 
     def _cut(self, shard: str, expert: int, tensor: Tensor) -> Cut | None:
@@ -255,8 +263,10 @@ class Experts(nn.Module):
             for name, values in slab.items():
                 self.get_parameter(f"{stack}_{name}").data[expert, rows].copy_(values)
 
-    def _fill(self, place: Tensor, tensor: Tensor, split: int) -> None:
-        """Copy this rank's share of the dimension `split`, if there is one."""
+    def _fill(self, shard: str, place: Tensor, tensor: Tensor) -> None:
+        """Copy this rank's share of the inner width, if the tensor has that dimension."""
+        if not (split := int(shard == "w2")):
+            place = place.chunk(self._halves)[shard == "w3"]
         whole, ranks, splits = list(place.shape), self.placement.slicing, split < place.dim()
         if place.dim() == 1 and tensor.shape == (1,):  # One value for all rows.
             tensor = tensor.expand(len(place) * (ranks.size if splits else 1))

@@ -54,14 +54,14 @@ _GATED_NORM = Signature(
 
 def kernels(library: Library) -> list[Kernel]:
     def convolve(
-        x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: Any
+        x: Tensor, taps: Tensor, bias: Tensor | None, windows: Tensor, index: Any, silu: bool
     ) -> Tensor:
         x, out = by_rows(x), torch.empty(x.shape, dtype=x.dtype)
         library.launch(
             "convolve",
             *(x, x.stride(0), taps.contiguous(), bias, windows, windows.stride(0)),
             *(out, DTYPES[x.dtype], index.blocks, windows.shape[0]),
-            *(*query_rows(index.query_starts, x.shape[0]), x.shape[1], taps.shape[0]),
+            *(*query_rows(index.query_starts, x.shape[0]), x.shape[1], taps.shape[0], int(silu)),
         )
         return out
 
@@ -122,7 +122,7 @@ def kernels(library: Library) -> list[Kernel]:
 
 
 def _takes_convolution(*given: Any) -> bool:
-    *tensors, index = given
+    *tensors, index, _ = given
     return _CONVOLVE.fits(*tensors, index.blocks, index.query_starts)
 
 
