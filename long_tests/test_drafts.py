@@ -67,6 +67,8 @@ LAYOUTS = [
     ("deepseek_v3", "mtp", "TP2+DCP2+SP", {}),
     ("deepseek_v3", "mtp", "DP2+EP", {}),
     ("qwen3", "eagle3", "PP2", {"enforce_eager": True}),
+    ("qwen3", "draft_model", "PP2+TP2", {}),
+    ("qwen3_5_text", "mtp", "PP2", {}),
     ("qwen3", "draft_model", "TP2+PCP2", {"draft_sample_method": "probabilistic"}),
 ]
 

@@ -27,11 +27,6 @@ def cairn_configure(settings: Settings) -> None:
     config: Any = settings.vllm_config
     if not (spec := config.speculative_config):
         return
-    if spec.method == "draft_model" and config.parallel_config.pipeline_parallel_size > 1:
-        raise StartupError(
-            "In a pipeline, vLLM's classes would cut a separate draft model into stages too.",
-            "Start without --pipeline-parallel-size, or choose another speculative method.",
-        )
     if spec.method == "mtp":
         if spec.draft_model_config.architectures == config.model_config.architectures:
             raise StartupError(  # The whole model would load a second time, as its own draft.

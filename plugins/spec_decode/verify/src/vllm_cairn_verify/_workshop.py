@@ -9,6 +9,7 @@ import attrs
 import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.distributed.parallel_state import single_pp_stage
 
 from vllm_cairn import StartupError
 from vllm_cairn.adapted import forward_context, load_model, read_checkpoint
@@ -91,7 +92,8 @@ class _DraftWorkshop(Workshop):
                 if not shared.leaves_out(name):
                     yield name, self.newer.get(name, tensor)
 
-        self._module = load_model(device, settings, [shared], read)
+        with single_pp_stage():  # Or vLLM's classes would build only this stage's share of it.
+            self._module = load_model(device, settings, [shared], read)
         if any(isinstance(layer, RecurrentLayer) for layer in self._module.modules()):
             raise StartupError(
                 "The draft has recurrent layers, whose state could not be rolled back.",
@@ -144,7 +146,7 @@ class _DraftModel(Model):
 
     def forward(self, tokens: Tensor, positions: Tensor, **others: Tensor) -> Tensor:
         features = self.input_buffer[: len(tokens)]
-        with forward_context(self._config):
+        with forward_context(self._config), single_pp_stage():
             return self._call(
                 tokens, positions, self._change(features) if self._change else features
             )
