@@ -17,7 +17,7 @@ from vllm_cairn_testkit.servers import server
 
 PLUGINS = (
     *("check", "checkpoints", "cpu", "devtools", "fp8", "graphs", "int8_cache", "lookup", "moe"),
-    *("mxfp4", "paged", "quant_layers", "variants", "verify", "w4a8", "w8a8", "wna16"),
+    *("mxfp4", "paged", "quant_layers", "thinking", "variants", "verify", "w4a8", "w8a8", "wna16"),
 )
 CPU_SET = {"cairn", "vllm-cairn", *(f"vllm-cairn-{name}".replace("_", "-") for name in PLUGINS)}
 

@@ -24,7 +24,10 @@ class Page:
     """One layer as vLLM's planner sees it. It may stand for several of the model's, or for none."""
 
     spec: Any
-    """What its `layers` declared. A `window` attribute lets the scheduler free earlier blocks."""
+    """What its `layers` declared. A `window` attribute lets the scheduler free earlier blocks.
+
+    With `holds_encoder_output`, a request gets blocks for that output, and none for its tokens.
+    """
     layers: Sequence[CachedLayer]
     block_size: int
     regions: tuple[int, ...]

@@ -100,6 +100,14 @@ class GenerationRunner(Runner):
         draws = [Draw(index, nobody, 1) for index in range(len(logits))]
         self.parts.sampler.sample(logits, draws, ledger.tokens)
 
+    def tasks(self) -> Sequence[str]:
+        module = self._model.module
+        offered = {
+            "generate": not getattr(module, "supports_transcription_only", False),
+            "transcription": getattr(module, "supports_transcription", False),
+        }
+        return [task for task in offered if offered[task]]
+
     def _draw(
         self, hidden: Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> Sampled:

@@ -94,6 +94,8 @@ def describe(planned: Planned, config: VllmConfig) -> Any:
         dtype=spec.dtype,
         page_size_padded=planned.bytes if planned.bytes > spec.token_bytes * size else None,
     )
+    if getattr(page.spec, "holds_encoder_output", False):
+        return managers.CrossAttentionManager.layer_config(attention)
     if window is None:
         return managers.FullAttentionManager.layer_config(attention)
     return managers.SlidingWindowManager.layer_config(attention, sliding_window=window)

@@ -171,6 +171,8 @@ def pack_float_weights(model: torch.nn.Module, vocabulary_too: bool) -> None:
         for layer in model.modules()
         if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
     }
+    # A head may be tied to one of torch's own embeddings, which reads the matrix as it is.
+    plain = {layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
     layer: Any
     for layer in model.modules():
         weight_format = formats.get(type(getattr(layer, "quant_method", None)))
@@ -179,6 +181,6 @@ def pack_float_weights(model: torch.nn.Module, vocabulary_too: bool) -> None:
                 weight = packed[layer.weight] = ops.pack_weight(
                     layer.weight.data, layer.weight in tables
                 )
-                if weight.format != "plain":
+                if weight.format != "plain" and layer.weight not in plain:
                     layer.weight.data = layer.weight.new_empty(0)
             layer.quant_method = weight_format(packed[layer.weight])

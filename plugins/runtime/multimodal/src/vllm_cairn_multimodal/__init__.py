@@ -54,9 +54,9 @@ def cairn_configure(settings: Settings) -> None:
 def cairn_layers(settings: Settings) -> dict[str, type]:
     if settings.vllm_config.model_config.multimodal_config is None:
         return {}
-    from vllm_cairn_multimodal._attention import TowerAttention
+    from vllm_cairn_multimodal._attention import replacements
 
-    return {"MMEncoderAttention": TowerAttention}
+    return replacements(settings.vllm_config.model_config)
 
 
 @hookimpl
@@ -69,5 +69,7 @@ def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
     from vllm_cairn_multimodal._positions import Positions
 
     encoder = Encoder(worker)
+    if model.is_encoder_decoder:  # Its media take no places among the tokens.
+        return [encoder]
     services = [encoder, Embeddings(worker, encoder)]
     return [*services, Positions(worker)] if model.uses_mrope else services

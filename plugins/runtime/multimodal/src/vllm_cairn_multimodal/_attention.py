@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.attention.mm_encoder_attention import MMEncoderAttention
+from vllm.model_executor.model_loader import get_model_cls
 
 from vllm_cairn_paged.ops import attention_with_lse
 
@@ -32,3 +33,13 @@ class TowerAttention(MMEncoderAttention):
             for span in spans
         ]
         return torch.cat(results).view(query.shape)
+
+
+def replacements(model_config: Any) -> dict[str, type]:
+    """vLLM replaces a layer by its own class's name, and Whisper's encoder has a subclass."""
+    get_model_cls(model_config)  # It imports them.
+    return {"MMEncoderAttention": TowerAttention} | {
+        layer.__name__: type(layer.__name__, (layer, TowerAttention), {})
+        for layer in MMEncoderAttention.__subclasses__()
+        if layer is not TowerAttention and layer.forward_native is TowerAttention.forward_native
+    }

@@ -11,6 +11,8 @@ from typing import Any
 from vllm.renderers.base import BaseRenderer
 from vllm.renderers.registry import RENDERER_REGISTRY
 
+from vllm_cairn_multimodal._sounds import refuse_empty_sounds
+
 
 def salt_renderers() -> None:
     renderers = RENDERER_REGISTRY.renderers  # `register` would warn of each.
@@ -42,6 +44,7 @@ class _Salting(BaseRenderer[Any]):
 def _with_salt(prompt: Any) -> Any:
     if not (media := prompt.get("multi_modal_data")):
         return prompt
+    refuse_empty_sounds(media)
     salt, options = prompt.get("cache_salt"), dict(prompt.get("media_io_kwargs") or {})
     for modality in media:
         # Also without a salt, or a client could give another's among these options.
