@@ -1,7 +1,8 @@
 """Tiny models that take images, each with its oracle."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,11 @@ __all__: list[str] = []
 _library: Any = transformers  # mypy does not follow it into its models.
 
 _VOCABULARY = 272
-_TEXT = SIZES | {"vocab_size": _VOCABULARY}
+TEXT = SIZES | {"vocab_size": _VOCABULARY}
 
-Logits = Callable[[str, Sequence[Image.Image], RequestOutput], Tensor]
+Part = str | Image.Image | np.ndarray
+"""An array is sound, at 16 kHz."""
+Logits = Callable[[str, dict[str, list[Any]], RequestOutput], Tensor]
 
 
 @attrs.frozen
@@ -36,22 +39,29 @@ class Seeing:
     """What stands for an image in a prompt."""
 
     _logits: Logits
+    sound_placeholder: str = ""
 
     @torch.inference_mode()
     def error(self, request: dict[str, Any], output: RequestOutput) -> float:
         """The largest in a log-probability that `output` reports."""
-        images = request.get("multi_modal_data", {}).get("image", [])
         completion: Any = output.outputs[0]
         assert completion.token_ids, completion.stop_reason
-        rows = self._logits(request["prompt"], images, output)[-len(completion.token_ids) - 1 : -1]
+        logits = self._logits(request["prompt"], request.get("multi_modal_data", {}), output)
+        rows = logits[-len(completion.token_ids) - 1 : -1]
         pairs = zip(rows.log_softmax(-1), completion.logprobs, strict=True)
         gaps = [row[token] - each.logprob for row, found in pairs for token, each in found.items()]
         return float(torch.stack(gaps).abs().max())
 
-    def request(self, *parts: str | Image.Image) -> dict[str, Any]:
-        text = "".join(part if isinstance(part, str) else self.placeholder for part in parts)
-        images = [part for part in parts if not isinstance(part, str)]
-        return {"prompt": text} | ({"multi_modal_data": {"image": images}} if images else {})
+    def request(self, *parts: Part) -> dict[str, Any]:
+        text, media = "", defaultdict(list)
+        for part in parts:
+            if isinstance(part, str):
+                text += part
+                continue
+            is_sound = isinstance(part, np.ndarray)
+            text += self.sound_placeholder if is_sound else self.placeholder
+            media["audio" if is_sound else "image"].append(part)
+        return {"prompt": text} | ({"multi_modal_data": dict(media)} if media else {})
 
 
 def picture(width: int, height: int, seed: int = 0) -> Image.Image:
@@ -65,14 +75,14 @@ def tiny_seeing(folder: Path, model_type: str) -> Seeing:
     return {"internvl": _internvl, "kimi_k3": _k3}[model_type](folder)
 
 
-def _tokenizer(*tokens: str, **named: str) -> Any:
+def special_tokenizer(*tokens: str, **named: str) -> Any:
     tokenizer = byte_tokenizer(**({"extra_special_tokens": named} if named else {}))
     tokenizer.add_tokens(list(tokens), special_tokens=True)
     return tokenizer
 
 
 def _internvl(folder: Path) -> Seeing:
-    tokenizer = _tokenizer(
+    tokenizer = special_tokenizer(
         start_image_token="<img>",
         end_image_token="</img>",
         context_image_token="<IMG_CONTEXT>",
@@ -89,7 +99,7 @@ def _internvl(folder: Path) -> Seeing:
     vision |= {"intermediate_size": 48, "image_size": 32, "patch_size": 4}
     config = transformers.AutoConfig.for_model(
         "internvl",
-        text_config=_TEXT | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]},
+        text_config=TEXT | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]},
         vision_config=vision,
         image_token_id=tokenizer.context_image_token_id,
         image_seq_length=16,
@@ -105,7 +115,7 @@ def _qwen3_5(folder: Path, model_type: str) -> Seeing:
         "vision_end_token_id": "<|vision_end|>",
         "video_token_id": "<|video_pad|>",
     }
-    tokenizer = _tokenizer(*names.values())
+    tokenizer = special_tokenizer(*names.values())
     patches = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
     processor = _library.Qwen3VLProcessor(
         _library.Qwen2VLImageProcessor(**patches),
@@ -116,7 +126,7 @@ def _qwen3_5(folder: Path, model_type: str) -> Seeing:
     rotary |= {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
     vision = {"depth": 2, "hidden_size": 32, "num_heads": 2, "intermediate_size": 48}
     vision |= {"out_hidden_size": 64, "num_position_embeddings": 16, "patch_size": 4}
-    text = _TEXT | DELTA_NET | {"head_dim": 64, "rope_parameters": rotary}
+    text = TEXT | DELTA_NET | {"head_dim": 64, "rope_parameters": rotary}
     if model_type.endswith("moe"):
         text |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
         text |= {"shared_expert_intermediate_size": 32}
@@ -134,24 +144,39 @@ def _saved(folder: Path, config: Any, processor: Any, placeholder: str) -> Seein
     model = randomized(maker.from_config(config, attn_implementation="eager"))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    return Seeing(str(folder), placeholder, oracle(model, processor))
 
-    def logits(text: str, images: Sequence[Image.Image], output: RequestOutput) -> Any:
-        inputs = dict(processor(text=text, images=list(images) or None, return_tensors="pt"))
-        assert inputs["input_ids"][0].tolist() == output.prompt_token_ids
+
+def oracle(model: Any, processor: Any, prompt_type: int | None = None) -> Logits:
+    """transformers' model on what its processor makes of a request.
+
+    Its `token_type_ids` tell a prompt from the answer if there is a `prompt_type`, of 0 or 1.
+    """
+
+    def logits(text: str, media: dict[str, list[Any]], output: RequestOutput) -> Any:
+        prompt, inputs = torch.tensor([output.prompt_token_ids]), {}
+        if media:
+            given = {"images" if name == "image" else name: each for name, each in media.items()}
+            inputs = dict(processor(text=text, **given, return_tensors="pt"))
+            assert inputs["input_ids"].tolist() == prompt.tolist()
+            inputs.pop("labels", None)
         more = torch.tensor([output.outputs[0].token_ids])
-        for name, values in ("input_ids", more), ("mm_token_type_ids", 0 * more):
-            if name in inputs:
-                inputs[name] = torch.cat([inputs[name], values], dim=1)
-        del inputs["attention_mask"]
+        inputs["input_ids"] = tokens = torch.cat([prompt, more], dim=1)
+        inputs["attention_mask"] = torch.ones_like(tokens)
+        for name in {"token_type_ids", "mm_token_type_ids"} & inputs.keys():
+            inputs[name] = torch.cat([inputs[name], 0 * more], dim=1)
+        if prompt_type is not None:
+            types = 0 * prompt + prompt_type, 0 * more + 1 - prompt_type
+            inputs["token_type_ids"] = torch.cat(types, dim=1)
         return model(**inputs, use_cache=False).logits[0]
 
-    return Seeing(str(folder), placeholder, logits)
+    return logits
 
 
 def _k3(folder: Path) -> Seeing:
     language = tiny_k3(folder, vocab_size=_VOCABULARY)
     marks = (f"<|media_{name}|>" for name in ("begin", "content", "pad", "end"))
-    tokenizer = _tokenizer("<|kimi_image_placeholder|>", *marks)
+    tokenizer = special_tokenizer("<|kimi_image_placeholder|>", *marks)
     tokenizer.save_pretrained(folder)
     pad = tokenizer.convert_tokens_to_ids("<|media_pad|>")
 
@@ -178,10 +203,10 @@ def _k3(folder: Path) -> Seeing:
     (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": resizing}))
     cutter = moonshot_module("kimi_k3_vision_processing").KimiK3VisionProcessor(resizing)
 
-    def logits(text: str, images: Sequence[Image.Image], output: RequestOutput) -> Any:
+    def logits(text: str, media: dict[str, list[Any]], output: RequestOutput) -> Any:
         tokens = torch.tensor([*(output.prompt_token_ids or ()), *output.outputs[0].token_ids])
         embedded = language.get_input_embeddings()(tokens)
-        if images:
+        if images := media.get("image"):
             cut = cutter.preprocess([{"type": "image", "image": each} for each in images], "pt")
             places = (tokens[: len(output.prompt_token_ids or ())] == pad).nonzero()[:, 0]
             with torch.compiler.set_stance("force_eager"):

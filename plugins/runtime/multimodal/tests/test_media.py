@@ -7,8 +7,9 @@ import torch
 from PIL import Image
 from vllm import SamplingParams
 
-from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
+from vllm_cairn_testkit.engines import engine, generate, statistics
 from vllm_cairn_testkit.images import picture, tiny_seeing
+from vllm_cairn_testkit.media import tiny_media
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.transcripts import difference
@@ -146,10 +147,15 @@ def test_the_memory_of_the_tower_is_rehearsed(tiny):
         assert statistics(llm)["kernels"]["attention_with_lse"]
 
 
-@SLOW
-def test_features_for_several_layers_are_refused(tiny):
-    deep = {"vision_config": {"deepstack_visual_indexes": [0]}}
-    assert "DeepStack" in refusal(tiny("qwen3_5").path, hf_overrides=deep)
+def test_features_for_several_layers_reach_only_their_own_tokens(tmp_path):
+    """DeepStack. The second request's tokens lie where the first one's image did."""
+    model = tiny_media(tmp_path, "qwen3_vl")
+    params = SamplingParams(max_tokens=5, logprobs=5, seed=0, allowed_token_ids=list(range(256)))
+    with engine(model.path, **SEEING) as llm:
+        for request in model.request(TALL, "What?"), model.request("No image."):
+            (output,) = llm.generate(request, params, use_tqdm=False)
+            assert model.error(request, output) < TOLERANCE
+        assert statistics(llm)["graph_replays"]
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["alone", "among tokens"])

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 
+import attrs
 import torch
 
 from vllm_cairn.attention import attention_outside_graphs
@@ -46,6 +47,8 @@ class GraphStage(Stage):
         self._pool = self._new_pool()
 
     def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
+        if self._capturing and not self._capturing.longest_row:  # Layers must expect prompts.
+            batch = attrs.evolve(batch, peers=attrs.evolve(batch.peers, prompts=True))
         bucket = self._captured_for(batch)
         if bucket is None or bucket.size == batch.size:
             return proceed(batch)

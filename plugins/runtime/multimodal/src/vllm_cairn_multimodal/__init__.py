@@ -22,32 +22,23 @@ def cairn_configure(settings: Settings) -> None:
     media = config.model_config.multimodal_config
     if media is None or media.language_model_only:
         return
+    from vllm_cairn_multimodal._deep_stack import short_first_stage
     from vllm_cairn_multimodal._salts import salt_renderers
 
     salt_renderers()
-    tower = getattr(config.model_config.hf_config, "vision_config", None)
-    deep_stack = getattr(tower, "deepstack_visual_indexes", None)
-    obstacles = {
-        "lets an image's tokens see each other, and Cairn's attention is causal": (
-            config.model_config.is_mm_prefix_lm
-        ),
-        "adds image features to several layers (DeepStack), through a buffer that graphs and "
-        "shards would leave stale": deep_stack,
-    }
     lacking = {
         "--mm-encoder-only": media.mm_encoder_only,
         "--video-pruning-rate": media.is_multimodal_pruning_enabled(),
         "cudagraph_mm_encoder": config.compilation_config.cudagraph_mm_encoder,
     }
     faults = [
-        StartupError(f"The model {obstacle}.", "Start with --language-model-only.")
-        for obstacle in filter(obstacles.get, obstacles)
-    ]
-    faults += [
         StartupError(f"vllm-cairn-multimodal does not implement {flag}.", "Start without it.")
         for flag in filter(lacking.get, lacking)
     ]
-    StartupError.raise_all(faults)
+    if config.model_config.is_mm_prefix_lm and config.model_config.use_mla:
+        cause = "The model lets an image's tokens see each other, and latent attention is causal."
+        faults.append(StartupError(cause, "Start with --language-model-only."))
+    StartupError.raise_all([*faults, *short_first_stage(config)])
 
 
 @hookimpl

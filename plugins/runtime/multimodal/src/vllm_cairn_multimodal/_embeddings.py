@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group
+from vllm.multimodal.utils import set_mm_embedding_modality
 
 from vllm_cairn.ledger import Request, Schedule
 from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch, Row
+from vllm_cairn_multimodal._deep_stack import DeepStack
 from vllm_cairn_multimodal._encoder import Encoder
 
 
@@ -26,6 +28,7 @@ class Embeddings(Service):
 
     def attach(self, model: Model) -> None:
         self._module: Any = model.module
+        self._deep_stack = DeepStack(model.module)
 
     def begin(self, schedule: Schedule) -> None:
         for arrival in schedule.arrivals:
@@ -44,15 +47,26 @@ class Embeddings(Service):
             for row, first in zip(view.rows, view.query_starts.tolist(), strict=False)
             if row.request and row.start < row.request.prompt_length
         ]
-        pieces, is_media = [], np.zeros(view.size, bool)
+        found, ready, is_media = {}, [], np.zeros(view.size, bool)
         for request, row, shift in prompts:
-            for positions, piece in self._media_of(request, row):
-                is_media[positions + shift] = True
-                pieces.append(piece)
+            for modality, positions, piece in self._media_of(request, row):
+                if modality == "prompt_embeds":
+                    ready.append((positions + shift, piece))
+                    continue
+                is_own = np.zeros(view.size, bool)
+                is_own[positions + shift] = True
+                is_media |= is_own
+                # A model needs to be told which is which if a video's sound lies among its frames.
+                place = 0, view.size, torch.from_numpy(is_own)
+                found[positions[0] + shift] = set_mm_embedding_modality(piece, modality, place)
+        pieces = [found[first] for first in sorted(found)]
         media = {"multimodal_embeddings": pieces, "is_multimodal": torch.from_numpy(is_media)}
+        inputs |= self._deep_stack.emptied(view.size)
         embedded = inputs["inputs_embeds"] = self._buffer[: view.size]
         embedded.copy_(self._module.embed_input_ids(inputs["tokens"], **(media if pieces else {})))
 
+        for places, piece in ready:
+            embedded[self._device.upload(places)] = piece.to(embedded.dtype)
         for request, row, shift in prompts:
             if (given := request.attached.embeddings) is not None and self._fits(given):
                 positions = np.arange(row.start, min(row.stop, len(given)))
@@ -64,8 +78,8 @@ class Embeddings(Service):
     def _fits(self, given: Tensor) -> bool:
         return given.shape[1:] == (self._width,)
 
-    def _media_of(self, request: Request, row: Row) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """The positions in `row` that each item fills, and what it fills them with."""
+    def _media_of(self, request: Request, row: Row) -> Iterator[tuple[str, np.ndarray, Tensor]]:
+        """Each item's modality, the positions in `row` that it fills, and with what."""
         for item in request.attached.media:
             place = item.mm_position
             if place.offset >= row.stop or place.offset + place.length <= row.start:
@@ -76,4 +90,5 @@ class Embeddings(Service):
             )
             start, stop = np.searchsorted(filled, [row.start, row.stop])
             if start < stop and not self._encoder.has_failed(item):
-                yield filled[start:stop], self._encoder.outputs[item.identifier][start:stop]
+                piece = self._encoder.outputs[item.identifier][start:stop]
+                yield item.modality, filled[start:stop], piece

@@ -17,6 +17,7 @@ from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.ledger import Schedule
 from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
+from vllm_cairn_multimodal._deep_stack import features_per_token
 
 _log = logging.getLogger("vllm.cairn.multimodal")
 
@@ -100,10 +101,11 @@ class Encoder(Service):
             output: Tensor = payload["embedding"].data.to(self._device.torch_device)
         else:
             output = self._run_tower(item.modality, payload)
-        places, width = (
-            item.mm_position.get_num_embeds(),
-            self._config.model_config.get_inputs_embeds_size(),
-        )
+        places = item.mm_position.get_num_embeds()
+        width = self._config.model_config.get_inputs_embeds_size()
+        width *= features_per_token(self._module, item.modality)
+        if self._config.model_config.is_encoder_decoder:  # Its decoder projects any width.
+            width = output.shape[-1]
         if output.shape != (places, width):
             raise ValueError(f"it gives {list(output.shape)} for {places} tokens of width {width}")
         return output
