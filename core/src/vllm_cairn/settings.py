@@ -55,7 +55,8 @@ class Settings:
     @property
     def is_sparse(self) -> bool:
         """Whether an indexer selects what the model attends to."""
-        return hasattr(self.vllm_config.model_config.hf_text_config, "index_topk")
+        text = self.vllm_config.model_config.hf_text_config
+        return hasattr(text, "index_topk") or hasattr(text, "index_topk_blocks")
 
     @property
     def on_one_host(self) -> bool:

@@ -17,6 +17,7 @@ from vllm_cairn_testkit._teaching import Lesson, Oracle, Order, train
 from vllm_cairn_testkit.reference import Reference
 
 _LIKE_DEEPSEEK = "deepseek_v3", "glm_moe_dsa"
+_MINIMAX = "minimax_m3"
 
 
 def make(order: Order) -> Oracle:
@@ -34,7 +35,7 @@ def make(order: Order) -> Oracle:
     def loss_of(lesson: Lesson, state: Tensor) -> Tensor:
         tokens, first = torch.tensor(lesson.tokens), lesson.prompt_length - 1
         guess = predictor(tokens[1:-1], state[:-2])[first:]
-        wrong = functional.cross_entropy(predictor.body.lm_head(guess), tokens[first + 2 :])
+        wrong = functional.cross_entropy(predictor.head(guess), tokens[first + 2 :])
         return wrong + 3 * functional.mse_loss(guess, state[first + 1 : -1])
 
     train(predictor, lambda: torch.stack(list(map(loss_of, lessons, states))).mean())
@@ -46,7 +47,7 @@ def make(order: Order) -> Oracle:
         for count in range(len(drafts)):
             guess = predictor(torch.tensor(text[1:] + drafts[:count]), state)
             state = torch.cat([state, guess[-1:]])
-        rows: Tensor = predictor.body.lm_head(state[-len(drafts) :])
+        rows: Tensor = predictor.head(state[-len(drafts) :])
         return rows
 
     return logits
@@ -71,6 +72,9 @@ class _Predictor(nn.Module):
         )
         if not normed:
             decoder.norm = decoder.layers[0].input_layernorm = nn.Identity()
+        self.norm, self.head = decoder.norm, self.body.lm_head
+        if config.model_type.startswith(_MINIMAX):  # It passes on the state before its norm.
+            self.head, decoder.norm = nn.Sequential(self.norm, self.head), nn.Identity()
         self.fc = nn.Linear(2 * width, width, bias=False)
         randomized(self)
         embedding, head = reference.tables()
@@ -79,7 +83,7 @@ class _Predictor(nn.Module):
 
     def forward(self, tokens: Tensor, states: Tensor) -> Any:
         embedded = self.body.model.embed_tokens(tokens)
-        if self.body.config.model_type.startswith(_LIKE_DEEPSEEK):
+        if self.body.config.model_type.startswith((*_LIKE_DEEPSEEK, _MINIMAX)):
             embedded[0] = 0  # As vLLM's class has it.
         mixed = self.fc(torch.cat([self.enorm(embedded), self.hnorm(states)], dim=1))
         return self.body.model(inputs_embeds=mixed[None], use_cache=False).last_hidden_state[0]
@@ -101,10 +105,17 @@ def _save_mtp(folder: Path, predictor: Any, target: Path) -> None:
     if config["model_type"].startswith(_LIKE_DEEPSEEK):
         key, prefix = "num_nextn_predict_layers", f"model.layers.{config['num_hidden_layers']}."
         layer, names = prefix, ["enorm", "hnorm", "eh_proj", "shared_head.norm"]
+    elif config["model_type"].startswith(_MINIMAX):
+        key, prefix = "num_mtp_modules", "language_model.model.mtp.layers.0."
+        layer, names = (
+            f"{prefix}transformer_layer.",
+            ["enorm", "hnorm", "eh_proj", "final_layernorm"],
+        )
+        config["text_config"][key] = 1
     else:
         key, prefix, layer = "mtp_num_hidden_layers", "mtp.", "mtp.layers.0."
         names = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"]
-    modules = predictor.enorm, predictor.hnorm, predictor.fc, predictor.body.model.norm
+    modules = predictor.enorm, predictor.hnorm, predictor.fc, predictor.norm
     tensors = _layer_tensors(folder, layer) | load_file(target / "model.safetensors")
     tensors |= {f"{prefix}{n}.weight": each.weight for n, each in zip(names, modules, strict=True)}
     shutil.copytree(target, folder, dirs_exist_ok=True)

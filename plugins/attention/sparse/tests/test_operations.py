@@ -57,6 +57,22 @@ def assert_holds(row, expected):
     assert (row[len(expected) :] == -1).all()
 
 
+@pytest.mark.parametrize(("size", "heads", "count"), [(16, 3, 4), (7, 1, 2), (128, 2, 1)])
+def test_each_head_selects_its_own_block_and_the_best(dtype, tolerance, size, heads, count):
+    cache, seen = written(40, 1, dtype)
+    query = torch.randn(TOKENS, heads, 40).to(dtype)
+    out = torch.zeros(heads, TOKENS, count, dtype=torch.int32)
+    ops.select_blocks(query, cache, size, out)
+    for token, entries in enumerate(seen):
+        peaks = torch.stack(
+            [(query[token].double() @ run.T).amax(1) for run in entries.split(size)]
+        )
+        peaks[-1] = torch.inf
+        for head, row in enumerate(out[:, token].tolist()):
+            assert row == [*sorted(best(peaks[:, head], count)), *[-1] * count][:count]
+    assert (out[:, -1] == -1).all()
+
+
 @pytest.mark.parametrize(("rate", "heads", "count"), [(1, 35, 7), (4, 32, 16), (3, 40, 1)])
 def test_selecting(dtype, tolerance, rate, heads, count):
     cache, visible = written(20, rate, dtype)

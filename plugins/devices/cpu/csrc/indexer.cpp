@@ -138,8 +138,68 @@ void select_entries(const SelectEntries& a) {
   }
 }
 
+struct SelectBlocks {
+  Entries keys;
+  Heads query;
+  std::int32_t* out;  // [heads][tokens][count]
+  Type type;
+  i64 tokens, heads, count, size;
+
+  i64 blocks(i64 token) const { return divide_up(keys.visible(token), size); }
+};
+
+// Raises each head's peak to its best score in a whole block. The peaks lie `apart` floats apart.
+template <class T>
+void score_block(const SelectBlocks& a, i64 token, i64 block, float* peaks, i64 apart) {
+  const i64 width = a.keys.width, padded = round_up(width, kLanes);
+  static thread_local Scratch scratch;
+  float* const queries = scratch.reserve((a.heads + 1) * padded);
+  float* const key = queries + a.heads * padded;
+  std::fill(queries, key + padded, 0.0f);
+  for (i64 head = 0; head < a.heads; ++head)
+    convert(a.query.at<T>(token, head), queries + head * padded, width);
+  for (i64 at = block * a.size; at < (block + 1) * a.size; ++at) {
+    convert(a.keys.at<T>(token, at), key, width);
+    for (i64 head = 0; head < a.heads; ++head) {
+      Floats sum = {};
+      for (i64 w = 0; w < padded; w += kLanes)
+        sum = fused(load(key + w), load(queries + head * padded + w), sum);
+      peaks[head * apart] = std::max(peaks[head * apart], sum_of(sum));  // It passes a NaN over.
+    }
+  }
+}
+
+void select_blocks(const SelectBlocks& a) {
+  std::vector<float> peaks;  // [token][head][block]
+  for (i64 first = 0, stop = 0; first < a.tokens; first = stop) {
+    std::vector<std::pair<i64, i64>> tasks;
+    std::vector<i64> starts = {0};
+    for (; stop < a.tokens && starts.back() < kScoresAtOnce; ++stop) {
+      const i64 blocks = a.blocks(stop);
+      for (i64 block = 0; block + 1 < blocks && blocks > a.count; ++block)
+        tasks.emplace_back(stop, block);
+      starts.push_back(starts.back() + a.heads * blocks);
+    }
+    peaks.assign(starts.back(), -kInfinity);
+    const auto peaks_of = [&](i64 token) { return peaks.data() + starts[token - first]; };
+    with_type(a.type, [&](auto element) {
+      parallel_for(tasks.size(), [&](i64 i) {
+        const auto [token, block] = tasks[i];
+        score_block<decltype(element)>(a, token, block, peaks_of(token) + block, a.blocks(token));
+      });
+    });
+    parallel_for((stop - first) * a.heads, [&](i64 i) {
+      const i64 token = first + i / a.heads, head = i % a.heads, blocks = a.blocks(token);
+      float* const own = peaks_of(token) + head * blocks;
+      if (blocks) own[blocks - 1] = kInfinity;
+      keep_best(own, blocks, a.out + (head * a.tokens + token) * a.count, a.count);
+    });
+  }
+}
+
 }  // namespace
 
 CAIRN_KERNEL(select_entries, SelectEntries)
+CAIRN_KERNEL(select_blocks, SelectBlocks)
 
 }  // namespace cairn

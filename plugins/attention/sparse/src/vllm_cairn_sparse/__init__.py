@@ -27,10 +27,10 @@ def cairn_configure(settings: Settings) -> None:
 
 @hookimpl
 def cairn_caches() -> dict[type, type]:
-    from vllm_cairn_sparse._kind import SparseKind
-    from vllm_cairn_sparse.caches import SparseCache
+    from vllm_cairn_sparse._kind import BlockKind, SparseKind
+    from vllm_cairn_sparse.caches import BlockCache, SparseCache
 
-    return {SparseCache: SparseKind}
+    return {BlockCache: BlockKind, SparseCache: SparseKind}
 
 
 @hookimpl

@@ -69,6 +69,31 @@ def _select_like(
     return [like(step=step, count=n, shortlisted=bool(shortlist)) for step, n in counts.items()]
 
 
+def _select_blocks(
+    device: Device, step: str = "mixed", queries: Sequence[int] = (2, 128), size: int = 16
+) -> Run:
+    cache, tokens = filled_cache(device, _STEPS[step], queries[1])
+    query, index = noise(device, tokens, *queries), index_of(cache)
+    out = query.new_empty(queries[0], tokens, 3, dtype=torch.int32)
+
+    def run() -> Tensor:
+        ops.select_blocks(query, cache, size, out)
+        peaks = []  # Rounding may choose another of two blocks that nearly tie.
+        for head, blocks in enumerate(out):
+            numbers = (blocks[..., None] * size + torch.arange(size, device=out.device)).flatten(1)
+            numbers = numbers.masked_fill(numbers >= index.seen[:tokens, None], -1)
+            entries = gather(cache.keys, index, index.rows[:tokens], numbers)
+            peaks.append((entries @ query[:, head, :, None].float()).view(tokens, -1, size).amax(2))
+        return torch.stack(peaks, dim=1).sort().values[:-1]
+
+    return run
+
+
+def _blocks_like(query: Tensor, cache: PagedCache, size: int, out: Tensor) -> list[Example]:
+    like = partial(sized, "select_blocks", _select_blocks, query.dtype, queries=query.shape[1:])
+    return [like(step=step, size=min(size, 16)) for step in _STEPS]
+
+
 def _source(
     device: Device, spans: Spans, widths: Sequence[int], rate: int, count: int, window: int | None
 ) -> ops.Source:
@@ -140,6 +165,7 @@ EXAMPLES = [
     *(Example("select_entries", step, partial(_select, step=step)) for step in _STEPS),
     Example("select_entries", "compressed", partial(_select, rate=4)),
     Example("select_entries", "shortlisted", partial(_select, rate=2, shortlisted=True)),
+    *(Example("select_blocks", step, partial(_select_blocks, step=step)) for step in _STEPS),
     Example("sparse_attention", "latents, decode", partial(_attend, heads=16, step="decode")),
     Example("sparse_attention", "latents, mixed, 12 heads", partial(_attend, heads=12)),
     Example("sparse_attention", "with its LSE", partial(_attend, heads=12, weighed=True)),
@@ -147,4 +173,8 @@ EXAMPLES = [
     _compressed("a window and all entries", 32, 0),
 ]
 
-TRIALS = [Trial(ops.select_entries, _select_like), Trial(ops.sparse_attention, _attend_like)]
+TRIALS = [
+    Trial(ops.select_blocks, _blocks_like),
+    Trial(ops.select_entries, _select_like),
+    Trial(ops.sparse_attention, _attend_like),
+]

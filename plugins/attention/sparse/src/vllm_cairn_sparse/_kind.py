@@ -1,4 +1,4 @@
-"""The cache kind of a `SparseCache`.
+"""The cache kinds of a `SparseCache` and a `BlockCache`.
 
 With windows or compression, their sizes per token differ a thousandfold. vLLM's planner would even
 that out with blocks of tens of thousands of tokens, and a prefix hit would need a whole one. So all
@@ -15,7 +15,7 @@ import attrs
 
 from vllm_cairn import StartupError
 from vllm_cairn.cache_kinds import Allocation, Census, Page, PagedKind
-from vllm_cairn.caches import CachedLayer, CacheShape, PagedCache
+from vllm_cairn.caches import CachedLayer, CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.indexes import PageIndex, RowIndex
 from vllm_cairn.slots import filled
 from vllm_cairn_sparse.caches import SparseCache, TokenIndex
@@ -113,6 +113,22 @@ class SparseKind(PagedKind):
     def _tokens_in(self, spec: Any, block_size: int) -> int:
         """Where ranks share caches out, a block's number stands for so many tokens on each."""
         return block_size if spec.may_be_sharded else block_size * self._shards
+
+
+class BlockKind(PagedKind):
+    transferable = False  # Its index keys are not.
+
+    def bind(self, allocation: Allocation) -> RowIndex:
+        shape, size = allocation.pages[0].spec, allocation.block_size
+        layout = self.device.cache_layout(shape, math.gcd(size, shape.selected_block))
+        index, blocks = (
+            self.page_index(allocation, layout.block_size),
+            allocation.regions[0].shape[1],
+        )
+        for page, memory in zip(allocation.pages, allocation.memory, strict=True):
+            parts = lay_out_pages(memory.view(blocks, -1), shape, layout, size)
+            page.layers[0].cache = PagedCache(*parts, index)
+        return index
 
 
 @cache

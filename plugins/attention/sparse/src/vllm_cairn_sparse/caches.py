@@ -9,7 +9,7 @@ from vllm_cairn.device import Device
 from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
 
-__all__ = ["SparseCache", "TokenIndex"]
+__all__ = ["BlockCache", "SparseCache", "TokenIndex"]
 
 
 @attrs.frozen
@@ -25,6 +25,14 @@ class SparseCache(CacheShape):
     contiguous_entries = True
 
 
+@attrs.frozen
+class BlockCache(CacheShape):
+    """The spec of keys and values by head, of which each token reads some blocks."""
+
+    selected_block: int = attrs.field(kw_only=True)
+    """The tokens in such a block. The kernels' blocks divide it."""
+
+
 class TokenIndex(PageIndex):
     """The index of a `SparseCache`, which has `block_size // compress_ratio` entries in a block."""
 
@@ -32,6 +40,7 @@ class TokenIndex(PageIndex):
     """[tokens]: the row of each of this rank's tokens."""
     seen: Tensor
     """[tokens]: how many tokens of that row it may see. Padding sees none."""
+    host_seen: np.ndarray
 
     def __init__(
         self, device: Device, group: int, scheduler_block: int, block_size: int, causal: bool = True
@@ -53,6 +62,7 @@ class TokenIndex(PageIndex):
         if not self._sees_ahead:
             so_far = self._counts[view.positions] if self.is_sharded else view.positions + 1
             seen = np.minimum(seen, so_far)
+        self.host_seen = seen
         self._device.upload(np.array([rows, seen], np.int32), self._by_token)
 
     def keys_seen(self, tokens: int) -> Tensor:

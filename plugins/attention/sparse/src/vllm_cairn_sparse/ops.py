@@ -7,7 +7,7 @@ request, and a token may see those that are complete once it is.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import attrs
 import torch
@@ -16,13 +16,16 @@ from torch.nn import functional
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
-from vllm_cairn_paged.coding import CacheOperation
+from vllm_cairn.kernels import Operation
+from vllm_cairn_paged.coding import CacheOperation, CodedCache
 from vllm_cairn_sparse.entries import compress_ratio_of, gather_from, index_of
 
-__all__ = ["Shortlist", "Source", "select_entries", "sparse_attention"]
+__all__ = ["Shortlist", "Source", "select_blocks", "select_entries", "sparse_attention"]
 
 # Bounds the pairs of a token and an entry in memory, which would grow with the square of a prompt.
 _PAIRS_AT_ONCE = 1 << 17
+_SCORES_AT_ONCE = 1 << 24
+_SCORES_IN_A_KEY = 32  # What a gathered key counts as.
 
 
 @attrs.frozen
@@ -100,6 +103,47 @@ def _fill_with_best(scores: Tensor, out: Tensor) -> None:
     out[:, : rising.shape[1]] = rising.masked_fill(rising == torch.inf, -1)
 
 
+@Operation
+def select_blocks(query: Tensor, cache: PagedCache, size: int, out: Tensor) -> None:
+    """Fill the int32 [heads, tokens, count] `out` with blocks of `size` entries: rising, then -1.
+
+    They are the token's own, and those that hold the best products with that head of `query`.
+    """
+    outside_graph(_select_blocks, query, cache, size, out)
+
+
+def _select_blocks(query: Tensor, cache: PagedCache, size: int, out: Tensor) -> None:
+    index, heads = index_of(cache), len(out)
+    starts, lengths = index.host_query_starts, index.host_lengths
+    # Neighbouring rows of one size, such as all that decode, go together if there is room.
+    for tokens, group in groupby(range(len(lengths)), lambda row: starts[row + 1] - starts[row]):
+        rows = list(group)
+        length = max(1, *(lengths[row] for row in rows))
+        each = length * max(tokens * heads, _SCORES_IN_A_KEY)
+        for some in _pieces(rows[0], rows[-1] + 1, each, _SCORES_AT_ONCE):
+            keys = _first_entries(cache, some, length)
+            numbers = torch.arange(length, device=keys.device)
+            for own in _pieces(
+                starts[some.start], starts[some.stop], heads * length, _SCORES_AT_ONCE
+            ):
+                seen = index.seen[own, None].expand(-1, heads).reshape(-1, 1)
+                scores = query[own].float().reshape(len(keys), -1, keys.shape[2]) @ keys.mT
+                scores = scores.flatten(0, 1).masked_fill(numbers >= seen, -torch.inf)
+                _nominate(scores, seen, size, runs := out.new_empty(len(seen), out.shape[2]))
+                out[:, own] = runs.unflatten(0, (-1, heads)).transpose(0, 1)
+
+
+def _first_entries(cache: PagedCache, rows: slice, length: int) -> Tensor:
+    """fp32 [rows, length, width]. Those beyond a row's own length can hold anything."""
+    if isinstance(cache, CodedCache):
+        own = torch.arange(rows.start, rows.stop, device=cache.keys.device)
+        return gather_from(cache, own, torch.arange(length, device=own.device).repeat(len(own), 1))[
+            0
+        ]
+    blocks = cache.index.blocks[rows, : -(-length // cache.index.block_size)]
+    return cache.keys[blocks.long()].flatten(1, 3)[:, :length].float()
+
+
 @CacheOperation
 def sparse_attention(
     sources: Sequence[Source],
@@ -169,6 +213,6 @@ def _numbers(source: Source, own: slice) -> Tensor:
     return visible + torch.arange(-_most_entries(source), 0, device=visible.device)
 
 
-def _pieces(start: int, stop: int, entries: int) -> Iterator[slice]:
-    step = max(1, _PAIRS_AT_ONCE // entries)
+def _pieces(start: int, stop: int, entries: int, most: int = _PAIRS_AT_ONCE) -> Iterator[slice]:
+    step = max(1, most // entries)
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))

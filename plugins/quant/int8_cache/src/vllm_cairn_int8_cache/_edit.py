@@ -44,7 +44,8 @@ class CodeCaches(ModelEdit):
                 self._require_no_stored_scales(name)
             elif layer.content:
                 is_index = layer.content == "index keys"
-                is_sparse = layer.cache_shape.contiguous_entries
+                shape = layer.cache_shape
+                is_sparse = shape.contiguous_entries or hasattr(shape, "selected_block")
                 if scales := self._choice.scales(place_of(name), is_index, is_sparse):
                     layer.coding = coding_for(layer.content, layer.cache_shape, scales == "stored")
                     counts[f"{layer.content} with scales {scales}"] += 1

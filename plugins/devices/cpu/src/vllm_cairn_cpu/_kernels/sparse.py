@@ -39,6 +39,13 @@ _SELECT = Signature(
     run_size="run_size",
     out="i32[tokens* count]",
 )
+_BLOCKS = Signature(
+    lambda n: covers(n) and n.block == n.each and n.size < 2**31,
+    **GATHERED,
+    query="T[tokens* heads width]/width",
+    size="size",
+    out="i32[heads tokens* count]",
+)
 _SOURCE = Signature(
     lambda n: covers(n) and n.width % BLOCK == 0,
     **GATHERED,
@@ -62,7 +69,20 @@ def kernels(library: Library) -> list[Kernel]:
         store(key, cache.keys, cache.index)
         store(value, cache.values, cache.index)
 
+    def select_blocks(query: Tensor, cache: PagedCache, size: int, out: Tensor) -> None:
+        library.launch(
+            "select_blocks",
+            *(*entries(cache.keys, cache.index), *heads(query), out),
+            *(DTYPES[query.dtype], *query.shape[:2], out.shape[2], size),
+        )
+
     return [
+        Kernel(
+            "vllm_cairn_sparse.ops:select_blocks",
+            "cpu",
+            select_blocks,
+            lambda query, cache, size, out: _BLOCKS.fits(*gathered(cache), query, size, out),
+        ),
         Kernel(
             "vllm_cairn_sparse.entries:store_entries",
             "cpu",
