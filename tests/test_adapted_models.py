@@ -15,7 +15,7 @@ from vllm_cairn_testkit.transcripts import CHUNKED, SHORT_PROMPTS, difference
 
 pytestmark = pytest.mark.slow
 
-DEEPSEEK = r"wq_[ab]|wkv|wgate|wo_b|weights_proj|shared_experts\.w[123]"
+DEEPSEEK = r"wq_[ab]|wkv|wgate|wo_b|weights_proj|(shared_experts|experts\.[013])\.w[123]"
 LAYERS = {
     "kimi_k3": r"([qkvobg]|[qfg]_[ab]|gate|up|down|routed_expert_\w+)_proj|kv_a_proj_with_mqa",
     "deepseek_v4": DEEPSEEK,

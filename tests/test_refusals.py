@@ -116,11 +116,11 @@ def test_all_faults_come_in_one_message(tiny_qwen3):
             kv_cache_dtype="fp8",
             enable_lora=True,
             fully_sharded_loras=True,
-            enable_mixed_moe_lora_format=True,
+            enable_moe_shared_loras=True,
             additional_config={"cpu_treads": 1, "enable_mlapo": "yes", "weight_nz": 1},
             speculative_config=NGRAM | {"num_speculative_tokens": 40, "kv_cache_dtype": "fp8"},
         )
-    faults = ["--cpu-offload-gb", "--kv-cache-dtype", "fully_sharded", "mixed_moe", "cpu_treads"]
+    faults = ["--cpu-offload-gb", "--kv-cache-dtype", "fully_sharded", "moe_shared", "cpu_treads"]
     faults += ["enable_mlapo", "'weight_nz'", "too many", "sets kv_cache_dtype"]
     assert [fault for fault in faults if fault not in str(caught.value)] == []
     assert str(caught.value).startswith("There are 9 faults. (1) ")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from vllm_cairn.kernels import Kernel
-from vllm_cairn.ledger import Schedule
+from vllm_cairn.ledger import Request, Schedule
 from vllm_cairn.model import Model
 from vllm_cairn.step import Batch
 
@@ -54,6 +54,10 @@ class Service:
 
         For each size of `view`, give the same names and memory every time: graphs read from there.
         """
+
+    def logits(self, requests: Sequence[Request], proceed: Callable[[], Tensor]) -> Tensor:
+        """Return the logits that `proceed` computes, whose rows are for these requests."""
+        return proceed()
 
     def end(self, schedule: Schedule) -> KVConnectorOutput | None:
         """Called after the forward pass is launched. One service may report on transfers."""

@@ -47,7 +47,7 @@ class GenerationRunner(Runner):
     def __init__(self, parts: RunnerParts) -> None:
         super().__init__(parts)
         self._model = parts.target.model
-        self._scorer = PromptScorer(parts.device, self._model, parts.ledger.tokens)
+        self._scorer = PromptScorer(parts.device, parts.target, parts.ledger.tokens)
 
     def sample(self, batch: Batch, hidden: Tensor, grammars: Mapping[str, np.ndarray]) -> Outcome:
         draws, places = _draws_of(batch)
@@ -112,7 +112,7 @@ class GenerationRunner(Runner):
         self, hidden: Tensor, draws: Sequence[Draw], grammars: Mapping[str, np.ndarray]
     ) -> Sampled:
         # Cut from a padded vocabulary, they would be copied by every operator on some devices.
-        logits = self._model.logits(hidden).contiguous()
+        logits = self.parts.target.logits(hidden, [draw.request for draw in draws]).contiguous()
         highest = logits.amax(1)  # It is NaN if any is.
         self._model.hide_reserved(logits)
         if bound := [draw for draw in draws if draw.request.id in grammars]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_cairn._service import Service
 from vllm_cairn.device import Device
-from vllm_cairn.ledger import Ledger
+from vllm_cairn.ledger import Ledger, Request
 from vllm_cairn.model import Model
 from vllm_cairn.step import Batch, Stage
 
@@ -46,6 +46,13 @@ class Pass:
         for stage in reversed(self.stages):
             run = partial(stage.lay_out, proceed=run)
         return run(batch)
+
+    def logits(self, hidden: Tensor, requests: Sequence[Request]) -> Tensor:
+        """The model's `logits` for rows of its output, each of which has its request."""
+        compute: Callable[[], Tensor] = partial(self.model.logits, hidden)
+        for service in reversed(self._services):
+            compute = partial(service.logits, requests, compute)
+        return compute()
 
     def idle(self) -> None:
         """Run one row of padding, with all the exchanges of a real step."""

@@ -25,6 +25,9 @@ def tiny_adapter(
     with torch.random.fork_rng([]):
         torch.manual_seed(number)
         adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **config))
+        for name, table in adapted.named_parameters():
+            if "lora_embedding" in name:  # They would dwarf a tiny model's embedding.
+                table.data *= 0.2
     adapted.save_pretrained(str(folder))
     return LoRARequest(f"adapter{number}", number, str(folder)), Reference(adapted.eval())
 

@@ -9,8 +9,8 @@ import torch
 from vllm_cairn._builtin import logprobs
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Request
-from vllm_cairn.model import Model
 from vllm_cairn.outputs import HostLogprobs
+from vllm_cairn.passes import Pass
 from vllm_cairn.step import Batch, Kind
 
 # A whole chunk's logits could take gigabytes.
@@ -62,9 +62,9 @@ class PromptScores:
 
 
 class PromptScorer:
-    def __init__(self, device: Device, model: Model, tokens: torch.Tensor) -> None:
+    def __init__(self, device: Device, target: Pass, tokens: torch.Tensor) -> None:
         self._device = device
-        self._model = model
+        self._target = target
         self._tokens = tokens
         self._mode: str = device.settings.vllm_config.model_config.logprobs_mode
         self._unfinished: WeakKeyDictionary[Request, PromptScores] = WeakKeyDictionary()
@@ -90,7 +90,7 @@ class PromptScorer:
     def _score_piece(
         self, request: Request, start: int, hidden: torch.Tensor, scores: PromptScores
     ) -> None:
-        values = logprobs.scores(self._model.logits(hidden), self._mode)
+        values = logprobs.scores(self._target.logits(hidden, [request] * len(hidden)), self._mode)
         if (count := request.params.prompt_logprobs) is not None:
             following = self._tokens[request.row, start + 1 : start + 1 + len(hidden)].long()
             report = logprobs.report(values, following, logprobs.best_tokens(values, count))

@@ -7,19 +7,16 @@ from typing import TYPE_CHECKING
 from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Trial
     from vllm_cairn.device import Device
     from vllm_cairn.loading import ModelEdit
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
 
 _LACKING = (
-    "enable_embedding_modules",
-    "enable_mixed_moe_lora_format",
     "enable_moe_shared_loras",
     "enable_tower_connector_lora",
     "fully_sharded_loras",
-    "max_expert_lora_rank",
     "max_lora_cls_labels",
     "specialize_active_lora",
 )
@@ -37,6 +34,14 @@ def cairn_configure(settings: Settings) -> None:
     lacking = [name for name in _LACKING if getattr(lora, name, None)]
     if lora.lora_dtype != settings.dtype:
         lacking.append("a lora_dtype other than the model's")
+    names_experts = lora.max_expert_lora_rank or "experts" in (lora.target_modules or ())
+    config = settings.vllm_config
+    if (
+        names_experts
+        and config.model_config.is_moe
+        and config.parallel_config.data_parallel_size > 1
+    ):
+        lacking.append("adapters for experts beside --data-parallel-size")
     StartupError.raise_all(
         StartupError(f"vllm-cairn-lora does not implement {each}.", "Start without it.")
         for each in lacking
@@ -47,7 +52,7 @@ def cairn_configure(settings: Settings) -> None:
 def cairn_model_edits(settings: Settings, device: Device) -> list[ModelEdit]:
     if settings.vllm_config.lora_config is None or settings.is_draft:
         return []
-    from vllm_cairn_lora._slices import AddLoraSlices
+    from vllm_cairn_lora._layers import AddLoraSlices
 
     return [AddLoraSlices(device)]
 
@@ -66,3 +71,10 @@ def cairn_examples() -> list[Example]:
     from vllm_cairn_lora._examples import EXAMPLES
 
     return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_lora._examples import TRIALS
+
+    return TRIALS

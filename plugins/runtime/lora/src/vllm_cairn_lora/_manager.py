@@ -1,7 +1,7 @@
 """The adapters on the host, and which of them is in each slot of the device."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -28,6 +28,8 @@ class _Adapter:
 
 class LoraManager(Service):
     """A request keeps its adapter until it leaves, though unloaded, unless that is replaced."""
+
+    order = -10  # Before any service that embeds the step's tokens.
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._ledger, self._device = worker, worker.ledger, worker.device
@@ -88,6 +90,17 @@ class LoraManager(Service):
         self._device.upload(by_token := slots[view.token_rows], self._slices.slots)
         self._adapted_tokens += int((by_token >= 0).sum())
 
+    def logits(self, requests: Sequence[Request], proceed: Callable[[], Tensor]) -> Tensor:
+        adapters, head = map(self._of_request.get, requests), self._slices.head
+        slots = [self._slots[each] if each and head in each.matrices else -1 for each in adapters]
+        if max(slots) < 0:
+            return proceed()
+        self._slices.head_slots = self._device.upload(np.array(slots, np.int32))
+        try:
+            return proceed()
+        finally:  # A draft may borrow the head, for other rows.
+            self._slices.head_slots = None
+
     def statistics(self) -> dict[str, int]:
         return {"adapted_tokens": self._adapted_tokens}
 
@@ -124,6 +137,6 @@ class LoraManager(Service):
             piece.up[slot].zero_()
         for name, pairs in adapter.matrices.items():
             for piece, (down, up) in zip(by_module[name], pairs, strict=True):
-                piece.down[slot, : len(down)].copy_(down)
-                piece.up[slot, : len(up)].copy_(up)
+                piece.down[slot, ..., : down.shape[-2], :].copy_(down)
+                piece.up[slot, ..., : up.shape[-2], :].copy_(up)
         self._slots[adapter] = slot

@@ -1,27 +1,35 @@
 """Reading an adapter's folder, and holding it against the model."""
 
-import json
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
 
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.settings import Settings
-from vllm_cairn_lora._slices import LoraSlices
+from vllm_cairn_lora._experts import AdaptedExperts
+from vllm_cairn_lora._files import config_in, pairs_in
+from vllm_cairn_lora._layers import NUMBERED_LAYER
+from vllm_cairn_lora._slices import LoraSlice, LoraSlices
 
-Matrices = dict[str, list[tuple[Tensor, Tensor]]]
+Pair = tuple[Tensor, Tensor]
+Matrices = dict[str, list[Pair]]
 """By module, each of its slices' `down` and `up`, on the host."""
 
-_PREFIX = "base_model.model."
-_ENDINGS = ".lora_A.weight", ".lora_B.weight"
+# PEFT adapts a stack of all experts, or one expert's projection.
+_OF_EXPERTS = re.compile(r"(.*\.experts)(?:(\.base_layer)|\.(\d+)\.(\w+))?")
+_HINTS = {
+    r"embed_tokens|lm_head": "The embedding and the head need --enable-lora-embedding-modules",
+    r"\.experts\b": 'Experts need a single engine, and "experts" among any --lora-target-modules',
+}
 
 
 def read_adapter(request: LoRARequest, model: nn.Module, settings: Settings) -> Matrices:
@@ -37,11 +45,11 @@ def read_adapter(request: LoRARequest, model: nn.Module, settings: Settings) -> 
     fault = next(filter(None, faults), None)
     if not fault and (nowhere := set.intersection(*unplaced)):
         fault = f"it adapts {min(nowhere)}, for which this server has no place"
+        fault += "".join(f". {_HINTS[part]}" for part in _HINTS if re.search(part, min(nowhere)))
     if fault:
         raise ValueError(
             f"The adapter '{request.lora_name}' in {request.lora_path} is refused: {fault}. Use a "
-            f"PEFT adapter for the attention and MLP projections of "
-            f"{settings.vllm_config.model_config.model}."
+            f"PEFT adapter for {settings.vllm_config.model_config.model}."
         )
     return matrices
 
@@ -59,57 +67,62 @@ def _read(path: str, model: nn.Module, settings: Settings) -> tuple[Matrices, se
     """Also gives the modules that this rank lacks, which another pipeline stage may have."""
     folder, limits = Path(get_adapter_absolute_path(path)), settings.vllm_config.lora_config
     assert limits is not None
-    config = _config_of(folder / "adapter_config.json")
+    config = config_in(folder)
     config.validate_legal(limits)
     mapper: Any = getattr(model, "hf_to_vllm_mapper", None)
-    by_module = LoraSlices.of(model).by_module
+    rename = mapper.get_rename_mapper().apply_list if mapper else list
+    places = LoraSlices.of(model)
     matrices: Matrices = {}
+    by_expert: defaultdict[tuple[str, str], dict[int, Pair]] = defaultdict(dict)
     strays = set()
-    for name, (down, up) in _pairs(folder).items():
-        own_name = mapper.get_rename_mapper().apply_list([f"{name}."])[0][:-1] if mapper else name
-        if (slices := by_module.get(own_name)) is None:
+    for name, pair in pairs_in(folder, settings).items():
+        own_name = rename([f"{name}.weight"])[0].rpartition(".")[0]
+        layer = numbered[0] if (numbered := NUMBERED_LAYER.match(own_name)) else ""
+        if (parts := _OF_EXPERTS.fullmatch(name)) and layer in places.experts:
+            for projection, expert, own in _of_experts(places.experts[layer], parts, pair, config):
+                by_expert[layer, projection][expert] = own
+        elif slices := places.by_module.get(own_name):
+            matrices[own_name] = _shares(name, pair, slices, config)
+        else:
             strays.add(name)
-            continue
-        rank, scale = config.get_rank_and_scaling(name)
-        sizes = [piece.shape[0] for piece in slices]
-        found = [list(down.shape), list(up.shape)]
-        if found != (fitting := [[rank, slices[0].shape[1]], [sum(sizes), rank]]):
-            raise ValueError(f"its matrices for {name} are {found}, but must be {fitting}")
-        down, up = down.to(settings.dtype), (up.float() * scale).to(settings.dtype)
-        if not (down.isfinite().all() and up.isfinite().all()):
-            raise ValueError(f"its matrices for {name} are not finite in {settings.dtype}")
-        matrices[own_name] = [
-            (down[:, piece.inputs].clone(), part[piece.outputs].T.contiguous())
-            for piece, part in zip(slices, up.split(sizes), strict=True)
-        ]
+    for (layer, projection), pairs in by_expert.items():
+        nothing = tuple(half[:0] for half in next(iter(pairs.values())))
+        downs, ups = zip(*(pairs.get(n, nothing) for n in places.experts[layer].held), strict=True)
+        stacks = pad_sequence(list(downs), True), pad_sequence(list(ups), True)
+        matrices[f"{layer}*.{projection}"] = [stacks]
     return matrices, strays
 
 
-def _config_of(file: Path) -> PEFTHelper:
-    try:
-        fields = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file.name} is not JSON: {error}") from None
-    if not isinstance(fields, dict) or fields.get("peft_type", "LORA") != "LORA":
-        raise ValueError(f"{file.name} does not describe a LoRA adapter")
-    config: PEFTHelper = PEFTHelper.from_dict(fields)
-    return config
-
-
-def _pairs(folder: Path) -> dict[str, tuple[Tensor, Tensor]]:
-    file, older = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
-    if older.exists() and not file.exists():
-        tensors = torch.load(older, "cpu", weights_only=True)
+def _of_experts(
+    layer: AdaptedExperts, parts: re.Match[str], pair: Pair, config: PEFTHelper
+) -> list[tuple[str, int, Pair]]:
+    """This rank's share of each projection of each expert that a pair adapts."""
+    name, (stacks, inner, expert, projection) = parts[0], parts.groups()
+    if expert is None:
+        stack, pieces = layer.unstacked(bool(inner), *pair)
+        name = f"{stacks}.{stack}"
+    elif int(expert) < layer.count and projection in layer.slices:
+        pieces = iter([(projection, int(expert), *pair)])
     else:
-        tensors = load_file(file)
-    halves: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        if not (ending := next(filter(key.endswith, _ENDINGS), None)):
-            raise ValueError(f"it has {key}, which is not of a linear layer's two matrices")
-        halves[key.removeprefix(_PREFIX).removesuffix(ending)][ending] = tensor
-    for name, found in halves.items():
-        if len(found) != len(_ENDINGS):
-            raise ValueError(f"it has only one of the two matrices for {name}")
-    if not halves:
-        raise ValueError("it has no matrices")
-    return {name: (found[_ENDINGS[0]], found[_ENDINGS[1]]) for name, found in halves.items()}
+        raise ValueError(f"it adapts {name}, which the model does not have")
+    return [
+        (projection, number, _shares(name, (down, up), [layer.slices[projection]], config)[0])
+        for projection, number, down, up in pieces
+    ]
+
+
+def _shares(name: str, pair: Pair, slices: Sequence[LoraSlice], config: PEFTHelper) -> list[Pair]:
+    (down, up), (rank, scale), first = pair, config.get_rank_and_scaling(name), slices[0]
+    sizes = [piece.shape[0] for piece in slices]
+    found = [list(down.shape), list(up.shape)]
+    if found != (fitting := [[rank, first.shape[1]], [sum(sizes), rank]]):
+        raise ValueError(f"its matrices for {name} are {found}, but must be {fitting}")
+    if rank > first.up.shape[-2]:
+        raise ValueError(f"its rank for {name} is {rank}, which is above --max-expert-lora-rank")
+    down, up = down.to(first.down.dtype), (up.float() * scale).to(first.up.dtype)
+    if not (down.isfinite().all() and up.isfinite().all()):
+        raise ValueError(f"its matrices for {name} are not finite in {up.dtype}")
+    return [
+        (down[:, piece.inputs].clone(), part[piece.outputs].T.contiguous())
+        for piece, part in zip(slices, up.split(sizes), strict=True)
+    ]

@@ -3,6 +3,7 @@
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels import (
+    adapters,
     attention,
     collectives,
     experts,
@@ -40,6 +41,7 @@ def kernels_of(device: Device) -> list[Kernel]:
         *experts.kernels(nz, options.multistream_overlap_shared_expert),
         *latent.kernels(device, options.enable_mlapo),
         *collectives.kernels(device),
+        *adapters.KERNELS,
         *recurrent.KERNELS,
         *rowwise.KERNELS,
         *sampling.KERNELS,
