@@ -114,6 +114,41 @@ def test_16_bits_have_kernels(path):
     assert attention <= counters["kernels"].keys() - portable_operations(counters)
 
 
+@SLOW
+def test_sleep(path):
+    with engine(path, **SMALL, enable_sleep_mode=True) as llm:
+        for level in 1, 2:
+            llm.sleep(level)
+            llm.wake_up()
+            assert errors(path, listen(llm, CASES[:2]), CASES[:2]).max() < TOLERANCE
+
+
+@SLOW
+def test_int8_weights(path):
+    with engine(path, **SMALL, dtype="bfloat16", quantization="w8a8") as llm:
+        outputs, counters = listen(llm), statistics(llm)
+    print("typical error:", error := errors(path, outputs).median())
+    assert error < errors(path, outputs, CASES[::-1]).median() / 3
+    assert "int8_linear" in counters["kernels"]
+
+
+@SLOW
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [
+        ("PP2", "Pipeline parallelism is not supported"),
+        ("PCP2", "cannot run with --prefill-context-parallel-size"),
+        ("TP2+SP", "would take the encoder's output for tokens"),
+    ],
+)
+def test_layouts_that_are_refused(path, capfd, layout, cause):
+    refused = r"not supported|cannot run|initialization failed"
+    with pytest.raises(Exception, match=refused) as caught, engine(path, **arguments_for(layout)):
+        pass
+    assert cause in str(caught.value) + "".join(capfd.readouterr())
+
+
 def test_what_cannot_go_with_an_encoder_is_refused(path):
     message = refusal(path, enable_prefix_caching=True, enable_lora=True, kv_cache_dtype="fp8")
     for flag in "--enable-prefix-caching", "--enable-lora", "--kv-cache-dtype":
