@@ -12,6 +12,7 @@ if EMULATED := os.environ.get("CAIRN_DEVICE") == "ascend-emulator":
 
 from vllm import SamplingParams
 
+from vllm_cairn_testkit.architectures import check_architecture
 from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.scenarios import random_prompt
@@ -31,12 +32,26 @@ def model(tmp_path_factory):
     return make
 
 
-@pytest.mark.host
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_drafts_on_several_ranks(model, variant, scripted):
-    layout = {"shared": "TP2", "chunks": "TP2+PP2+EP"}.get(variant, "TP2+PP2")
-    path, _ = model(variant)
+def test_chunks_prefix_hits_and_preemption(model, variant):
+    blocks = 24 if variant in ("sinks", "shared") else 13  # Each group of layers takes some.
+    assert check_architecture(*model(variant), num_gpu_blocks_override=blocks)["graph_replays"]
+
+
+@pytest.mark.parametrize("variant", ["sinks", "chunks", "shared"])
+def test_windows_stay_whole_where_the_rest_is_shared_out(model, variant, scripted):
+    path, _ = model(variant, num_key_value_heads=1, global_head_dim=16)
+    layout = "PCP2+DCP2" if variant == "sinks" else "TP2+DCP2"  # Its class copies no KV head.
     check_drafts(path, script(plain_transcript(path), 3), **arguments_for(layout))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_drafts_on_several_ranks(model, variant, scripted, monkeypatch):
+    expected = plain_transcript(path := model(variant)[0])
+    if variant == "shared":  # A cache and all that read it must be on one stage.
+        monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,4")
+    layout = "TP2+PP2+EP" if variant == "chunks" else "TP2+PP2"
+    check_drafts(path, script(expected, 3), **arguments_for(layout))
 
 
 @pytest.mark.parametrize("cache", ["auto", "int8"])
@@ -64,6 +79,7 @@ def test_16_bits_in_graphs(model, variant, cache):
     ("variant", "layout", "cause"),
     [
         ("alibi", "PCP2+DCP2", "has alibi_slopes, so its cache cannot be shared out"),
+        ("shared", "PCP2+DCP2", "differ in cache size, so its cache cannot be shared out"),
         ("shared", "PP2", "KV sharing target layer"),
     ],
 )

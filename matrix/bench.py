@@ -16,7 +16,7 @@ from matrix.outcomes import Outcome, Status
 from matrix.runs import Run, ordered, plain, spelled
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
-_ENVIRONMENT = PRIVATE_ENVIRONMENT | {
+ENVIRONMENT = PRIVATE_ENVIRONMENT | {
     "HF_HUB_OFFLINE": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     # Once torch has asked CUDA for its devices, vLLM no longer forks. With these, it never asks.
@@ -94,7 +94,7 @@ class Bench:
 
     def _call(self, device: str, function: str, log: Path, *arguments: Any) -> Any:
         if device not in self._nurseries:
-            environment = _ENVIRONMENT | {"CAIRN_DEVICE": device}
+            environment = ENVIRONMENT | {"CAIRN_DEVICE": device}
             self._nurseries[device] = Nursery(environment, ["matrix.engine.preloaded"])
         job = Job(f"matrix.engine.{function}", arguments, log, self._seconds)
         return self._nurseries[device].call(job)

@@ -24,7 +24,7 @@ class AttentionShape:
     """One attention layer on this rank, as the model declared it.
 
     A query sees the latest `window` tokens, its own among them. With a `soft_cap`, each scaled
-    score s becomes `soft_cap * tanh(s / soft_cap)`. Unless it is `causal`, it sees its whole row.
+    score s becomes `soft_cap * tanh(s / soft_cap)`. Unless it is `causal`, it sees as far ahead.
     """
 
     heads: int

@@ -112,9 +112,12 @@ class CacheKind(ABC):
         class, if that is not what fills the slot `PageIndex`.
         """
         size = allocation.block_size
-        key = make or filled(PageIndex), allocation.group, size, kernel_block or size, causal
+        make = make or filled(PageIndex)
+        if getattr(make, "is_sharded", False) and getattr(allocation.pages[0].spec, "window", None):
+            make = PageIndex  # vLLM's scheduler shares no window out.
+        key = make, allocation.group, size, kernel_block or size, causal
         if key not in self._indexes:
-            self._indexes[key] = key[0](self.device, *key[1:])
+            self._indexes[key] = make(self.device, *key[1:])
         return self._indexes[key]
 
 

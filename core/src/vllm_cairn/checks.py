@@ -153,7 +153,7 @@ def randomized(model: torch.nn.Module) -> Any:
             weight.copy_(drawn - 3.5)
         elif name.endswith("_bias"):
             weight.copy_(0.2 * drawn)
-        elif weight.dim() == 1:
+        elif weight.dim() <= 1:
             weight += 0.2 * drawn
         else:
             weight.copy_(1.5 * drawn / weight.shape[-1] ** 0.5)

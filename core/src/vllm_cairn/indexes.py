@@ -166,9 +166,11 @@ class PageIndex(RowIndex):
         """Where these positions of a request are among its tokens on this rank, or else -1."""
         return positions
 
-    def attend_held(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
-        """`attend_short`, for queries that match the index's rows."""
-        attend(*queries, out, None)
+    def attend_held(
+        self, attend: Callable[..., None], out: Tensor, *queries: Tensor, lse: Tensor | None = None
+    ) -> None:
+        """`attend_short`, for queries that match the index's rows. It can fill an `lse` too."""
+        attend(*queries, out, lse)
 
     def keys_seen(self, tokens: int) -> Tensor:
         """For each of so many queries of `attend_held` over a shard, the keys that it has here."""

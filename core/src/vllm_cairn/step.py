@@ -53,7 +53,7 @@ class Extent:
     longest_row: int = 0
 
     prompts: bool = False
-    """Whether any has a prefill row."""
+    """Whether any has a prefill row. A graph that was captured without this serves none."""
 
     split: bool = False
     """Whether any has a `Split`, whose exchanges no graph holds."""

@@ -32,13 +32,13 @@ SIZES = {
 
 def tiny_checkpoint(folder: Path, model_type: str, **config: Any) -> str:
     """Save a `random_model` of a transformers `model_type`, and return its path."""
-    _restore_config_class(model_type)
+    restore_config_class(model_type)
     random_model(model_type, **(SIZES | config)).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def _restore_config_class(model_type: str) -> None:
+def restore_config_class(model_type: str) -> None:
     """An engine leaves vLLM's choice of a configuration's class in AutoConfig."""
     own = getattr(transformers, CONFIG_MAPPING_NAMES.get(model_type, ""), None)
     if own and own.model_type == model_type:

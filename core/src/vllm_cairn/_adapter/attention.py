@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
 from vllm_cairn.attention import Attention, AttentionShape, as_attention
 from vllm_cairn.errors import StartupError
@@ -25,6 +26,19 @@ class CairnBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> Any:
         return _NoMetadata
+
+    # What a model asks of the backend that it picks for values narrower than its keys.
+
+    @staticmethod
+    def is_supported_on_current_device(**_: object) -> bool:
+        return True
+
+    @staticmethod
+    def set_head_size_v(_: int) -> None:
+        """The layer has it too."""
+
+
+register_backend(AttentionBackendEnum.FLASH_ATTN_DIFFKV, f"{__name__}.CairnBackend")
 
 
 class _NoMetadata(AttentionMetadataBuilder[Any]):
@@ -74,19 +88,23 @@ class CairnImpl(AttentionImpl[Any]):
         return output
 
 
-def attach_attention(settings: Settings, replacements: Collection[type]) -> None:
+def attach_attention(settings: Settings, replacements: Mapping[str, type]) -> None:
     """Give each attention layer of the model just built the provider that is best for it."""
     from vllm.model_executor.layers.attention import Attention as VllmAttention
     from vllm.model_executor.layers.attention import EncoderOnlyAttention
 
     plugins, offers = settings.plugins, list(settings.plugins.call("cairn_attention"))
     layers = settings.vllm_config.compilation_config.static_forward_context
-    for layer in (each for each in layers.values() if type(each) not in replacements):
+    for layer in layers.values():
+        if type(layer) in replacements.values() or type(layer).__name__ in replacements:
+            continue
         if not isinstance(impl := getattr(layer, "impl", None), CairnImpl):
             raise _unsupported(type(layer).__name__, None)
         extras = dict(impl.extras)
         if type(layer) not in (VllmAttention, EncoderOnlyAttention):
             extras[type(layer).__name__] = layer  # It masks or caches in a way of its own.
+        if not settings.is_draft and _sees_whole_images(layer, settings.vllm_config.model_config):
+            extras["use_mm_prefix"] = True
         shape = AttentionShape(
             *(impl.num_heads, impl.num_kv_heads, impl.head_size, layer.head_size_v),
             *(impl.scale, settings.dtype, layer.sliding_window, impl.soft_cap),
@@ -103,6 +121,13 @@ def attach_attention(settings: Settings, replacements: Collection[type]) -> None
             hints = (plugins.hint("attention", name) for name in sorted(shape.variants) or [kind])
             raise _unsupported(what, next(filter(None, hints), None))
         impl.attention = maker(shape)
+
+
+def _sees_whole_images(layer: Any, model: Any) -> bool:
+    # 0.35 sets `use_mm_prefix` on the layers without a window too, and takes it back in each step.
+    windows_only = getattr(model.hf_text_config, "use_bidirectional_attention", None) == "vision"
+    is_asked = model.is_mm_prefix_lm and getattr(layer, "use_mm_prefix", False)
+    return bool(is_asked and (layer.sliding_window or not windows_only))
 
 
 def _takes(maker: Any, shape: AttentionShape) -> bool:

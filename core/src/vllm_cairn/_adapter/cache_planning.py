@@ -92,6 +92,7 @@ def describe(planned: Planned, config: VllmConfig) -> Any:
         head_size=spec.key_width,
         head_size_v=spec.value_width,
         dtype=spec.dtype,
+        dcp_sharded=window is None or config.parallel_config.decode_context_parallel_size == 1,
         page_size_padded=planned.bytes if planned.bytes > spec.token_bytes * size else None,
     )
     if getattr(page.spec, "holds_encoder_output", False):

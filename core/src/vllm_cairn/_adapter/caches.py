@@ -54,6 +54,13 @@ class Caches:
                 "No plugin in use quantizes the caches of all of this model's layers.",
                 "Start without --kv-cache-dtype.",
             )
+        is_mixed = len(growing) < len(shapes) and len({each.token_bytes for each in shapes}) > 1
+        if is_mixed and config.parallel_config.decode_context_parallel_size > 1:
+            raise StartupError(
+                "The model's layers with and without a window differ in cache size, so its cache "
+                "cannot be shared out.",
+                "The nearest that works is --decode-context-parallel-size 1.",
+            )
         forgets = (isinstance(s, StateShape) or getattr(s, "window", 0) for s in chain(*stages))
         if drafts and all(forgets):
             raise StartupError(

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from vllm.model_executor.model_loader.utils import initialize_model, process_wei
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn._adapter.attention import attach_attention
+from vllm_cairn._adapter.model_faults import refusal_for
 from vllm_cairn._adapter.position_tables import cover_context
 from vllm_cairn._adapter.strict_loading import load_strictly
 from vllm_cairn._builtin.layers import pack_float_weights
@@ -28,6 +30,9 @@ from vllm_cairn.settings import Settings
 from vllm_cairn.slots import install_slots
 
 _log = logging.getLogger("vllm.cairn")
+
+# How vLLM's classes decline. Some divide by a rank's share of the heads.
+_DECLINING = AssertionError, NotImplementedError, ValueError, ZeroDivisionError
 
 
 class VllmWeightLoader(WeightLoader):
@@ -54,12 +59,21 @@ def _build(device: Device, settings: Settings) -> Any:
     try:
         with device.torch_device:
             module = initialize_model(config, model_config=settings.vllm_config.model_config)
-    except (NotImplementedError, ValueError) as error:  # How vLLM's classes decline.
+    except (
+        AssertionError,
+        NotImplementedError,
+        ValueError,
+    ) as error:  # How vLLM's classes decline.
         _log.debug("Building the model failed.", exc_info=True)
-        cause = " ".join(str(error).split()).rstrip(".")
+        if refusal := refusal_for(error):
+            raise refusal from error
+        said = str(error) or f"`{traceback.extract_tb(error.__traceback__)[-1].line}` fails"
+        cause = " ".join(said.split()).rstrip(".")
         raise StartupError(
             f"vLLM's class cannot build this model here: {cause}.",
-            "Serve another model.",
+            "Try a layout with fewer ranks, or other stages in VLLM_PP_LAYER_PARTITION."
+            if config.parallel_config.world_size > 1
+            else "Serve another model.",
         ) from error
     # For vLLM's own way of reloading. It would keep any layer alive that a weight loader names.
     LAYERWISE_INFO.clear()
@@ -104,7 +118,7 @@ def load_model(
         with set_default_torch_dtype(settings.dtype):
             module = _build(device, settings)
             cover_context(module, settings)
-            attach_attention(settings, list(replacements.values()))
+            attach_attention(settings, replacements)
             for edit in edits:
                 edit.built(module)
             load = partial(loader.load, module)

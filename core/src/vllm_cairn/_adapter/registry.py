@@ -12,6 +12,7 @@ from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
 
 _ABSENT = f"{__name__}:AbsentModel"
+_BACKENDS_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
 class AbsentModel(nn.Module):
@@ -50,4 +51,14 @@ def review(settings: Settings) -> None:
         raise StartupError(
             f"No plugin in use provides the architecture {architecture}.",
             f"{settings.plugins.hint('models', architecture)} Or serve another model.",
+        )
+    model = settings.vllm_config.model_config
+    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
+    # The backend would run them on a step's tokens as one prompt, and without their caches.
+    if (others := {*kinds} - _BACKENDS_LAYERS) and model.using_transformers_backend():
+        raise StartupError(
+            f"vLLM's Transformers backend has no layers of the type {', '.join(sorted(others))}.",
+            "Start without --model-impl transformers."
+            if model.model_impl == "transformers"
+            else "Serve another model.",
         )

@@ -11,6 +11,7 @@ from types import TracebackType
 
 from vllm_cairn._adapter import damage
 from vllm_cairn._adapter.layouts import explained
+from vllm_cairn._adapter.model_faults import refusal_for
 from vllm_cairn.errors import StartupError
 
 _log = logging.getLogger("vllm.cairn")
@@ -58,7 +59,13 @@ def in_vllms_process() -> bool:
 def startup_phase() -> Iterator[None]:
     """In a process that vLLM made, turn a `StartupError` into its message and an exit."""
     try:
-        yield
+        try:
+            yield
+        except Exception as error:
+            if refusal := refusal_for(error):
+                _log.debug("The model's class failed.", exc_info=True)
+                raise refusal from error
+            raise
     except StartupError as error:
         if not in_vllms_process():
             raise

@@ -51,7 +51,7 @@ struct Attention {
   i64 group;   // `group` query heads share each head of the cache.
   i64 window;  // 0 for none.
   double scale, soft_cap;
-  i64 causal;  // Or else each query sees all of its row.
+  i64 causal;  // Or else each query sees as far ahead as back.
   float* lse;  // Null, or [tokens][heads] for the log of each softmax's denominator.
   const float* slopes;  // Null, or ALiBi's for each query head.
   i64 local_chunk;      // 0, or the length of the runs of positions within which a query stays.
@@ -160,11 +160,12 @@ class Attender {
 
   // The last key that a query sees.
   i64 position(i64 query) const {
-    return a_.causal ? first_position_ + query / a_.group : length_ - 1;
+    const i64 own = first_position_ + query / a_.group;
+    return a_.causal ? own : a_.window ? std::min(own + a_.window, length_) - 1 : length_ - 1;
   }
 
   i64 oldest(i64 query) const {
-    const i64 last = std::max<i64>(0, position(query));
+    const i64 last = std::max<i64>(0, first_position_ + query / a_.group);
     const i64 first = a_.local_chunk ? last - last % a_.local_chunk : 0;
     return a_.window ? std::max(first, last + 1 - a_.window) : first;
   }

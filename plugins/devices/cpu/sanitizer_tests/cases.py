@@ -233,7 +233,7 @@ def gathered_cache_write(s):
 def _attention(s, make_cache):
     shared, widths = s.pick(1, 2), (s.strips(), s.strips())
     heads, causal = shared * s.few(), s.pick(True, True, False)
-    window = s.pick(None, 1, 37) if causal else None
+    window = s.pick(None, 1, 37)
     shape = AttentionShape(heads, shared, *widths, 0.2, s.dtype, window, s.maybe(2.0), causal)
     if causal:
         slopes = s.maybe(tuple(torch.rand(heads).tolist()))

@@ -5,6 +5,7 @@ import torch
 from vllm import SamplingParams
 
 from vllm_cairn_dcp.ops import merge_attention
+from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.engines import generate, refusal
 from vllm_cairn_testkit.transcripts import checked_engine
 
@@ -41,8 +42,9 @@ def test_merged_parts_are_the_attention_over_all_keys():
     torch.testing.assert_close(merge_attention(parts, scores.logsumexp(-1)), whole)
 
 
-def test_sliding_windows_are_refused(tiny_windowed):
-    message = refusal(tiny_windowed, tensor_parallel_size=4, decode_context_parallel_size=2)
+def test_a_model_with_nothing_but_windows_is_refused(tmp_path):
+    path = tiny_checkpoint(tmp_path, "mistral", sliding_window=20)
+    message = refusal(path, tensor_parallel_size=4, decode_context_parallel_size=2)
     assert "sliding windows" in message
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.functional import normalize
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 from vllm import PoolingParams
 
@@ -64,6 +65,48 @@ def test_a_cross_encoder_is_told_where_the_second_text_starts(tmp_path):
                 types = (torch.arange(stop)[None] >= start).long()
                 expected = model(torch.tensor([prompt]), token_type_ids=types).logits[0]
                 torch.testing.assert_close(found, expected.softmax(0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [("float32", 1e-4), pytest.param("float16", 0.05, marks=pytest.mark.slow)]
+)
+@torch.no_grad()
+def test_modernbert_sees_a_window_to_either_side(tmp_path, dtype, limit):
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    path, model = tiny_encoder(tmp_path, "modernbert", local_attention=10, **tokens)
+    options = {"pooler_config": {"task": "token_embed"}, "compilation_config": GRAPHS}
+    with engine(path, dtype=dtype, **options) as llm:
+        for prompts in map(prompts_of, BATCHES):
+            results = encode(llm, prompts, "token_embed", PoolingParams(use_activation=False))
+            for prompt, found in zip(prompts, results, strict=True):
+                assert (found - model(torch.tensor([prompt]))[0][0]).abs().max() < limit
+        counters = statistics(llm)
+    assert dtype == "float32" or "paged_attention" not in portable_operations(counters)
+    model.config.sliding_window += 1
+    assert (found - model(torch.tensor([prompt]))[0][0]).abs().max() > limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["token_classify", "token_embed", "embed&token_classify"])
+@torch.no_grad()
+def test_bge_m3s_sparse_weights_and_vectors(tmp_path, task):
+    path, model = tiny_encoder(tmp_path, "xlm-roberta", bos_token_id=0, eos_token_id=256)
+    heads = {"sparse": torch.nn.Linear(128, 1), "colbert": torch.nn.Linear(128, 128)}
+    for name, head in heads.items():
+        torch.save(randomized(head).state_dict(), tmp_path / f"{name}_linear.pt")
+    prompts = [[0, *each, 256] for each in prompts_of([1, 30, 131])]
+    options = {"hf_overrides": {"architectures": ["BgeM3EmbeddingModel"]}}
+    with engine(path, pooler_config={"task": task}, compilation_config=GRAPHS, **options) as llm:
+        results = encode(llm, prompts, task, PoolingParams(use_activation=True))
+    for prompt, found in zip(prompts, results, strict=True):
+        states = model(torch.tensor([prompt])).last_hidden_state[0]
+        weights = heads["sparse"](states[1:-1]).relu().flatten()
+        expected = {
+            "token_classify": weights,
+            "token_embed": normalize(heads["colbert"](states[1:])),
+            "embed&token_classify": torch.cat([normalize(states[:1])[0], weights]),
+        }
+        torch.testing.assert_close(found, expected[task], atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

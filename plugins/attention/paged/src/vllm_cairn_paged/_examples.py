@@ -124,6 +124,7 @@ EXAMPLES = [
     *(_attention(f"{s}, window of {_SHORT_WINDOW}", s, window=_SHORT_WINDOW) for s in _STEPS),
     _attention("with its LSE", "decode", weighed=True),
     _attention("not causal", "mixed", 64, causal=False),
+    _attention("not causal, with a window", "mixed", 64, causal=False, window=_SHORT_WINDOW),
     _spanning("causal, latent widths", 6, (192, 128), True),
     _spanning("earlier tokens, latent widths", 6, (192, 128), False),
     _spanning("causal, grouped", 2, (64, 64), True),

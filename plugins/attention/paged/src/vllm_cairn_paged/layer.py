@@ -1,5 +1,5 @@
 """This plugin's attention, for another that takes a variant of it."""
 
-from vllm_cairn_paged._layer import PagedAttention
+from vllm_cairn_paged._layer import PagedAttention, attend_cached
 
-__all__ = ["PagedAttention"]
+__all__ = ["PagedAttention", "attend_cached"]

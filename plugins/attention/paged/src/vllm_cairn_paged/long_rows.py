@@ -46,10 +46,12 @@ def attend_long_rows(
     new: Sequence[Tensor],
     out: Tensor,
     expand: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda key, value: (key, value),
+    sums: Tensor | None = None,
 ) -> None:
     """Fill those rows' part of `out`. It reads host values, so call it outside a graph.
 
     `new` is the joined pair that the step wrote to the cache. `expand` makes keys and values of it.
+    `sums` gets the log of each softmax's denominator.
     """
     for row in _long_rows(cache.index):
         pair = new[0][row.new], new[1][row.new]
@@ -69,6 +71,8 @@ def attend_long_rows(
             result = result.float().lerp(more.float(), (more_lse - lse).sigmoid()[..., None])
             lse = torch.logaddexp(lse, more_lse)
         out[own] = result
+        if sums is not None:
+            sums[own] = lse
 
 
 def _long_rows(index: PageIndex) -> Iterator[_LongRow]:

@@ -56,8 +56,7 @@ def _attend_rows(
             continue
         for first in range(start, stop, _QUERIES_AT_ONCE):
             own = slice(first, min(first + _QUERIES_AT_ONCE, stop))
-            end = length - (stop - own.stop) * shape.causal
-            out[own], sums = _attend(query[own], end, row, cache, shape)
+            out[own], sums = _attend(query[own], length - (stop - own.stop), row, cache, shape)
             if lse is not None:
                 lse[own] = sums
 
@@ -65,9 +64,11 @@ def _attend_rows(
 def _attend(
     query: Tensor, end: int, row: int, cache: PagedCache, shape: AttentionShape
 ) -> tuple[Tensor, Tensor]:
-    """The results and lses of consecutive queries, the last of which sees `end` keys."""
-    window, size = shape.window or end, cache.index.block_size
-    begin = end - len(query)
+    """The results and lses of consecutive queries, the last of which is at `end` - 1."""
+    length, size = cache.index.host_lengths[row], cache.index.block_size
+    begin, window = end - len(query), shape.window
+    first = max(0, begin + 1 - window) if window else 0
+    stop = end if shape.causal else min(length, end - 1 + window) if window else length
     grouped = query.float().unflatten(1, (shape.kv_heads, -1))
 
     def over(seen: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +76,7 @@ def _attend(
         scores = torch.einsum("qhgw,khw->hgqk", grouped, keys.float()) * shape.scale
         if shape.soft_cap:
             scores = shape.soft_cap * torch.tanh(scores / shape.soft_cap)
-        if shape.causal:
+        if shape.causal or window:
             positions = torch.arange(begin, end, device=query.device)[:, None]
             distance = positions - seen
             if shape.alibi_slopes:
@@ -84,12 +85,13 @@ def _attend(
             if shape.chunk:
                 scores = scores.masked_fill(distance > positions % shape.chunk, -1e30)
             # Finite, because a query may see nothing of a span.
-            scores = scores.masked_fill((distance < 0) | (distance >= window), -1e30)
+            hidden = distance.abs() >= (window or length)
+            scores = scores.masked_fill(hidden | (distance < 0) if shape.causal else hidden, -1e30)
         result = torch.einsum("hgqk,khw->qhgw", scores.softmax(dim=-1), values.float())
         return result.flatten(1, 2), scores.logsumexp(-1).flatten(0, 1).T
 
     for_each_key = max(len(query) * query.shape[1], shape.kv_heads * shape.key_width)
-    keys = torch.arange(max(0, begin + 1 - window), end, device=query.device)
+    keys = torch.arange(first, stop, device=query.device)
     spans = map(over, keys.split(max(1, _ELEMENTS_AT_ONCE // for_each_key)))
     result, lse = next(spans)
     for more, more_lse in spans:

@@ -1,4 +1,4 @@
-"""Attention with sinks, ALiBi, local chunks, or another layer's cache."""
+"""Attention with sinks, ALiBi, local chunks, another layer's cache, or bidirectional spans."""
 
 from __future__ import annotations
 
@@ -10,6 +10,20 @@ if TYPE_CHECKING:
     from vllm_cairn.checks import Example, Trial
     from vllm_cairn.loading import ModelEdit
     from vllm_cairn.settings import Settings
+
+
+@hookimpl
+def cairn_configure(settings: Settings) -> None:
+    if settings.vllm_config.model_config.is_mm_prefix_lm:
+        from vllm_cairn_variants._span_settings import keep_spans_whole
+
+        keep_spans_whole(settings.vllm_config)
+
+
+@hookimpl
+def cairn_scheduler_mixins(settings: Settings) -> list[str]:
+    has_spans = settings.vllm_config.model_config.is_mm_prefix_lm
+    return [f"{__name__}._scheduler:RefusingLongItems"] if has_spans else []
 
 
 @hookimpl

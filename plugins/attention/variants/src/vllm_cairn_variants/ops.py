@@ -1,10 +1,13 @@
-"""The portable definition of attention sinks."""
+"""The portable definitions of what the variants add to paged attention."""
 
+import torch
 from torch import Tensor
 
 from vllm_cairn.kernels import Operation
 
-__all__ = ["add_sinks"]
+__all__ = ["add_sinks", "capped_attention"]
+
+_QUERIES_AT_ONCE = 128
 
 
 @Operation
@@ -16,3 +19,21 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
     """
     shares = (lse - sinks).sigmoid().nan_to_num(0.0)
     out.copy_(out * shares[..., None])
+
+
+@Operation
+def capped_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float
+) -> tuple[Tensor, Tensor]:
+    """Causal `attention_with_lse` with a query for each key, and a soft cap on the scores."""
+    grouped = query.float().unflatten(1, (key.shape[1], -1))
+    places, results, sums = torch.arange(len(key), device=key.device), [], []
+    for first in range(0, len(query), _QUERIES_AT_ONCE):
+        own = slice(first, first + _QUERIES_AT_ONCE)
+        scores = torch.einsum("qhgw,khw->hgqk", grouped[own], key.float()) * scale
+        scores = (cap * torch.tanh(scores / cap)).masked_fill(
+            places > places[own, None], -torch.inf
+        )
+        results.append(torch.einsum("hgqk,khw->qhgw", scores.softmax(-1), value.float()))
+        sums.append(scores.logsumexp(-1).flatten(0, 1).T)
+    return torch.cat(results).flatten(1, 2).to(query.dtype), torch.cat(sums)

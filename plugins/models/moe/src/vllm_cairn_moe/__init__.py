@@ -19,14 +19,6 @@ def cairn_features() -> list[str]:
 
 
 @hookimpl
-def cairn_models() -> dict[str, str]:
-    """vLLM's own classes for these call GPU kernels, and its Transformers backend needs none."""
-    architectures = "BeamForCausalLM", "ErgoForCausalLM", "FlintForCausalLM"
-    backend = "vllm.model_executor.models.transformers:TransformersMoEForCausalLM"
-    return dict.fromkeys(architectures, backend)
-
-
-@hookimpl
 def cairn_configure(settings: Settings) -> None:
     complete_routing(settings.vllm_config.model_config.hf_text_config)
     if spec := settings.vllm_config.speculative_config:

@@ -30,6 +30,7 @@ _UNGATED: dict[str, Callable[[Tensor], Tensor]] = {
     "silu_no_mul": functional.silu,
     "gelu_no_mul": functional.gelu,
 }
+_PASSING = "identity"
 _ROUTERS = {
     *("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"),
     *("CustomRoutingRouter", "ZeroExpertRouter"),
@@ -131,7 +132,7 @@ class Layer(MoERunner):
         self._narrow = options["routed_input_transform"]
         self._widen = options["routed_output_transform"]
         # The router may score more experts than there are. Those pass their input on.
-        self._passes = getattr(router, "zero_expert_type", None) == "identity"
+        self._passes = getattr(router, "zero_expert_type", None) == _PASSING
         self._has_spares = hasattr(router, "zero_expert_type")
         _refuse(
             {

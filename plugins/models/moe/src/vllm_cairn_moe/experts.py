@@ -152,12 +152,16 @@ class Experts(nn.Module):
         """Complete such a sum, or what a shared expert's unreduced row-parallel layer gave."""
         return self.placement.finished(answer)
 
+    def afterwards(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """What a subclass does to this rank's part of the answers, before they are weighed."""
+        return rows
+
     def _run(self, rows: Tensor, counts: Tensor, amend: Any = (lambda *_: None,) * 2) -> Tensor:
         amend[0](rows, wide := self._widen(rows, counts))
         inner = self._activation(wide)
         del wide
         amend[1](inner, out := self._narrow(inner, counts))
-        return out
+        return self.afterwards(out, counts)
 
     def _allocate(self, stack: str, form: ExpertFormat) -> None:
         # A model class looks its parameters up before it loads, so those that stay are reused.

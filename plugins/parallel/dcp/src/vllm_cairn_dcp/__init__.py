@@ -27,9 +27,10 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
         return
     config = settings.vllm_config
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    window, kinds = model.get_sliding_window(), getattr(model.hf_text_config, "layer_types", None)
     obstacles = {
         "has no attention": model.is_attention_free,
-        "has sliding windows": model.get_sliding_window(),
+        "has sliding windows in all layers": window and "full_attention" not in (kinds or ()),
         "caps its attention scores": getattr(model.hf_text_config, "attn_logit_softcapping", None),
     }
     for obstacle, present in obstacles.items():
@@ -38,6 +39,12 @@ def cairn_configure(settings: Settings, device_class: type[Device]) -> None:
                 f"The model {obstacle}, so its cache cannot be shared out.",
                 "The nearest that works is --decode-context-parallel-size 1.",
             )
+    has_windows = window or getattr(model.hf_text_config, "attention_chunk_size", None)
+    if has_windows and config.scheduler_config.disable_hybrid_kv_cache_manager:
+        raise StartupError(
+            "Each rank keeps the model's windows whole, which needs vLLM's hybrid cache.",
+            "Start with --no-disable-hybrid-kv-cache-manager.",
+        )
     if parallel.dcp_kv_cache_interleave_size > 1:  # Its older name.
         parallel.cp_kv_cache_interleave_size = parallel.dcp_kv_cache_interleave_size
     block = cache.block_size if cache.user_specified_block_size else device_class.block_size

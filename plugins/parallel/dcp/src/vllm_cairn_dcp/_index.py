@@ -57,21 +57,26 @@ class ShardedIndex(PageIndex):
         turn, owner = np.divmod(run, self._ranks.size)
         return np.where(owner == self._ranks.rank, turn * self._run + offset, -1)
 
-    def attend_held(self, attend: Callable[..., None], out: Tensor, *queries: Tensor) -> None:
+    def attend_held(
+        self, attend: Callable[..., None], out: Tensor, *queries: Tensor, lse: Tensor | None = None
+    ) -> None:
         holders, (tokens, heads, width) = self._other_heads, out.shape
         queries = tuple(
             each.unflatten(0, (holders.size, tokens)).transpose(0, 1).flatten(1, 2)
             for each in holders.all_gather_rows(*queries)
         )
         result = out.new_empty(tokens, holders.size * heads, width)
-        lse = out.new_empty(result.shape[:2], dtype=torch.float32)
-        attend(*queries, result, lse)
+        sums = out.new_empty(result.shape[:2], dtype=torch.float32)
+        attend(*queries, result, sums)
 
         empty = self.keys_seen(tokens)[:, None] == 0
-        parts = result.masked_fill(empty[..., None], 0), lse.masked_fill(empty, NO_LSE)
+        parts = result.masked_fill(empty[..., None], 0), sums.masked_fill(empty, NO_LSE)
         by_holder = (part.unflatten(1, (holders.size, heads)).transpose(0, 1) for part in parts)
         by_rank = (torch.cat([part] * (self._ranks.size // holders.size)) for part in by_holder)
-        out.copy_(merge_attention(*self._ranks.all_to_all(*by_rank)))
+        results, lses = self._ranks.all_to_all(*by_rank)
+        out.copy_(merge_attention(results, lses))
+        if lse is not None:
+            lse.copy_(lses.logsumexp(0))
 
     def read(self, cache: PagedCache, row: int, start: int, stop: int) -> Sequence[Tensor]:
         ranks = self._ranks

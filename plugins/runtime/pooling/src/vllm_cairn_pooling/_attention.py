@@ -1,9 +1,8 @@
-"""Attention in which every token sees its whole prompt."""
+"""Attention in which every token sees its whole prompt, or a window to either side."""
 
 import attrs
 from torch import Tensor
 
-from vllm_cairn import StartupError
 from vllm_cairn.attention import Attention, AttentionShape
 from vllm_cairn_paged import ops
 from vllm_cairn_pooling._scratch import ScratchCache
@@ -13,11 +12,6 @@ class EncoderAttention(Attention):
     """It goes through a scratch cache, so that a device's paged kernels and graphs serve it."""
 
     def __init__(self, shape: AttentionShape) -> None:
-        if shape.window:
-            raise StartupError(
-                "The encoder has local attention, which vllm-cairn-pooling does not implement.",
-                "Serve another model.",
-            )
         self._shape = attrs.evolve(shape, causal=False)
         self.cache_shape = ScratchCache(
             shape.kv_heads, shape.key_width, shape.value_width, shape.dtype

@@ -35,12 +35,13 @@ def causal_mask(device: Device) -> Tensor:
     return mask
 
 
-def visibility(mask: Tensor, window: int | None = None) -> dict[str, Any]:
-    """The arguments that hide later keys, and those before the `window`."""
+def visibility(mask: Tensor, window: int | None = None, causal: bool = True) -> dict[str, Any]:
+    """The arguments that hide the keys beyond a `window`, and later ones if it is `causal`."""
     if window is None:
-        return {"atten_mask": mask, "sparse_mode": _CAUSAL}
+        return {"atten_mask": mask, "sparse_mode": _CAUSAL} if causal else {}
     # A window counts the query's own token, and pre_tokens does not.
-    return {"atten_mask": mask, "sparse_mode": _BAND, "pre_tokens": window - 1, "next_tokens": 0}
+    band = {"pre_tokens": window - 1, "next_tokens": 0 if causal else window - 1}
+    return {"atten_mask": mask, "sparse_mode": _BAND, **band}
 
 
 def takes_pages(query: Tensor, cache: PagedCache) -> bool:

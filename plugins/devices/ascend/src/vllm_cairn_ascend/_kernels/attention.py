@@ -76,7 +76,7 @@ def _paged(
         value=cache.values.flatten(2),
         num_key_value_heads=shape.kv_heads,
         scale=shape.scale,
-        **(_fused_attention.visibility(mask, shape.window) if shape.causal else {}),
+        **_fused_attention.visibility(mask, shape.window, shape.causal),
     )
 
 

@@ -1,0 +1,1 @@
+"""Every architecture that both vLLM and transformers have, made tiny and compared."""
