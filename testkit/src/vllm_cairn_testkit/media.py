@@ -172,7 +172,7 @@ def _gemma3(folder: Path, text: dict[str, Any]) -> Seeing:
         mm_tokens_per_image=64,
         **_ids(tokenizer, {f"{name}_index": token for name, token in marks.items()}),
     )
-    _rename(folder, _SIGLIP_NAMES)
+    rename(folder, _SIGLIP_NAMES)
     return Seeing(str(folder), marks["boi_token"], oracle(model, processor))
 
 
@@ -219,7 +219,7 @@ def _paligemma(folder: Path, text: dict[str, Any]) -> Seeing:
         projection_dim=64,
         **_ids(tokenizer, {"image_token_index": "<image>"}),
     )
-    _rename(folder, _SIGLIP_NAMES)
+    rename(folder, _SIGLIP_NAMES)
     return Seeing(str(folder), "", oracle(model, processor, prompt_type=0))
 
 
@@ -263,7 +263,7 @@ def _kimi_k25(folder: Path, text: dict[str, Any]) -> Seeing:
         tie_word_embeddings=False,
         **_ids(tokenizer, {"image_token_id": pad, "video_token_id": video}),
     )
-    _rename(folder, {r"model\.blocks": "model.layers", r"^model\.": "", "encoder.patch": "patch"})
+    rename(folder, {r"model\.blocks": "model.layers", r"^model\.": "", "encoder.patch": "patch"})
     _edit(folder / "config.json", architectures=["KimiK25ForConditionalGeneration"])
     resizing = {
         **{"patch_size": 4, "merge_kernel_size": 2, "temporal_merge_kernel_size": 4},
@@ -359,7 +359,7 @@ def _renamed(tensors: dict[str, torch.Tensor], names: dict[str, str]) -> dict[st
     return tensors
 
 
-def _rename(folder: Path, names: dict[str, str]) -> None:
+def rename(folder: Path, names: dict[str, str]) -> None:
     """transformers does not save every tensor under the name that published checkpoints have."""
     file = folder / "model.safetensors"
     save_file({name: x.clone() for name, x in _renamed(load_file(file), names).items()}, file)
