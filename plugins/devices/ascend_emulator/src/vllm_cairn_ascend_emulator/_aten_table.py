@@ -43,6 +43,7 @@ exp2                   | floats                           |                  | p
 logaddexp              | floats                           |                  | log_add_exp
 sqrt rsqrt reciprocal  | floats                           |                  | =
 sin cos tanh erf       | floats                           |                  | =
+polar                  | complex64                        |                  | =
 nan_to_num             | all                              |                  | =
 
 # Bits and truth
@@ -68,6 +69,8 @@ masked_fill            | floats int32 int8 bool           | int64            | =
 # Layers
 mm addmm bmm baddbmm   | floats                           |                  | (batch_)mat_mul_v3
 dot addmv              | floats                           |                  | =
+convolution            | floats                           |                  | convolution_forward
+avg_pool2d             | floats                           |                  | avg_pool3_d
 relu                   | floats ints bytes                |                  | =
 sigmoid gelu elu       | floats                           |                  | =
 leaky_relu             | floats                           |                  | =

@@ -154,6 +154,6 @@ def poison(host: torch.Tensor) -> torch.Tensor:
     """Fill memory that holds no value yet with one that shows when it is used."""
     if usage.is_dry:
         return host
-    if host.is_floating_point():
+    if host.is_floating_point() or host.is_complex():
         return host.fill_(torch.nan)
     return host.fill_(True if host.dtype is torch.bool else torch.iinfo(host.dtype).max)

@@ -42,9 +42,10 @@ _NPU_NAMES = {
 # These only make another view of a storage, and the CPU's kernels do that for any device.
 _VIEWS = (
     "_reshape_alias as_strided set_.source_Storage_storage_offset set_.source_Tensor unfold view"
+    " view_as_real"
 )
 # torch would compose these of copies into views, but torch_npu has kernels of its own for them.
-_WHOLE = "constant_pad_nd repeat"
+_WHOLE = "constant_pad_nd convolution repeat"
 
 _libraries: list[torch.library.Library] = []  # Registrations last only as long as these do.
 
@@ -82,6 +83,7 @@ def install_once() -> None:
     tensor: Any = torch.Tensor
     tensor.pin_memory, tensor.is_pinned = _dispatch.pin_memory, _dispatch.is_pinned
     torch.accelerator.synchronize = _streams.synchronize
+    torch.accelerator.get_memory_info = _runtime.mem_get_info
     torch.accelerator.empty_cache = _runtime.empty_cache
     torch.accelerator.empty_host_cache = _runtime.empty_cache  # Its own would crash at exit.
 
