@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer, models
+
 
 @dataclass(frozen=True)
 class Model:
@@ -35,12 +37,15 @@ class Families:
         if "config" not in family:
             return Model(base.parent, True)
         config = json.loads(base.read_bytes()) if "published" in family else {"dtype": "bfloat16"}
-        return Model(self._save(config | family["config"]), False)
+        folder = self._save(config | family["config"])
+        if family.get("tokenizer"):
+            Tokenizer(models.WordLevel({"?": 0}, "?")).save(str(folder / "tokenizer.json"))
+        return Model(folder, False)
 
     def draft(self, method: str, target: Path) -> Path:
         """One of the usual depth for its method, with the target's width and vocabulary."""
         outer = json.loads((target / "config.json").read_bytes())
-        text = outer.get("text_config", outer)
+        text = outer.get("thinker_config", outer).get("text_config", outer)
         width, depth = text.get("hidden_size", 4096), text.get("num_hidden_layers", 32)
         config: dict[str, Any] = {
             **{"hidden_size": width, "intermediate_size": 3 * width, "dtype": "bfloat16"},

@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from vllm_cairn._adapter.absent_towers import ReadableIntegers
 from vllm_cairn._adapter.attention import attach_attention
 from vllm_cairn._adapter.model_faults import refusal_for
 from vllm_cairn._adapter.position_tables import cover_context
@@ -57,7 +58,7 @@ def _build(device: Device, settings: Settings) -> Any:
     # vLLM would share rotary tables with an earlier model, which may have given up its memory.
     rotary_embedding._ROPE_DICT.clear()
     try:
-        with device.torch_device:
+        with device.torch_device, ReadableIntegers():
             module = initialize_model(config, model_config=settings.vllm_config.model_config)
     except (
         AssertionError,

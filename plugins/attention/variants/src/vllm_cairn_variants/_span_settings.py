@@ -25,12 +25,6 @@ def keep_spans_whole(config: Any) -> None:
                 "Start with one speculative token, or with --language-model-only.",
             )
         return
-    if config.kv_transfer_config:
-        raise StartupError(
-            "The model's cache of a token depends on the whole prompt, and a connector goes by "
-            "the prefix.",
-            "Start without --kv-transfer-config.",
-        )
     if scheduler.enable_chunked_prefill or cache.enable_prefix_caching:
         _log.info("A prompt's tokens all see each other, so it has no chunks and no prefix hits.")
     scheduler.enable_chunked_prefill = cache.enable_prefix_caching = False

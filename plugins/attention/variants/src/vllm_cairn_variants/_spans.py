@@ -36,6 +36,12 @@ class Spans:
             )
         self._scale, self._cap = shape.scale, shape.soft_cap
         self._whole = _PROMPTS in shape.extras or spans_whole_prompts(config.model_config)
+        if self._whole and config.kv_transfer_config:
+            raise StartupError(
+                "The model's cache of a token depends on the whole prompt, and a connector goes "
+                "by the prefix.",
+                "Start without --kv-transfer-config.",
+            )
 
     @staticmethod
     def may_be_in(index: RowIndex) -> bool:

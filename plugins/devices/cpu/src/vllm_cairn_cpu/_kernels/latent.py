@@ -70,7 +70,7 @@ def kernels(library: Library) -> list[Kernel]:
         )
 
     def attention_with_lse(
-        query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool
+        query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, cap: float = 0.0
     ) -> tuple[Tensor, Tensor]:
         """Paged attention, over a cache that lasts for this call."""
         shape = CacheShape(key.shape[1], key.shape[2], value.shape[2], key.dtype)
@@ -87,7 +87,7 @@ def kernels(library: Library) -> list[Kernel]:
             "attention",
             *(*cache, *heads(query), *heads(out), *query_rows(row[:2], len(query))),
             *(*block_table(in_order[None], len(memory)), row[2:]),
-            *(query.shape[1] // shape.heads, 0, float(scale), 0.0, causal, lse),
+            *(query.shape[1] // shape.heads, 0, float(scale), float(cap), causal, lse),
             *(None, 0, *UNSCALED),  # No slopes, and no chunks.
         )
         return out, lse
@@ -102,6 +102,14 @@ def kernels(library: Library) -> list[Kernel]:
         Kernel("vllm_cairn_mla.ops:per_head", "cpu", per_head, _panels.is_packed),
         Kernel("vllm_cairn_mla.ops:latent_attention", "cpu", latent_attention, _takes_latent),
         Kernel("vllm_cairn_paged.ops:attention_with_lse", "cpu", attention_with_lse, _takes_span),
+        Kernel(
+            "vllm_cairn_variants.ops:capped_attention",
+            "cpu",
+            lambda query, key, value, scale, cap: attention_with_lse(
+                query, key, value, scale, True, cap
+            ),
+            lambda query, key, value, *_: _SPAN.fits(query, key, value, True),
+        ),
     ]
 
 
