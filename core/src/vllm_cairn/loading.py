@@ -16,6 +16,7 @@ __all__ = [
     "WeightTransform",
     "float_weight",
     "multiplier",
+    "plain_tables",
     "towers",
 ]
 
@@ -96,6 +97,14 @@ def float_weight(layer: torch.nn.Module) -> Weight | None:
     """The packed matrix of a loaded linear layer, or None if it is quantized or has an adapter."""
     weight = getattr(getattr(layer, "quant_method", None), "weight", None)
     return weight if isinstance(weight, Weight) else None
+
+
+def plain_tables(model: torch.nn.Module) -> set[torch.Tensor]:
+    """The matrices that torch's own modules read. They must stay, even if they are packed too."""
+    tables = (each for each in model.modules() if isinstance(each, torch.nn.Embedding))
+    outputs = (x.out_proj for x in model.modules() if isinstance(x, torch.nn.MultiheadAttention))
+    plain = (each for each in tables if not hasattr(each, "quant_method"))
+    return {each.weight for each in (*plain, *outputs)}
 
 
 def towers(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_cairn import ops
+from vllm_cairn.loading import plain_tables
 
 PROVIDER = "cairn"
 
@@ -171,8 +172,7 @@ def pack_float_weights(model: torch.nn.Module, vocabulary_too: bool) -> None:
         for layer in model.modules()
         if isinstance(layer, VocabParallelEmbedding) and not isinstance(layer, ParallelLMHead)
     }
-    # A head may be tied to one of torch's own embeddings, which reads the matrix as it is.
-    plain = {layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
+    plain = plain_tables(model)
     layer: Any
     for layer in model.modules():
         weight_format = formats.get(type(getattr(layer, "quant_method", None)))

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_cairn.loading import ModelEdit
+from vllm_cairn.loading import ModelEdit, plain_tables
 from vllm_cairn_w8a8 import ops
 
 __all__ = ["QuantizeVocabulary"]
@@ -21,7 +21,7 @@ class QuantizeVocabulary(ModelEdit):
 
     def built(self, model: nn.Module) -> None:
         layers = [each for each in model.modules() if isinstance(each, VocabParallelEmbedding)]
-        method = _Int8Vocabulary(layers)
+        method = _Int8Vocabulary(layers, plain_tables(model))
         for layer in layers:
             layer.quant_method = method
 
@@ -29,8 +29,9 @@ class QuantizeVocabulary(ModelEdit):
 class _Int8Vocabulary(UnquantizedEmbeddingMethod):
     """One for all the `layers` of a model, so that those that are tied share their codes."""
 
-    def __init__(self, layers: list[VocabParallelEmbedding]) -> None:
+    def __init__(self, layers: list[VocabParallelEmbedding], kept: set[Tensor]) -> None:
         super().__init__()
+        self._kept = kept
         self._tables = [layer for layer in layers if not isinstance(layer, ParallelLMHead)]
         self._weights: dict[Tensor, ops.Int8Weight] = {}
 
@@ -43,7 +44,8 @@ class _Int8Vocabulary(UnquantizedEmbeddingMethod):
             plain = ops.Int8Weight(codes, scales, rows, columns, matrix.dtype, mixing)
             embeds = any(table.weight is matrix for table in self._tables)
             self._weights[matrix] = ops.pack_int8(plain, embeds)
-            matrix.data = matrix.new_empty(0)
+            if matrix not in self._kept:
+                matrix.data = matrix.new_empty(0)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.int8_linear(x, self._weights[layer.weight], bias, torch.float32)

@@ -83,6 +83,12 @@ class Start:
             config = _configuration.configure(deepcopy(flags))
         media = config.model_config.multimodal_config
         if flags.skip_tokenizer_init and media and not media.language_model_only:
+            if config.model_config.is_encoder_decoder:
+                raise StartupError(
+                    "vLLM sizes an encoder-decoder model's cache by its processor, and the folder "
+                    "has none.",
+                    "Add the checkpoint's tokenizer and processor files.",
+                )
             self._plan.assumptions.append(
                 "The towers for images and sound are left out, as the folder has no processor."
             )
