@@ -70,7 +70,11 @@ def test_16_bits_in_graphs(model, variant, cache):
     print("typical error:", error := float(reference.errors(outputs).median()))
     assert error < 0.2
     assert counters["graph_replays"]
-    calls = counters["kernels"]["paged_attention" if cache == "auto" else "int8_paged_attention"]
+    operation = "paged_attention" if cache == "auto" else "int8_paged_attention"
+    if (EMULATED, variant, cache) == (True, "sinks", "auto"):
+        operation = "attention_with_sinks"
+        assert "add_sinks" not in counters["kernels"]
+    calls = counters["kernels"][operation]
     assert ("portable" in calls) == (EMULATED and variant in ("alibi", "chunks"))
 
 

@@ -39,12 +39,7 @@ class Trials:
         except ChildError as error:
             return Outcome(kind, "", Status.CRASHES, str(error))
         if kind == "image" and outcome.status is Status.INCOMPARABLE:
-            text = self.on_cpu(name, "text")
-            return (
-                outcome
-                if text.status is Status.INCOMPARABLE
-                else attrs.evolve(text, kind="text of image")
-            )
+            return attrs.evolve(self.on_cpu(name, "text"), kind="text of image")
         return outcome
 
     def on_ascend(self, name: str, outcome: Outcome) -> Outcome:

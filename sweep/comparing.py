@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from vllm import LLM, PoolingParams, SamplingParams
 
 from sweep.subjects import Subject
-from vllm_cairn_testkit.images import picture
+from vllm_cairn_testkit.images import Seeing, picture
 from vllm_cairn_testkit.scenarios import random_prompt
 
 CHUNK = 32
@@ -19,6 +19,10 @@ _TEXTS: Any = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
 _PARAMS = SamplingParams(
     max_tokens=6, ignore_eos=True, logprobs=5, seed=0, allowed_token_ids=list(range(8, 248))
 )
+
+
+class FailedError(Exception):
+    """The engine took a request, and failed it."""
 
 
 class UnlikeError(Exception):
@@ -56,6 +60,15 @@ def image_error(llm: LLM, subject: Subject) -> float:
     return _worst(_gaps(subject, inputs, output), torch.tensor([text_error(llm, subject)]))
 
 
+def recipe_error(llm: LLM, model: Seeing) -> float:
+    requests: Any = [
+        model.request("Look: ", picture(48, 32), " What is in it?"),
+        model.request("Hi"),
+    ]
+    outputs = llm.generate(requests, _PARAMS, use_tqdm=False)
+    return _worst(torch.tensor([*map(model.error, requests, outputs)]))
+
+
 @torch.inference_mode()
 def pooling_error(llm: LLM, subject: Subject) -> float:
     """In logits, or in the components of unit vectors times the root of their width."""
@@ -89,7 +102,8 @@ def _pooled(model: Any, tokens: Tensor, task: str, pooling: str | None) -> Any:
 
 def _gaps(subject: Subject, inputs: dict[str, Tensor], output: Any) -> Tensor:
     completion = output.outputs[0]
-    assert completion.token_ids, completion.stop_reason
+    if not completion.token_ids:
+        raise FailedError(completion.stop_reason)
     rows = subject.logits(inputs, list(completion.token_ids)).log_softmax(-1)
     pairs = zip(rows, completion.logprobs, strict=True)
     return torch.stack([row[t] - each.logprob for row, own in pairs for t, each in own.items()])

@@ -4,7 +4,7 @@ import inspect
 import re
 from typing import Any
 
-import transformers
+from transformers import CONFIG_MAPPING
 from transformers.models.auto.feature_extraction_auto import FEATURE_EXTRACTOR_MAPPING
 from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
@@ -23,9 +23,10 @@ _PARTS = {
 
 
 def tiny_processor(config: Any, placeholder: str, quirk: Quirk) -> Any:
-    kind = PROCESSOR_MAPPING[type(config)]
+    owner = CONFIG_MAPPING[quirk.processor_of or config.model_type]
+    kind = PROCESSOR_MAPPING[owner]
     tower = getattr(config, "vision_config", None)
-    parts = {name: _part(name, config, tower, quirk) for name in kind.get_attributes()}
+    parts = {name: _part(name, owner, tower, quirk) for name in kind.get_attributes()}
     parts["tokenizer"] = _tokenizer(inspect.getsource(kind), placeholder, quirk)
     known = {
         key: getattr(holder, key)
@@ -48,11 +49,10 @@ def token_ids(config: Any, processor: Any) -> dict[str, int]:
     return ids
 
 
-def _part(name: str, config: Any, tower: Any, quirk: Quirk) -> Any:
+def _part(name: str, owner: Any, tower: Any, quirk: Quirk) -> Any:
     if name not in _PARTS:
         return None
-    library: Any = transformers
-    kind = _PARTS[name].get(type(config), library.WhisperFeatureExtractor)
+    kind = _PARTS[name][owner]
     if isinstance(kind, dict):
         kind = kind.get("torchvision") or kind["pil"]
     if name not in ("image_processor", "video_processor"):
@@ -72,7 +72,10 @@ def _tokenizer(source: str, placeholder: str, quirk: Quirk) -> Any:
     """It has each token that the processor's `source` spells, or asks a tokenizer for by name."""
     asked = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source))
     optional = set(re.findall(r'attr\(\s*(?:self\.)?tokenizer,\s*"(\w+_token)"', source))
-    named = {name: f"<{name}>" for name in asked - optional - {"eos_token"}}
+    named = {
+        name: f"<{name}>"
+        for name in asked - optional - {"eos_token", "add_bos_token", "add_eos_token"}
+    }
     marks = re.findall(_MARK, placeholder)
     if "image_token" in named and marks:
         named["image_token"] = marks[len(marks) // 2]

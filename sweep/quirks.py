@@ -27,6 +27,15 @@ class Quirk:
     prompt: str = ""
     """What stands for an image, if that is not vLLM's placeholder."""
 
+    processor_of: str = ""
+    """The model type whose processor it uses, if transformers lists none."""
+
+    recipe: str = ""
+    """The test kit's name for a model with images, which then stands for the whole."""
+
+    renamed: dict[str, str] = attrs.Factory(dict)
+    """Patterns in the names of the saved tensors, and what the published ones have there."""
+
     in_bfloat16: str = ""
     """The name of modules that vLLM keeps in bf16, whatever the dtype."""
 

@@ -16,6 +16,7 @@ from sweep.quirks import Quirk
 from sweep.shrinking import shrunk
 from vllm_cairn.checks import randomized
 from vllm_cairn_testkit.checkpoints import byte_tokenizer
+from vllm_cairn_testkit.media import rename
 
 _TABLES = {
     "text": ["_TEXT_GENERATION_MODELS"],
@@ -88,6 +89,8 @@ def make(architecture: str, quirk: Quirk, folder: Path, with_images: bool) -> Su
     model = kind.from_pretrained(
         folder, attn_implementation="eager", dtype=torch.float32, **quirk.reference
     )
+    if quirk.renamed:
+        rename(folder, quirk.renamed)
     for name, module in model.named_modules():
         if quirk.in_bfloat16 and name.endswith(quirk.in_bfloat16):
             module.bfloat16()

@@ -3,6 +3,8 @@
 import re
 import shutil
 import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from sweep.quirks import quirk_of
 from sweep.subjects import Subject, architectures, make
 from vllm_cairn import StartupError
 from vllm_cairn_testkit.engines import engine, portable_operations, statistics
+from vllm_cairn_testkit.images import tiny_seeing
+from vllm_cairn_testkit.media import MODELS, tiny_media
 
 __all__ = ["architectures", "compare", "on_ascend"]
 
@@ -28,7 +32,7 @@ _ERRORS = {
 }
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "text": {"max_model_len": 128, "max_num_batched_tokens": comparing.CHUNK},
-    "image": {"max_model_len": 4096, "limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}},
+    "image": {"max_model_len": 512, "limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}},
     "pooling": {"max_model_len": 64, "runner": "pooling"},
 }
 # One aten call each, which is a card's own kernel.
@@ -43,20 +47,23 @@ def compare(architecture: str, kind: str, folder: Path) -> Outcome:
         return outcome
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        subject = make(architecture, quirk, folder, kind == "image")
-        _rehearse(subject, kind)
+        error_of = _prepared(architecture, kind, folder)
     except Exception as error:
         return attrs.evolve(outcome, message=f"No tiny reference: {_said(error, folder)}")
     try:
         with engine(str(folder), **_arguments(architecture, kind)) as llm:
-            gap = _ERRORS[kind](llm, subject)
+            gap = error_of(llm)
             status = Status.MATCHES if gap < TOLERANCE else Status.WRONG
             return attrs.evolve(outcome, status=status, error=gap, plugins=_plugins(llm, kind))
     except Exception as error:
-        if refusal := _refusal(error):
+        if (refusal := _refusal(error)) and _is_unlike_the_published(architecture, refusal):
+            return attrs.evolve(outcome, message=f"No tiny checkpoint: {_said(refusal, folder)}")
+        if refusal:
             return attrs.evolve(outcome, status=Status.REFUSED, message=_said(refusal, folder))
         frames = traceback.extract_tb(error.__traceback__)
-        if any(re.search(r"vllm_cairn(?!_testkit)|v1/engine/core", x.filename) for x in frames):
+        if isinstance(error, comparing.FailedError) or any(
+            re.search(r"vllm_cairn(?!_testkit)|v1/engine/core", x.filename) for x in frames
+        ):
             return attrs.evolve(outcome, status=Status.CRASHES, message=_said(error, folder))
         return attrs.evolve(outcome, message=f"No tiny checkpoint: {_said(error, folder)}")
 
@@ -80,6 +87,16 @@ def _arguments(architecture: str, kind: str) -> dict[str, Any]:
     if kind == "text" and architectures()[architecture] == "image":
         own["language_model_only"] = True
     return own | _ARGUMENTS[kind] | quirk_of(architecture).engine
+
+
+def _prepared(architecture: str, kind: str, folder: Path) -> Callable[[LLM], float]:
+    quirk = quirk_of(architecture)
+    if quirk.recipe:
+        folder.mkdir()
+        maker = tiny_media if quirk.recipe in MODELS else tiny_seeing
+        return partial(comparing.recipe_error, model=maker(folder, quirk.recipe))
+    _rehearse(subject := make(architecture, quirk, folder, kind == "image"), kind)
+    return partial(_ERRORS[kind], subject=subject)
 
 
 @torch.inference_mode()
@@ -111,6 +128,12 @@ def _refusal(error: BaseException) -> StartupError | None:
     if isinstance(error, ValidationError):
         error = error.errors()[0].get("ctx", {}).get("error", error)
     return error if isinstance(error, StartupError) else None
+
+
+def _is_unlike_the_published(architecture: str, refusal: StartupError) -> bool:
+    """vLLM reads many a tower in another format than transformers saves. A text model must load."""
+    is_about_files = re.search(r"config\.json lacks|model\.safetensors", refusal.cause)
+    return bool(is_about_files) and architectures()[architecture] != "text"
 
 
 def _said(error: BaseException, folder: Path) -> str:

@@ -24,6 +24,13 @@ def test_a_class_that_needs_a_gpu(tmp_path, model_type, needed):
     assert needed in refusal(path, hf_overrides={"architectures": [f"Own{name}"]})
 
 
+def test_a_class_that_cannot_be_imported(tiny_llama):
+    message = refusal(
+        tiny_llama, hf_overrides={"architectures": ["Inkling2ForConditionalGeneration"]}
+    )
+    assert "needs Triton" in message
+
+
 def test_an_operator_of_vllms_extension():
     from vllm import _custom_ops
 

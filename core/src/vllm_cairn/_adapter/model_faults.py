@@ -41,7 +41,11 @@ def _gpu_code(error: Exception, frame: traceback.FrameSummary) -> str | None:
     text = str(error)
     if isinstance(error, ImportError):
         missing = re.match(r"cannot import name '(\w+)'", text)
-        return missing[1] if missing else f"the package {error.name}"
+        return (
+            missing[1]
+            if missing
+            else f"the package {error.name or Path(frame.filename).parent.name}"
+        )
     # Without a GPU, vLLM leaves a Triton kernel a plain function, which takes no grid.
     if text == "'function' object is not subscriptable":
         return "the Triton kernel " + re.findall(r"([\w.]+)\[|$", frame.line or "")[0]
@@ -51,4 +55,4 @@ def _gpu_code(error: Exception, frame: traceback.FrameSummary) -> str | None:
         return "the operator " + "::".join(filter(None, operator.groups()))
     if re.search(_NO_GPU, text):
         return f"CUDA in {frame.name}"
-    return f"Triton in {frame.name}" if re.match(r"module 'triton\b", text) else None
+    return "Triton" if re.match(r"module 'triton\b", text) else None

@@ -1,12 +1,14 @@
 """The model classes that core itself registers."""
 
+import logging
 import re
 from importlib.resources import files
 from typing import Any
 
 from torch import nn
-from vllm.model_executor.models.registry import _VLLM_MODELS
+from vllm.model_executor.models.registry import _VLLM_MODELS, ModelRegistry
 
+from vllm_cairn._adapter.model_faults import refusal_for
 from vllm_cairn._compose.composition import catalogue
 from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
@@ -45,6 +47,20 @@ def default_models() -> dict[str, str]:
     return models
 
 
+def _refuse_failed_imports(record: logging.LogRecord) -> bool:
+    """vLLM only logs why it could not inspect a class, from another process."""
+    if str(record.msg).startswith("Error in inspecting") and isinstance(record.args, tuple):
+        try:
+            ModelRegistry.models[str(record.args[0])].load_model_cls()
+        except Exception as error:
+            if refusal := refusal_for(error):
+                raise refusal from None
+    return True
+
+
+logging.getLogger(ModelRegistry.__module__).addFilter(_refuse_failed_imports)
+
+
 def review(settings: Settings) -> None:
     architecture = settings.vllm_config.model_config.architecture
     if settings.plugins.roles("cairn_models", "model '{}'").get(architecture) == _ABSENT:
@@ -55,9 +71,12 @@ def review(settings: Settings) -> None:
     model = settings.vllm_config.model_config
     kinds = getattr(model.hf_text_config, "layer_types", None) or ()
     # The backend would run them on a step's tokens as one prompt, and without their caches.
-    if (others := {*kinds} - _BACKENDS_LAYERS) and model.using_transformers_backend():
+    lacking = [f"layers of the type {kind}" for kind in sorted({*kinds} - _BACKENDS_LAYERS)]
+    if model.uses_mrope and model.mrope_num_dims != 3:
+        lacking.append(f"positions of {model.mrope_num_dims} dimensions")
+    if lacking and model.using_transformers_backend():
         raise StartupError(
-            f"vLLM's Transformers backend has no layers of the type {', '.join(sorted(others))}.",
+            f"vLLM's Transformers backend has no {' or '.join(lacking)}.",
             "Start without --model-impl transformers."
             if model.model_impl == "transformers"
             else "Serve another model.",

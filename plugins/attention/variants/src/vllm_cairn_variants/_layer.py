@@ -12,7 +12,7 @@ from vllm_cairn.capture import outside_graph
 from vllm_cairn.loading import ModelEdit
 from vllm_cairn_paged.layer import PagedAttention, attend_cached
 from vllm_cairn_variants._spans import SPANS, Spans
-from vllm_cairn_variants.ops import add_sinks
+from vllm_cairn_variants.ops import add_sinks, attention_with_sinks
 
 _CHUNKED = "ChunkedLocalAttention"
 _VARIANTS = frozenset({"alibi_slopes", "sinks", "kv_source", _CHUNKED, *SPANS})
@@ -51,6 +51,9 @@ class VariantAttention(PagedAttention):
         spans = self._spans if self._spans and Spans.may_be_in(cache.index) else None
         if self._sinks is None and spans is None:
             attend_cached(cache, self._shape, query, key, value, out, None)
+            return
+        if self._sinks is not None and not (spans or cache.index.is_sharded):
+            attention_with_sinks(cache, self._shape, query, out, self._sinks.data)
             return
         lse = out.new_empty(out.shape[:2], dtype=torch.float32)
         attend_cached(cache, self._shape, query, key, value, out, lse)

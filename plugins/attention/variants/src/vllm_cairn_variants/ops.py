@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from vllm_cairn.kernels import Operation
+from vllm_cairn.attention import AttentionShape
+from vllm_cairn.caches import PagedCache
+from vllm_cairn.kernels import Composite, Operation
+from vllm_cairn_paged.ops import paged_attention
 
-__all__ = ["add_sinks", "capped_attention"]
+__all__ = ["add_sinks", "attention_with_sinks", "capped_attention"]
 
 _QUERIES_AT_ONCE = 128
 
@@ -19,6 +22,16 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
     """
     shares = (lse - sinks).sigmoid().nan_to_num(0.0)
     out.copy_(out * shares[..., None])
+
+
+@Composite
+def attention_with_sinks(
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, sinks: Tensor
+) -> None:
+    """`paged_attention`, and then `add_sinks`."""
+    lse = out.new_empty(out.shape[:2], dtype=torch.float32)
+    paged_attention(cache, shape, query, out, lse)
+    add_sinks(out, lse, sinks)
 
 
 @Operation

@@ -22,6 +22,21 @@ _ARGUMENTS = (
     " int num_key_value_heads=0, int sparse_mode=0, int block_size=0,"
     " int key_antiquant_mode=0, int value_antiquant_mode=0, bool softmax_lse_flag=False"
 )
+# For the second version's arguments.
+_FIRST_NAMES = {
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "num_query_heads": "num_heads",
+    "softmax_scale": "scale",
+    "return_softmax_lse": "softmax_lse_flag",
+}
+_SECOND_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, *, Tensor? atten_mask=None,"
+    " SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, Tensor? block_table=None,"
+    " Tensor? learnable_sink=None, int num_query_heads=1, int num_key_value_heads=0,"
+    f" float softmax_scale=1.0, int pre_tokens={_UNLIMITED}, int next_tokens={_UNLIMITED},"
+    " str input_layout='BSH', int sparse_mode=0, int block_size=0, bool return_softmax_lse=False"
+)
 _MASK = torch.ones(2048, 2048, dtype=torch.int8, device="cpu").triu(1)
 
 
@@ -45,6 +60,7 @@ class _Call:
     sparse_mode: int = 0
     block_size: int = 0
     softmax_lse_flag: bool = False
+    learnable_sink: Any = None
 
     @property
     def kv_heads(self) -> int:
@@ -87,6 +103,10 @@ class _Call:
         else:
             self._check_pages()
         self._check_mask()
+        if (sinks := self.learnable_sink) is not None:
+            require(query.shape[2] <= 128, "with sinks, a value is at most 128 wide")
+            fits = (sinks.dtype, sinks.shape) == (torch.bfloat16, (self.num_heads,))
+            require(fits, "the sinks must be bf16 [N]")
 
     def _check_latents(self) -> None:
         query, ropes = self.query, (self.query_rope, self.key_rope)
@@ -177,14 +197,20 @@ class _Call:
         elif self.sparse_mode == 4:
             seen = seen.tril(corner + self.next_tokens).triu(corner - self.pre_tokens)
         scores = (scores * self.scale).masked_fill(~seen, -torch.inf)
-        out = scores.softmax(-1) @ self._by_query_head(self.value, sequence)
+        values = self._by_query_head(self.value, sequence)
+        if self.learnable_sink is not None:
+            sinks = self.learnable_sink.float()[:, None, None].expand(*scores.shape[:2], 1)
+            scores = torch.cat([scores, sinks], dim=-1)
+        out = scores.softmax(-1)[..., : values.shape[1]] @ values
         return out.transpose(0, 1), scores.logsumexp(-1, keepdim=True).transpose(0, 1)
 
 
 def _call(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> _Call | Int8Call:
+    given = {_FIRST_NAMES.get(name, name): each for name, each in given.items()}
     return (Int8Call if key.dtype is torch.int8 else _Call)(query, key, value, **given)
 
 
+@operator(f"npu_fused_infer_attention_score_v2({_SECOND_ARGUMENTS}) -> (Tensor, Tensor)")
 @operator(f"npu_fused_infer_attention_score({_ARGUMENTS}) -> (Tensor, Tensor)")
 def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     call = _call(*args, **kwargs)
@@ -192,6 +218,10 @@ def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     return out, lse if call.softmax_lse_flag else lse.new_empty(0)
 
 
+@operator(
+    f"npu_fused_infer_attention_score_v2.out({_SECOND_ARGUMENTS}, Tensor? workspace=None,"
+    " Tensor[] out) -> (Tensor, Tensor)"
+)
 @operator(
     f"npu_fused_infer_attention_score.out({_ARGUMENTS}, Tensor? workspace=None, Tensor[] out)"
     " -> (Tensor, Tensor)"
@@ -212,6 +242,7 @@ def attention_into(
     return tuple(out)
 
 
+@operator(f"_npu_fused_infer_attention_score_v2_get_max_workspace({_SECOND_ARGUMENTS}) -> Tensor")
 @operator(f"_npu_fused_infer_attention_score_get_max_workspace({_ARGUMENTS}) -> Tensor")
 def attention_workspace(*args: Any, **kwargs: Any) -> Tensor:
     return torch.empty(_call(*args, **kwargs).workspace_bytes(), dtype=torch.uint8, device="cpu")

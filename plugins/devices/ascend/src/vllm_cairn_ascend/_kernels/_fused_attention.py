@@ -23,6 +23,14 @@ _MOST_ROWS = 4096
 # The operator wants a mask of this size for any lengths.
 _MASK_SIZE = 2048
 _CAUSAL, _BAND = 3, 4
+# Only the second version takes sinks.
+_SECOND_NAMES = {
+    "num_heads": "num_query_heads",
+    "scale": "softmax_scale",
+    "softmax_lse_flag": "return_softmax_lse",
+    "actual_seq_lengths": "actual_seq_qlen",
+    "actual_seq_lengths_kv": "actual_seq_kvlen",
+}
 
 _masks: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
@@ -86,22 +94,28 @@ def launch(
 ) -> None:
     """`lengths` gives the arguments that a graph must be given anew for each replay."""
     attend, pool = torch_npu.npu_fused_infer_attention_score, AclGraphPool.capturing
+    measure, names = torch_npu._npu_fused_infer_attention_score_get_max_workspace, {}
+    if "learnable_sink" in fixed:
+        attend, names = torch_npu.npu_fused_infer_attention_score_v2, _SECOND_NAMES
+        measure = torch_npu._npu_fused_infer_attention_score_v2_get_max_workspace
     fixed = fixed | {"softmax_lse_flag": lse is not None}
+
+    def arguments() -> dict[str, Any]:
+        return {names.get(name, name): value for name, value in (fixed | lengths()).items()}
+
     if pool is None:
-        result, sums = attend(*inputs, **fixed, **lengths())
+        result, sums = attend(*inputs, **arguments())
         out.copy_(result)
         if lse is not None:
             lse.copy_(sums)
         return
 
-    workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
-        *inputs, **fixed, **lengths()
-    )
+    workspace = measure(*inputs, **arguments())
     kept = [borrowed(each) for each in inputs]
     fixed = {name: borrowed(x) if isinstance(x, Tensor) else x for name, x in fixed.items()}
     sums = out.new_empty(1, dtype=torch.float32) if lse is None else borrowed(lse)
     fixed |= {"workspace": pool.share(workspace), "out": [borrowed(out), sums]}
-    pool.record_task(lambda: attend.out(*kept, **fixed, **lengths()))
+    pool.record_task(lambda: attend.out(*kept, **arguments()))
 
 
 def _lengths(index: PageIndex, rows: int) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 import torch_npu
 from torch import Tensor
 
@@ -16,6 +17,7 @@ _WIDTHS = 64, 128, 192, 256
 _SPAN_WIDTHS = (64, 64), (128, 128), (192, 128), (256, 256)
 _LARGEST_GROUP = 64
 _WIDEST_TOKEN = 65535
+_WIDEST_WITH_SINKS = 128
 _MOST_MERGED = 16
 
 # The absorbed form is for DeepSeek's widths alone.
@@ -34,6 +36,12 @@ def kernels(device: Device) -> list[Kernel]:
             partial(_paged, mask),
             _takes_paged,
             to_pages,
+        ),
+        Kernel(
+            "vllm_cairn_variants.ops:attention_with_sinks",
+            "ascend",
+            lambda *given: _paged(mask, *given[:4], None, learnable_sink=given[4]),
+            _takes_sinks,
         ),
         Kernel(
             "vllm_cairn_mla.ops:latent_attention",
@@ -66,6 +74,7 @@ def _paged(
     query: Tensor,
     out: Tensor,
     lse: Tensor | None,
+    **sinks: Tensor,
 ) -> None:
     _fused_attention.attend_pages(
         cache.index,
@@ -77,6 +86,7 @@ def _paged(
         num_key_value_heads=shape.kv_heads,
         scale=shape.scale,
         **_fused_attention.visibility(mask, shape.window, shape.causal),
+        **sinks,
     )
 
 
@@ -84,6 +94,19 @@ def _takes_paged(
     cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, _: object
 ) -> bool:
     return _fused_attention.takes_pages(query, cache) and takes_shape(shape, query, out)
+
+
+def _takes_sinks(
+    cache: PagedCache, shape: AttentionShape, query: Tensor, out: Tensor, sinks: Tensor
+) -> bool:
+    """The others go to the plain kernel, which says what it objects to."""
+    return (
+        type(cache) is PagedCache
+        and query.dtype is sinks.dtype is torch.bfloat16
+        and shape.value_width <= _WIDEST_WITH_SINKS
+        and _takes_paged(cache, shape, query, out, None)
+        and not _fused_attention.objection_to_pages(cache, shape, query)
+    )
 
 
 def takes_shape(shape: AttentionShape, query: Tensor, out: Tensor) -> bool:

@@ -112,6 +112,11 @@ class AscendCard(Card):
         width = query.shape[2] + outs[0].shape[2] + (0 if rotary is None else rotary.shape[-1])
         return Work(bytes_in(outs, query) + keys * entry, 2 * pairs * query.shape[1] * width)
 
+    def _npu_fused_infer_attention_score_v2(self, *tensors: Any, **given: Any) -> Work:
+        given["actual_seq_lengths"] = given["actual_seq_qlen"]
+        given["actual_seq_lengths_kv"] = given["actual_seq_kvlen"]
+        return self._npu_fused_infer_attention_score(*tensors, **given)
+
     def _npu_lightning_indexer(
         self, outs: Any, query: Tensor, key: Tensor, *_: Any, **given: Any
     ) -> Work:
