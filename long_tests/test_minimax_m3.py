@@ -180,6 +180,11 @@ def test_sharing_the_cache_out_is_refused(text, capfd):
 
 
 @host
+def test_another_number_of_local_blocks_is_refused(text):
+    assert "index_local_blocks is 2" in refusal(text[0], hf_overrides={"index_local_blocks": 2})
+
+
+@host
 def test_modelslim_w8a8(m3, tmp_path):
     copy = modelslim_copy(m3[0], tmp_path / "w8a8")
     by_module = {

@@ -44,7 +44,7 @@ def test_gemma_4_is_not_blamed_for_the_backend_that_vllm_chose(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "config", "cause"),
     [
-        ("glm_moe_dsa", {"n_routed_experts": 4, "num_experts_per_tok": 2}, "sparse attention"),
+        ("qwen3", {"index_topk": 8}, "sparse attention"),
         ("qwen2_moe", {"num_experts": 4, "num_experts_per_tok": 2}, "Transformers backend"),
         (
             "qwen3",
