@@ -35,8 +35,8 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
     "image": {"max_model_len": 512, "limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}},
     "pooling": {"max_model_len": 64, "runner": "pooling"},
 }
-# One aten call each, which is a card's own kernel.
-_PLAIN = {"embedding", "linear", "pack_weight", "pack_experts"}
+# An embedding is one aten call, which is a card's own kernel. The draw is no part of a model.
+_PLAIN = {"embed", "gumbel_sample"}
 
 
 def compare(architecture: str, kind: str, folder: Path) -> Outcome:
@@ -77,7 +77,8 @@ def on_ascend(architecture: str, kind: str, folder: Path) -> str:
             comparing.ask(llm)
             portable = sorted({*portable_operations(statistics(llm))} - _PLAIN)
     except Exception as error:
-        status = Status.REFUSED if _refusal(error) else Status.CRASHES
+        is_refused = _refusal(error) or str(error).startswith("Ascend has no")
+        status = Status.REFUSED if is_refused else Status.CRASHES
         return f"{status}: {_said(_refusal(error) or error, folder)}"
     return "all but " + ", ".join(f"`{name}`" for name in portable) if portable else "all"
 

@@ -1,4 +1,4 @@
-"""Recurrent layers: Mamba2, Gated DeltaNet and KDA."""
+"""Recurrent layers: Mamba2, Gated DeltaNet, KDA and short convolutions."""
 
 from __future__ import annotations
 
