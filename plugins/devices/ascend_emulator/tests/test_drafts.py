@@ -54,6 +54,7 @@ def greedy_tokens_are_the_references(reference, outputs):
     [
         ("kimi_k3", "dspark", "PP3+TP2+SP+EP"),
         ("qwen3_5_text", "mtp", "PP2+TP2"),
+        ("qwen3_moe", "draft_model", "PP2"),
         ("deepseek_v3", "mtp", "PCP2"),
         ("deepseek_v3", "mtp", "PCP2 unchunked"),
         ("deepseek_v3", "mtp", "TP2+DCP2"),
