@@ -190,16 +190,12 @@ def test_16_bits_in_graphs(tiny, name, cache):
     assert name != "gemma3" or set(counters["kernels"]["attention_with_lse"]) - {"portable"}
 
 
-@pytest.mark.parametrize(
-    ("name", "limit"),
-    [("gemma3", "long_prefill_token_threshold"), ("paligemma", "max_num_scheduled_tokens")],
-)
-def test_a_span_that_no_step_can_hold_fails_alone(tiny, name, limit):
-    model = tiny(name)
+def test_an_image_that_no_step_can_hold_fails_alone(tiny):
+    model = tiny("gemma3")
     good, bad = model.request("No image."), model.request("a", TALL)
-    with engine(model.path, **ENGINE, enforce_eager=True, **{limit: 40}) as llm:
+    with engine(model.path, **ENGINE, enforce_eager=True, long_prefill_token_threshold=40) as llm:
         failed, served = llm.generate([bad, good], PARAMS, use_tqdm=False)
-    assert f"--{limit.replace('_', '-')} leaves room for 40" in failed.outputs[0].stop_reason
+    assert "--long-prefill-token-threshold leaves room for 40" in failed.outputs[0].stop_reason
     assert model.error(good, served) < TOLERANCE
 
 

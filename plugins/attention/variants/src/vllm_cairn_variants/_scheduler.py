@@ -1,4 +1,4 @@
-"""Ending a request whose span no step can hold. vLLM's scheduler would wait for ever."""
+"""Ending a request whose image no step can hold. vLLM's scheduler would wait for ever."""
 
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
@@ -16,14 +16,11 @@ class RefusingLongItems(Scheduler):
             "--max-num-scheduled-tokens": config.max_num_scheduled_tokens,
             "--long-prefill-token-threshold": config.long_prefill_token_threshold,
         }
-        flag = min(filter(limits.get, limits), key=limits.__getitem__)
-        room = limits[flag] - self.num_prefill_lookahead
-        uncut = [(item.modality, item.mm_position.length) for item in request.mm_features]
-        if not config.enable_chunked_prefill:
-            uncut.append(("prompt", request.num_prompt_tokens))
-        for what, length in uncut:
-            if length > room:
+        least, flag = min(((n, flag) for flag, n in limits.items() if n), key=lambda each: each[0])
+        room = least - self.num_prefill_lookahead
+        for item in request.mm_features:
+            if (length := item.mm_position.length) > room:
                 self.failures[request.request_id] = (
-                    f"The {what} has {length} tokens, which must be computed in one step, "
+                    f"The {item.modality} has {length} tokens, which must be computed in one step, "
                     f"and the server's {flag} leaves room for {room}. Send a smaller one."
                 )
