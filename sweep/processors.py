@@ -24,7 +24,7 @@ _PARTS = {
 
 def tiny_processor(config: Any, placeholder: str, quirk: Quirk) -> Any:
     owner = CONFIG_MAPPING[quirk.processor_of or config.model_type]
-    kind = PROCESSOR_MAPPING[owner]
+    kind: Any = PROCESSOR_MAPPING[owner]
     tower = getattr(config, "vision_config", None)
     parts = {name: _part(name, owner, tower, quirk) for name in kind.get_attributes()}
     parts["tokenizer"] = _tokenizer(inspect.getsource(kind), placeholder, quirk)
@@ -52,7 +52,7 @@ def token_ids(config: Any, processor: Any) -> dict[str, int]:
 def _part(name: str, owner: Any, tower: Any, quirk: Quirk) -> Any:
     if name not in _PARTS:
         return None
-    kind = _PARTS[name][owner]
+    kind: Any = _PARTS[name][owner]
     if isinstance(kind, dict):
         kind = kind.get("torchvision") or kind["pil"]
     if name not in ("image_processor", "video_processor"):

@@ -46,7 +46,9 @@ _LONGEST_CONTEXT = 4096
 def shrunk(defaults: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments for a tiny configuration like `defaults`. What is `given` stays."""
     stated = vars(defaults)
-    own = {key: size for key, value in stated.items() if (size := _size(key, value))}
+    own: dict[str, Any] = {
+        key: size for key, value in stated.items() if (size := _size(key, value))
+    }
     if "kv_lora_rank" in stated:  # Latent attention derives these.
         own["num_key_value_heads"] = own["num_attention_heads"]
         own.pop("head_dim", None)

@@ -104,7 +104,7 @@ def plain_tables(model: torch.nn.Module) -> set[torch.Tensor]:
     tables = (each for each in model.modules() if isinstance(each, torch.nn.Embedding))
     outputs = (x.out_proj for x in model.modules() if isinstance(x, torch.nn.MultiheadAttention))
     plain = (each for each in tables if not hasattr(each, "quant_method"))
-    return {each.weight for each in (*plain, *outputs)}
+    return {each.weight for each in plain} | {each.weight for each in outputs}
 
 
 def towers(model: torch.nn.Module) -> list[torch.nn.Module]:

@@ -48,7 +48,8 @@ def _gpu_code(error: Exception, frame: traceback.FrameSummary) -> str | None:
         )
     # Without a GPU, vLLM leaves a Triton kernel a plain function, which takes no grid.
     if text == "'function' object is not subscriptable":
-        return "the Triton kernel " + re.findall(r"([\w.]+)\[|$", frame.line or "")[0]
+        kernel = re.search(r"[\w.]+(?=\[)", frame.line or "")
+        return f"the Triton kernel {kernel[0] if kernel else f'in {frame.name}'}"
     if operator := re.match(
         r"'_OpNamespace' '(\w+)' .* '(\w+)'|Could not run '(\w+)::(\S+)'", text
     ):

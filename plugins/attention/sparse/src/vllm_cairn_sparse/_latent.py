@@ -29,7 +29,7 @@ class IndexedAttention(SelectiveAttention):
 
     def __init__(self, shape: LatentShape, modules: Any) -> None:
         super().__init__(shape, modules)
-        self.cache_shape = SparseCache(*attrs.astuple(self.cache_shape), may_be_sharded=True)
+        self.cache_shape = SparseCache(**attrs.asdict(self.cache_shape), may_be_sharded=True)
         self._parts, self._scale = modules, shape.scale
         # All layers have the same one, so a layer without an indexer finds the latest selection.
         self.chosen: Tensor = modules.topk_indices_buffer

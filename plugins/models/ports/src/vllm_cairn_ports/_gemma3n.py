@@ -13,7 +13,7 @@ class Gemma3n(Gemma3nForCausalLM):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
-    def forward(self, input_ids: Any, positions: Tensor, **others: Any) -> Any:  # type: ignore[override]
+    def forward(self, input_ids: Any, positions: Tensor, **others: Any) -> Any:
         own = self.model.get_per_layer_input_embeddings(input_ids)
         by_layer = own.unflatten(1, (self.config.num_hidden_layers, -1))
         return super().forward(input_ids, positions, per_layer_inputs=by_layer, **others)

@@ -157,7 +157,8 @@ class _Layer(nn.Module):
         self.gate = _Router(config, remembers=number > 0)
         self.experts = Experts(
             *(config.num_experts, hidden, config.moe_intermediate_size),
-            *(lambda x: act_and_mul(x, "silu"), ("gate_proj", "up_proj", "down_proj"), None, ""),
+            lambda x: act_and_mul(x, "silu"),
+            *(("gate_proj", "up_proj", "down_proj"), None, ""),
         )
         self.input_layernorm = Norm(hidden, epsilon)
         self.post_attention_layernorm = Norm(hidden, epsilon)

@@ -30,7 +30,13 @@ def _add_by_expert(
     places = np.where(own < 0, -1, np.arange(3).repeat(counts) * slots + own).astype(np.int32)
     x, before = noise(device, 5, widths[0]), noise(device, 5, widths[1] + 16)
     down, up = (noise(device, 3, slots, rank, width) for width in widths)
-    arguments = x, down / (widths[0] * rank) ** 0.5, up, *map(device.upload, (places, counts))
+    arguments = (
+        x,
+        down / (widths[0] * rank) ** 0.5,
+        up,
+        device.upload(places),
+        device.upload(counts),
+    )
 
     def run() -> torch.Tensor:
         out = before.clone()

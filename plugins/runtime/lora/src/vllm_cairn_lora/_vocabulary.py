@@ -42,7 +42,7 @@ def adapt_vocabulary(modules: dict[str, nn.Module], made: LoraSlices, device: De
         tied = {_head_beside(path): each for path, each in embeddings.items()}
         path, head = next(iter((heads or tied).items()), ("", None))
         if head is not None and is_wanted(path):
-            head.quant_method = method = _AdaptedHead(head, made, device)
+            vars(head)["quant_method"] = method = _AdaptedHead(head, made, device)
             made.head, made.by_module[path] = path, [method.piece]
 
 

@@ -40,7 +40,7 @@ def kernels(device: Device) -> list[Kernel]:
         Kernel(
             "vllm_cairn_variants.ops:attention_with_sinks",
             "ascend",
-            lambda *given: _paged(mask, *given[:4], None, learnable_sink=given[4]),
+            partial(_with_sinks, mask),
             _takes_sinks,
         ),
         Kernel(
@@ -88,6 +88,17 @@ def _paged(
         **_fused_attention.visibility(mask, shape.window, shape.causal),
         **sinks,
     )
+
+
+def _with_sinks(
+    mask: Tensor,
+    cache: PagedCache,
+    shape: AttentionShape,
+    query: Tensor,
+    out: Tensor,
+    sinks: Tensor,
+) -> None:
+    _paged(mask, cache, shape, query, out, None, learnable_sink=sinks)
 
 
 def _takes_paged(
