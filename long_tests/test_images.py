@@ -120,16 +120,15 @@ def test_it_matches_transformers(answers, name):
         assert not {"attention_with_lse", "capped_attention"} & {*portable_operations(counters)}
 
 
-@pytest.mark.host
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("qwen3_vl", "TP2+PP2+SP"),
-        ("qwen3_vl_moe", "PCP2"),
+        pytest.param("qwen3_vl", "TP2+PP2+SP", marks=pytest.mark.host),
+        pytest.param("qwen3_vl_moe", "PCP2", marks=pytest.mark.host),
         ("qwen3_omni", "TP2+PP2+EP+SP"),
         ("gemma3", "TP2+PP2"),
-        ("gemma4", "TP2+PP2"),
-        ("paligemma", "TP2+PP2"),
+        pytest.param("gemma4", "TP2+PP2", marks=pytest.mark.host),
+        pytest.param("paligemma", "TP2+PP2", marks=pytest.mark.host),
     ],
 )
 def test_drafts_on_several_ranks(tiny, answers, scripted, name, layout):

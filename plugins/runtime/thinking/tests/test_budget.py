@@ -84,7 +84,7 @@ def test_thinking_ends_where_the_rule_says(plain):
         ("TP1", 0),
         ("TP1", 3),
         pytest.param("PP2", 0, marks=[pytest.mark.slow, pytest.mark.host]),
-        pytest.param("TP2+PP2", 3, marks=[pytest.mark.slow, pytest.mark.host]),
+        pytest.param("TP2+PP2", 3, marks=pytest.mark.slow),
     ],
 )
 def test_drafts_preemption_and_ranks_change_no_token(tiny_llama, plain, scripted, layout, drafts):

@@ -11,7 +11,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 from vllm_cairn import StartupError
 from vllm_cairn.drafting import Taps
-from vllm_cairn.loading import ModelEdit
+from vllm_cairn.loading import ModelEdit, towers
 
 
 class TapModel(ModelEdit):
@@ -39,8 +39,9 @@ class TapModel(ModelEdit):
 
 
 def _layers_of(model: nn.Module, depth: int) -> nn.ModuleList:
+    in_towers = {each for tower in towers(model) for each in tower.modules()}
     for module in model.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == depth:
+        if isinstance(module, nn.ModuleList) and len(module) == depth and module not in in_towers:
             return module
     raise StartupError(
         f"The draft reads hidden states between layers, but the model has no list of {depth}.",
