@@ -1,5 +1,7 @@
 """vLLM's classes that need a GPU are refused by the name of what they need."""
 
+import sys
+
 import pytest
 import torch
 from vllm import ModelRegistry
@@ -37,6 +39,14 @@ def test_an_operator_of_vllms_extension():
     with pytest.raises(AttributeError) as caught:
         _custom_ops.rms_norm(*torch.zeros(3, 1), 1e-6)
     assert "the operator _C::rms_norm" in str(refusal_for(caught.value))
+
+
+def test_a_package_that_is_only_missing_is_not_blamed_on_the_device(tiny_llama, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastsafetensors", None)
+    message = refusal(tiny_llama, load_format="fastsafetensors")
+    assert "fastsafetensors" in message
+    assert "Install that package" in message
+    assert "GPU" not in message
 
 
 def test_a_fault_outside_vllm_keeps_its_traceback():

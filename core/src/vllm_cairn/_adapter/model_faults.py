@@ -11,6 +11,7 @@ from vllm_cairn.errors import StartupError
 _VLLM = Path(vllm.__file__).parent
 _LIBRARIES = r"^<|/(torch|transformers)/"
 _NO_GPU = r"NVIDIA driver|compiled with CUDA|No CUDA GPUs|dummy base class"
+_GPU_PACKAGES = r"(vllm|triton|cuda|cutlass|flashinfer|flash_\w+|deep_gemm|tilelang|aiter)\b"
 
 
 def refusal_for(error: Exception) -> StartupError | None:
@@ -24,8 +25,14 @@ def refusal_for(error: Exception) -> StartupError | None:
             f"The model's config.json lacks '{error.name}', which vLLM's class for it reads.",
             "Add it there or with --hf-overrides, as the published checkpoint has it.",
         )
+    place = Path(last.filename).relative_to(_VLLM.parent)
+    if isinstance(error, ImportError) and not _is_for_gpus(error):
+        said = " ".join(str(error).split()).rstrip(".")
+        return StartupError(
+            f"vLLM cannot import what it needs in {place}: {said}.",
+            "Install that package, or do without the model or the flag that needs it.",
+        )
     if needed := _gpu_code(error, last):
-        place = Path(last.filename).relative_to(_VLLM.parent)
         return StartupError(
             f"vLLM's class for this model needs {needed}, which only a GPU has ({place}).",
             "Serve another model, or install a plugin with a class for this one.",
@@ -35,6 +42,10 @@ def refusal_for(error: Exception) -> StartupError | None:
 
 def _is_vllms(frame: traceback.FrameSummary) -> bool:
     return Path(frame.filename).is_relative_to(_VLLM)
+
+
+def _is_for_gpus(error: ImportError) -> bool:
+    return bool(re.match(_GPU_PACKAGES, error.name) if error.name else "CUDA" in str(error))
 
 
 def _gpu_code(error: Exception, frame: traceback.FrameSummary) -> str | None:
