@@ -59,10 +59,10 @@ MECHANISMS: dict[str, dict[str, Any]] = {
 }
 
 
-def tiny_mechanism(folder: Path, model_type: str) -> tuple[str, Reference]:
-    """Save one of `MECHANISMS`. Returns its path and its oracle."""
+def tiny_mechanism(folder: Path, model_type: str, **config: Any) -> tuple[str, Reference]:
+    """Save one of `MECHANISMS`, with changes to its `config`. Returns its path and oracle."""
     restore_config_class(model_type)
-    model = random_model(model_type, **_WIDE | MECHANISMS[model_type])
+    model = random_model(model_type, **_WIDE | MECHANISMS[model_type] | config)
     # transformers would give OLMo's norms names that vLLM does not know.
     model.save_pretrained(folder, save_original_format=model_type != "olmo_hybrid")
     byte_tokenizer().save_pretrained(folder)

@@ -9,6 +9,7 @@ from vllm_cairn_ascend_emulator import _collectives
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.engines import engine, engines, generate, portable_operations, statistics
+from vllm_cairn_testkit.mechanisms import tiny_mechanism
 from vllm_cairn_testkit.reference import Reference
 from vllm_cairn_testkit.scenarios import random_prompt
 
@@ -20,6 +21,7 @@ SERVING = {
 PARAMS = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=3, seed=0)
 PROMPTS = [random_prompt(length, 256, length) for length in (1, 9, 300)]
 TP2 = {"tensor_parallel_size": 2}
+SP = {"enable_flashcomm1": True}
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +86,18 @@ def test_two_engines_reach_their_experts_by_mc2_and_then_by_all_to_all(tmp_path,
         assert counted["kernels"]["exchange_on_device"]["ascend"] > 0
         assert counted["all_to_all_exchanges"] > 0
         assert (counted["graph_replays"] > 10, counted["graph_callbacks"]) == (True, 0)
+
+
+@pytest.mark.slow
+def test_mc2_takes_tokens_that_choose_several_experts_without_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAIRN_EMULATOR_CARD", "a3")
+    sizes = {"hidden_size": 1024, "num_layers": 1, "num_hidden_layers": 2, "moe_topk": 6}
+    path, reference = tiny_mechanism(tmp_path, "longcat_flash", **sizes)
+    with engine(path, **SERVING, **TP2, enable_expert_parallel=True, additional_config=SP) as llm:
+        outputs = generate(llm, PROMPTS[:2], PARAMS)
+        assert statistics(llm)["kernels"]["exchange_on_device"]["ascend"] > 0
+    print("typical error:", error := reference.errors(outputs).median())
+    assert error < 0.03
 
 
 BUDGET = 320

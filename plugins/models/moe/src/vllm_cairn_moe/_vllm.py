@@ -181,8 +181,12 @@ class Layer(MoERunner):
         weights, chosen = self._route(x, logits)
         if not self._has_spares:
             return self._answer(x, weights, chosen, shared)
-        is_real = chosen.float() < cast(Routed, self.routed_experts).placement.count
-        answer = self._answer(x, weights * is_real, chosen * is_real, shared)
+        placement = cast(Routed, self.routed_experts).placement
+        is_real = chosen < placement.count
+        # Spares go to real experts, without weight. For an exchange, a token's must all differ.
+        is_spread = len(placement.held) < placement.count
+        chosen = _with_stand_ins(chosen, is_real) if is_spread else chosen * is_real
+        answer = self._answer(x, weights * is_real, chosen, shared)
         passed = (weights * ~is_real).sum(1, keepdim=True) * x if self._passes else 0
         return (answer + passed).to(x.dtype)
 
@@ -214,6 +218,15 @@ class Layer(MoERunner):
         assert self._shared is not None
         answer: Tensor = self._shared(x)
         return answer if self._shared_scale == 1 else answer * self._shared_scale
+
+
+def _with_stand_ins(chosen: Tensor, is_real: Tensor) -> Tensor:
+    """A token's nth spare becomes the nth expert that the token has not chosen."""
+    int32 = torch.int32
+    numbers = torch.arange(chosen.shape[1], dtype=int32, device=chosen.device)
+    is_free = 1 - (chosen[:, None] == numbers[:, None]).sum(2, dtype=int32)
+    before = is_free.cumsum(1, dtype=int32)[:, None] < (~is_real).cumsum(1, dtype=int32)[..., None]
+    return torch.where(is_real, chosen, before.sum(2, dtype=int32))
 
 
 def _output_of(result: Any) -> Tensor:
