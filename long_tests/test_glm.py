@@ -14,6 +14,7 @@ from vllm import SamplingParams
 
 from vllm_cairn_testkit import int8_cache as int8
 from vllm_cairn_testkit import quantized_checkpoints as formats
+from vllm_cairn_testkit.adapters import tiny_adapter
 from vllm_cairn_testkit.architectures import check_architecture
 from vllm_cairn_testkit.drafts import check_draft_model, tiny_draft
 from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
@@ -22,6 +23,7 @@ from vllm_cairn_testkit.glm import tiny_glm
 from vllm_cairn_testkit.int8_checkpoints import modelslim_copy
 from vllm_cairn_testkit.int8_oracle import NOISE, layer_errors, typical_error
 from vllm_cairn_testkit.layouts import arguments_for
+from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.transcripts import CHUNKED, check_drafts, transcript
 
@@ -125,3 +127,16 @@ def test_modelslim_w4a8(glm, tmp_path):
     errors = errors_by_layer(copy, dtype="bfloat16" if EMULATED else "float32")
     assert len(errors) == 28
     assert max(errors.values()) < (0.015 if EMULATED else 1e-5), errors
+
+
+@pytest.mark.host
+def test_an_adapter_for_the_indexer(tmp_path):
+    path, base = tiny_glm(tmp_path / "model")
+    adapter, oracle = tiny_adapter(
+        tmp_path / "lora", path, 1, target_modules=["wk", "weights_proj"]
+    )
+    prompt = {"prompt_token_ids": random_prompt(40, 256, 0)}
+    params = SamplingParams(max_tokens=5, ignore_eos=True, logprobs=3, seed=0)
+    with engine(path, enforce_eager=True, enable_lora=True) as llm:
+        outputs = llm.generate(prompt, params, lora_request=adapter, use_tqdm=False)
+    assert oracle.worst_error(outputs) < TOLERANCE < base.worst_error(outputs) / 10

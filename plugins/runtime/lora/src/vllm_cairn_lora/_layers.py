@@ -27,6 +27,8 @@ from vllm_cairn_lora._vocabulary import adapt_vocabulary
 NUMBERED_LAYER = re.compile(r".*?\.\d+\.")
 # Routers, convolutions and hyper-connections are made of linear layers, but are no projections.
 _OTHER_USES = re.compile(r"\.(\w*_gate|gate|router|\w*conv1d|fn)$")
+# vLLM lists no parts for it. They stay in the model beside it, and are never called.
+_ALSO_PACKED = {"wk_weights_proj": ["wk", "weights_proj"]}
 
 
 class _Adapted:
@@ -62,7 +64,8 @@ class AddLoraSlices(ModelEdit):
         # Engines share their experts, but each has adapters of its own.
         if self._device.settings.vllm_config.parallel_config.data_parallel_size == 1:
             self._adapt_experts(modules, made)
-        packed, wanted = get_packed_modules_mapping(model), self._config.target_modules
+        packed = _ALSO_PACKED | get_packed_modules_mapping(model)
+        wanted = self._config.target_modules
         for path, layer in _projections(modules):
             parent, _, own_name = path.rpartition(".")
             names = packed.get(own_name, [own_name])
