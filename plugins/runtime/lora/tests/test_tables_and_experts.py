@@ -139,6 +139,16 @@ def test_tied_and_scaled_tables_and_interleaved_experts(tmp_path, model):
 
 @SLOW
 @pytest.mark.host
+def test_keys_that_are_the_values_too(tmp_path):
+    alike = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "num_kv_shared_layers": 0}
+    path, base = tiny_variant(tmp_path / "model", "shared", **alike)
+    adapted = tiny_adapter(tmp_path / "lora", path, 1, target_modules=["k_proj", "v_proj"])
+    with engine(path, enable_lora=True, max_model_len=300, enforce_eager=True) as llm:
+        check(llm, (None, base), adapted)
+
+
+@SLOW
+@pytest.mark.host
 def test_a_draft_borrows_the_tables_as_they_are(tiny_qwen3, tmp_path):
     base = Reference(tiny_qwen3)
     draft = tiny_draft(tmp_path / "draft", "eagle", tiny_qwen3, base)

@@ -21,7 +21,7 @@ from vllm_cairn.loading import ModelEdit, towers
 from vllm_cairn.slots import filled
 from vllm_cairn_lora import ops
 from vllm_cairn_lora._experts import MOST_SLOTS, AdaptedExperts
-from vllm_cairn_lora._slices import LoraSlice, LoraSlices, room
+from vllm_cairn_lora._slices import AGAIN, LoraSlice, LoraSlices, room
 from vllm_cairn_lora._vocabulary import adapt_vocabulary
 
 NUMBERED_LAYER = re.compile(r".*?\.\d+\.")
@@ -68,14 +68,15 @@ class AddLoraSlices(ModelEdit):
         wanted = self._config.target_modules
         for path, layer in _projections(modules):
             parent, _, own_name = path.rpartition(".")
-            names = packed.get(own_name, [own_name])
+            names = getattr(layer, "lora_packed_modules", None) or packed.get(own_name, [own_name])
             if wanted is not None and not {own_name, *names} & set(wanted):
                 continue
             slices = list(self._slices_of(layer))
             # One matrix of a checkpoint may be several of the layer's runs. It then comes first.
             first = len(slices) - len(names) + 1
             runs = [slices[:first], *([piece] for piece in slices[first:])]
-            made.by_module.update(zip((f"{parent}.{name}" for name in names), runs, strict=True))
+            keys = (f"{parent}.{x}{AGAIN * names[:n].count(x)}" for n, x in enumerate(names))
+            made.by_module.update(zip(keys, runs, strict=True))
             made.by_module[path] = slices
             layer.quant_method = _Adapted(layer.quant_method, slices, slots)
 

@@ -18,7 +18,7 @@ from vllm_cairn.settings import Settings
 from vllm_cairn_lora._experts import AdaptedExperts
 from vllm_cairn_lora._files import config_in, pairs_in
 from vllm_cairn_lora._layers import NUMBERED_LAYER
-from vllm_cairn_lora._slices import LoraSlice, LoraSlices
+from vllm_cairn_lora._slices import AGAIN, LoraSlice, LoraSlices
 
 Pair = tuple[Tensor, Tensor]
 Matrices = dict[str, list[Pair]]
@@ -81,8 +81,9 @@ def _read(path: str, model: nn.Module, settings: Settings) -> tuple[Matrices, se
         if (parts := _OF_EXPERTS.fullmatch(name)) and layer in places.experts:
             for projection, expert, own in _of_experts(places.experts[layer], parts, pair, config):
                 by_expert[layer, projection][expert] = own
-        elif slices := places.by_module.get(own_name):
-            matrices[own_name] = _shares(name, pair, slices, config)
+        elif own_name in places.by_module:
+            for use in places.by_module.keys() & {own_name, own_name + AGAIN}:
+                matrices[use] = _shares(name, pair, places.by_module[use], config)
         else:
             strays.add(name)
     for (layer, projection), pairs in by_expert.items():

@@ -14,6 +14,9 @@ from vllm_cairn.device import Device
 if TYPE_CHECKING:
     from vllm_cairn_lora._experts import AdaptedExperts
 
+AGAIN = "+"
+"""Follows a matrix's name for its second use in a layer, as where the keys are the values too."""
+
 
 @attrs.frozen(eq=False)
 class LoraSlice:
