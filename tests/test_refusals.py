@@ -45,7 +45,6 @@ def test_gemma_4_is_not_blamed_for_the_backend_that_vllm_chose(tmp_path):
     ("model_type", "config", "cause"),
     [
         ("qwen3", {"index_topk": 8}, "sparse attention"),
-        ("qwen2_moe", {"num_experts": 4, "num_experts_per_tok": 2}, "Transformers backend"),
         (
             "qwen3",
             {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}},

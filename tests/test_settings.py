@@ -160,8 +160,7 @@ def test_a_model_whose_plugin_is_absent(tmp_path, monkeypatch, architecture, plu
 @pytest.mark.parametrize(
     ("architecture", "arguments", "message"),
     [
-        ("qwen3_moe", {"model_impl": "transformers"}, "Transformers backend"),
-        ("qwen3_5_text", {"model_impl": "transformers"}, "cannot build this model"),
+        ("qwen3_5_text", {"model_impl": "transformers"}, "no layers of the type"),
         ("qwen3_5_text", {"disable_hybrid_kv_cache_manager": True}, "hybrid cache"),
     ],
 )

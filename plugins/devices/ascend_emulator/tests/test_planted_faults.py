@@ -68,7 +68,7 @@ def test_cumulative_kv_lengths(compare, monkeypatch):
 
 
 def test_a_misspelt_operator_argument(compare, monkeypatch):
-    monkeypatch.setattr(attention, "visibility", lambda mask, window: {"spars_mode": 3})
+    monkeypatch.setattr(attention, "visibility", lambda *_: {"spars_mode": 3})
     with pytest.raises(RuntimeError, match="spars_mode"):
         compare()
 
