@@ -141,6 +141,15 @@ def test_drafts_on_several_ranks(tiny, answers, scripted, name, layout):
     assert ("sharded_tokens" in counters) == ("SP" in layout)
 
 
+@pytest.mark.host
+def test_deepstack_and_an_untied_head_in_the_transformers_backend(tiny):
+    model = tiny("qwen3_vl_moe")
+    request = model.request("Look: ", WIDE, " What is it?")
+    with engine(model.path, **ENGINE, compilation_config=GRAPHS, model_impl="transformers") as llm:
+        (output,) = llm.generate(request, PARAMS, use_tqdm=False)
+    assert model.error(request, output) < TOLERANCE
+
+
 def test_spans_over_a_shared_cache(tiny):
     check("gemma4", tiny("gemma4", num_kv_shared_layers=2))
 

@@ -88,6 +88,7 @@ def _reviews(
         yield lambda: features.drop_gpu_graph_sizes(config)
     yield lambda: damage.review(config.model_config)
     yield lambda: registry.review(settings)
+    yield lambda: registry.settle_tying(config.model_config)
     if config.speculative_config:
         yield lambda: speculation.review(settings)
     yield lambda: StartupError.raise_all([*features.absent(settings), *wrong])

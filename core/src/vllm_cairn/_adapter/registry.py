@@ -14,6 +14,7 @@ from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
 
 _ABSENT = f"{__name__}:AbsentModel"
+_TIED = "tie_word_embeddings"
 _BACKENDS_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
@@ -59,6 +60,13 @@ def _refuse_failed_imports(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger(ModelRegistry.__module__).addFilter(_refuse_failed_imports)
+
+
+def settle_tying(model: Any) -> None:
+    """The backend ties the head if either configuration says so, and vLLM asks only the outer."""
+    if model.using_transformers_backend() and getattr(model.hf_text_config, _TIED, False):
+        setattr(model.hf_config, _TIED, True)
+        model.maybe_untie_word_embeddings()
 
 
 def review(settings: Settings) -> None:
