@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from transformers.models.beam import BeamConfig
 from vllm.config import VllmConfig
 from vllm.model_executor.models import transformers
 
@@ -18,6 +19,8 @@ class TransformersMoEForCausalLM(transformers.TransformersMoEForCausalLM):
         # vLLM's class of configuration has flattened what transformers' model reads.
         if "sliding_attention" not in (rotary := config.rope_parameters):
             config.rope_parameters = {"sliding_attention": rotary, "full_attention": None}
+        plan = BeamConfig.base_model_tp_plan  # It lacks this too.
+        config.base_model_tp_plan = {name: plan[name] for name in plan if name.endswith("_proj")}
         super().__init__(vllm_config=vllm_config, prefix=prefix)
 
     def process_weights_after_loading(self) -> None:
@@ -25,11 +28,11 @@ class TransformersMoEForCausalLM(transformers.TransformersMoEForCausalLM):
         ranks = tensor_group()
         layers: list[Any] = [each for each in self.modules() if hasattr(each, "gate_bias")]
         for layer in layers:
-            own = layer.gate_bias.chunk(ranks.size)[ranks.rank]
-            layer.register_buffer("bias_by_channel", own.repeat_interleave(layer.head_dim), False)
+            bias = layer.gate_bias.chunk(ranks.size)[ranks.rank].repeat_interleave(layer.head_dim)
+            layer.register_buffer("bias_by_channel", bias, persistent=False)
             layer.gate_proj.register_forward_hook(partial(_add_bias, layer))
-            layer.gate_bias.data = own.new_zeros(1)
+            layer.gate_bias.data = bias.new_zeros(1)
 
 
-def _add_bias(layer: Any, _: object, __: object, gate: Tensor) -> Any:
-    return gate + layer.bias_by_channel
+def _add_bias(layer: Any, _: object, __: object, gates: Tensor) -> Any:
+    return gates + layer.bias_by_channel

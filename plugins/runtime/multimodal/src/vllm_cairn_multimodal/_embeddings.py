@@ -63,7 +63,9 @@ class Embeddings(Service):
         media = {"multimodal_embeddings": pieces, "is_multimodal": torch.from_numpy(is_media)}
         inputs |= self._deep_stack.emptied(view.size)
         embedded = inputs["inputs_embeds"] = self._buffer[: view.size]
-        embedded.copy_(self._module.embed_input_ids(inputs["tokens"], **(media if pieces else {})))
+        given_media: dict[str, Any] = media if pieces else {}
+        with torch.compiler.set_stance("force_eager"):  # vLLM marks a shard's lookup for Inductor.
+            embedded.copy_(self._module.embed_input_ids(inputs["tokens"], **given_media))
 
         for places, piece in ready:
             embedded[self._device.upload(places)] = piece.to(embedded.dtype)

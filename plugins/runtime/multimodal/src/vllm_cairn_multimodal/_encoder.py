@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group
@@ -113,7 +114,7 @@ class Encoder(Service):
     def _run_tower(self, modality: str, payload: Any) -> Tensor:
         where = self._device.torch_device
         ((_, _, arguments),) = group_and_batch_mm_kwargs([(modality, payload)], device=where)
-        with set_current_vllm_config(self._config):
+        with set_current_vllm_config(self._config), torch.compiler.set_stance("force_eager"):
             output: Tensor = self._module.embed_multimodal(**arguments)[0]
         return output
 
