@@ -1,5 +1,6 @@
 """docs/models.md."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
@@ -35,7 +36,10 @@ def _table(outcomes: Outcomes, kind: str) -> Iterator[str]:
 
 
 def _result(outcome: Outcome) -> str:
-    return f"{outcome.status.capitalize()}. {outcome.message}".strip()
+    message = outcome.message
+    if message.startswith("No tiny"):  # A library's own words follow, and its advice.
+        message = textwrap.shorten(message.split(". ")[0], 160, placeholder=" ...")
+    return f"{outcome.status.capitalize()}. {message}".strip()
 
 
 def _row(*cells: object) -> str:

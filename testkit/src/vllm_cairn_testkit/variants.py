@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file, save_file
+
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.gpt_oss import tiny_gpt_oss
 from vllm_cairn_testkit.reference import Reference
@@ -41,4 +43,15 @@ def tiny_variant(folder: Path, variant: str, **config: Any) -> tuple[str, Refere
         return tiny_gpt_oss(folder, **config)
     model_type, own = _CONFIGS[variant]
     path = tiny_checkpoint(folder, model_type, **own | config)
+    if variant == "shared":
+        _scale_keys(folder / "model.safetensors")
     return path, Reference(path)
+
+
+def _scale_keys(file: Path) -> None:
+    """Gemma 4 leaves the scale of scores to its norms. This makes them as sharp as the others'."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name, tensor in tensors.items():
+        if name.endswith("k_norm.weight"):
+            tensor *= 1.5**2 / len(tensor) ** 0.5
+    save_file(tensors, file, {"format": "pt"})

@@ -43,6 +43,7 @@ exp2                   | floats                           |                  | p
 logaddexp              | floats                           |                  | log_add_exp
 sqrt rsqrt reciprocal  | floats                           |                  | =
 sin cos tanh erf       | floats                           |                  | =
+erfinv                 | floats                           |                  | =
 polar                  | complex64                        |                  | =
 nan_to_num             | all                              |                  | =
 
