@@ -15,7 +15,7 @@ class TransformersMoEForCausalLM(transformers.TransformersMoEForCausalLM):
     """vLLM knows its backend by this name."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        config = vllm_config.model_config.hf_config
+        config: Any = vllm_config.model_config.hf_config
         # vLLM's class of configuration has flattened what transformers' model reads.
         if "sliding_attention" not in (rotary := config.rope_parameters):
             config.rope_parameters = {"sliding_attention": rotary, "full_attention": None}
