@@ -21,6 +21,7 @@ from vllm_cairn._adapter.attention import attach_attention
 from vllm_cairn._adapter.model_faults import refusal_for
 from vllm_cairn._adapter.position_tables import cover_context
 from vllm_cairn._adapter.strict_loading import load_strictly
+from vllm_cairn._adapter.windows import require_declared_windows
 from vllm_cairn._builtin.layers import pack_float_weights
 from vllm_cairn.caches import CachedLayer
 from vllm_cairn.device import Device
@@ -50,8 +51,18 @@ class VllmWeightLoader(WeightLoader):
             loader.load_weights(model, self._config.model_config)
 
 
+def _shown_to_models(config: Any) -> Any:
+    """Told of balancing, a model's class would place replicas in its own way, or refuse."""
+    if config.parallel_config.enable_eplb:
+        config = copy.copy(config)
+        parallel = config.parallel_config = copy.copy(config.parallel_config)
+        parallel.enable_eplb = False
+        parallel.eplb_config = type(parallel.eplb_config)(num_redundant_experts=0)
+    return config
+
+
 def _build(device: Device, settings: Settings) -> Any:
-    config, spec = settings.vllm_config, settings.vllm_config.speculative_config
+    config, spec = _shown_to_models(settings.vllm_config), settings.vllm_config.speculative_config
     if settings.is_draft and spec and spec.method == "mtp":
         config = copy.copy(config)  # vLLM's MTP classes make their layers from the target's sizes.
         config.model_config = device.settings.vllm_config.model_config
@@ -115,10 +126,11 @@ def load_model(
     if isinstance(config.quant_config, Quantization):
         config.quant_config.prepare(settings)
 
-    with set_current_vllm_config(config):
+    with set_current_vllm_config(_shown_to_models(config)):
         with set_default_torch_dtype(settings.dtype):
             module = _build(device, settings)
             cover_context(module, settings)
+            require_declared_windows(module, settings)
             attach_attention(settings, replacements)
             for edit in edits:
                 edit.built(module)

@@ -8,7 +8,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import get_current_vllm_config
 
 from vllm_cairn_testkit.architectures import check_architecture
-from vllm_cairn_testkit.engines import engine, generate, portable_operations
+from vllm_cairn_testkit.engines import engine, generate, portable_operations, refusal
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.variants import VARIANTS, tiny_variant
@@ -66,3 +66,13 @@ def test_gpt_oss_gets_the_devices_graphs_and_not_those_for_gpus(tmp_path, tiny_l
     path, _ = tiny_variant(tmp_path, "sinks")
     assert sizes(path) == sizes(tiny_llama)
     assert sizes(path, compilation_config={"prefill_cudagraph_capture_token_sizes": [24]}) == [24]
+
+
+def test_windows_that_a_class_puts_elsewhere_are_refused_unless_they_hold_the_context(tmp_path):
+    kinds = ["full_attention", "sliding_attention"]
+    path, reference = tiny_variant(tmp_path, "sinks", layer_types=kinds)
+    assert "layer 0 has full_attention, but vLLM's class gives it a window of 21" in refusal(path)
+    params = SamplingParams(max_tokens=4, ignore_eos=True, logprobs=5, seed=0)
+    with engine(path, enforce_eager=True, max_model_len=21) as llm:
+        outputs = generate(llm, [random_prompt(17, 256, 0)], params)
+    assert reference.worst_error(outputs) < TOLERANCE

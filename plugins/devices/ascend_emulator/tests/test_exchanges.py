@@ -190,6 +190,23 @@ def test_mc2_on_16_a2_cards_names_its_algorithm(on_cards, variables, algorithm):
     assert on_cards("a2", 16, work, **variables).result == ([True, False], algorithm)
 
 
+def test_rows_that_adapters_widen_beyond_the_card_are_reported(monkeypatch):
+    monkeypatch.setenv("CAIRN_EMULATOR_CARD", "a2")
+    monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
+    device = device_among(16)
+    device.settings.vllm_config.model_config.get_hidden_size = lambda: 7168
+    (kernel,) = (k for k in collectives.kernels(device) if k.target is exchange_on_device)
+
+    def objection(width):
+        choices = torch.zeros(2, width).half(), *torch.zeros(2, 2, CHOICES)
+        arguments = choices, None, 256, 2, Group(0, 16, None)
+        assert kernel.accepts(*arguments)
+        return kernel.objection(*arguments)
+
+    assert objection(7168) is None
+    assert "--lora-target-modules without experts" in objection(7168 + 32)
+
+
 def test_mc2_stays_off_within_one_a2_host(on_cards):
     assert on_cards("a2", 8, lambda group: exchange(group, 2), **LINKS).result is False
 

@@ -1,14 +1,16 @@
 """Images and prompt embeddings against transformers, and against Moonshot's K3."""
 
 import functools
+import json
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 from vllm import SamplingParams
 
 from vllm_cairn_testkit.engines import engine, generate, statistics
-from vllm_cairn_testkit.images import picture, tiny_seeing
+from vllm_cairn_testkit.images import Seeing, oracle, picture, tiny_seeing
 from vllm_cairn_testkit.media import tiny_media
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import random_prompt
@@ -69,6 +71,34 @@ def test_none_one_and_two_images_chunked_and_cached(tiny, name, options):
         assert statistics(llm)["graph_replays"]
     assert model.error(together[2], second) > 10 * TOLERANCE, "the image makes no difference"
     assert first.prompt_token_ids == second.prompt_token_ids
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("make", "name", "lacking"),
+    [
+        (tiny_seeing, "qwen3_5", ["mrope_section", "mrope_interleaved"]),
+        (tiny_media, "qwen3_vl", ["mrope_interleaved"]),
+    ],
+)
+def test_axes_that_the_configuration_leaves_out_are_as_in_transformers(
+    tmp_path, make, name, lacking
+):
+    placeholder = make(tmp_path, name).placeholder
+    config = json.loads((tmp_path / "config.json").read_text())
+    rope = config["text_config"]["rope_parameters"]
+    # The default sections are for 64 channels.
+    rope["partial_rotary_factor"] = config["text_config"]["partial_rotary_factor"] = 1.0
+    for key in lacking:
+        del rope[key]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    makers = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+    logits = oracle(*(maker.from_pretrained(tmp_path) for maker in makers))
+    model = Seeing(str(tmp_path), placeholder, logits)
+    request = model.request("a", WIDE, "What?")
+    with engine(model.path, **SEEING | {"compilation_config": {"cudagraph_mode": "NONE"}}) as llm:
+        (output,) = llm.generate(request, PARAMS, use_tqdm=False)
+    assert model.error(request, output) < TOLERANCE
 
 
 def refuse_blank_images(worker):

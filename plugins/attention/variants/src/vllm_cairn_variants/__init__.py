@@ -9,6 +9,7 @@ from vllm_cairn import hookimpl
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example, Trial
     from vllm_cairn.loading import ModelEdit
+    from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
 
 
@@ -40,6 +41,13 @@ def cairn_model_edits(settings: Settings) -> list[ModelEdit]:
     from vllm_cairn_variants._layer import RequireWholeCaches
 
     return [RequireWholeCaches()]
+
+
+@hookimpl
+def cairn_services(worker: Worker) -> list[Service]:
+    from vllm_cairn_variants._cuts import FailingCutSpans
+
+    return [FailingCutSpans(worker)]
 
 
 @hookimpl

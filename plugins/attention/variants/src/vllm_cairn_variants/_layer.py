@@ -33,7 +33,7 @@ class VariantAttention(PagedAttention):
     def __init__(self, shape: AttentionShape) -> None:
         self.unshardable = set() if shape.window else shape.variants & {"alibi_slopes", *SPANS}
         self._sinks, self._source = shape.sinks, cast(PagedAttention | None, shape.kv_source)
-        self._spans = Spans(shape) if shape.variants & SPANS else None
+        self.spans = Spans(shape) if shape.variants & SPANS else None
         if _CHUNKED in shape.extras:  # What has left a window of that size is in no query's chunk.
             size = shape.extras[_CHUNKED].attention_chunk_size
             shape = attrs.evolve(shape, window=size, chunk=size)
@@ -48,7 +48,7 @@ class VariantAttention(PagedAttention):
             key, value = self.write(key, value)
         elif cache.index.is_sharded:
             key, value = self._source.newest
-        spans = self._spans if self._spans and Spans.may_be_in(cache.index) else None
+        spans = self.spans if self.spans and Spans.may_be_in(cache.index) else None
         if self._sinks is None and spans is None:
             attend_cached(cache, self._shape, query, key, value, out, None)
             return

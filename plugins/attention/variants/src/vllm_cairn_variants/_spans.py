@@ -26,6 +26,16 @@ SPANS = frozenset({_IMAGES, _PROMPTS})
 _found: WeakKeyDictionary[Request, list[tuple[int, int]]] = WeakKeyDictionary()
 
 
+def spans_of(request: Request, whole: bool) -> list[tuple[int, int]]:
+    if whole:
+        return [(0, request.prompt_length)]
+    if request not in _found:
+        seen = (each for each in request.attached.media if each.modality in ("image", "video"))
+        runs = (run for item in seen for run in item.mm_position.extract_embeds_range())
+        _found[request] = [(first, last + 1) for first, last in runs]
+    return _found[request]
+
+
 class Spans:
     def __init__(self, shape: AttentionShape) -> None:
         config = get_current_vllm_config()
@@ -35,8 +45,8 @@ class Spans:
                 "The nearest that works is --prefill-context-parallel-size 1.",
             )
         self._scale, self._cap = shape.scale, shape.soft_cap
-        self._whole = _PROMPTS in shape.extras or spans_whole_prompts(config.model_config)
-        if self._whole and config.kv_transfer_config:
+        self.whole = _PROMPTS in shape.extras or spans_whole_prompts(config.model_config)
+        if self.whole and config.kv_transfer_config:
             raise StartupError(
                 "The model's cache of a token depends on the whole prompt, and a connector goes "
                 "by the prefix.",
@@ -55,11 +65,10 @@ class Spans:
             if row.kind is not Kind.PREFILL or row.request is None:
                 continue
             shift = cache.index.host_query_starts[number] - row.start
-            for start, stop in self._spans_of(row.request):
+            for start, stop in spans_of(row.request, self.whole):
                 start = max(start, row.start)  # A prefix hit may end inside.
-                if start >= min(stop - 1, row.stop):
+                if start >= stop - 1 or stop > row.stop:  # `FailingCutSpans` sees to a cut one.
                     continue
-                assert stop <= row.stop, "the scheduler cuts no span"
                 own = slice(start + shift, stop - 1 + shift)
                 tensors = query[own], *cache.held(number, start + 1, stop)
                 # Ascend's vector cores cannot `flip` bfloat16.
@@ -69,15 +78,6 @@ class Spans:
                 share = (ahead_lse - lse[own]).sigmoid()[..., None]
                 out[own] = out[own].float().lerp(ahead.float(), share)
                 lse[own] = lse[own].logaddexp(ahead_lse)
-
-    def _spans_of(self, request: Request) -> list[tuple[int, int]]:
-        if self._whole:
-            return [(0, request.prompt_length)]
-        if request not in _found:
-            seen = (each for each in request.attached.media if each.modality in ("image", "video"))
-            runs = (run for item in seen for run in item.mm_position.extract_embeds_range())
-            _found[request] = [(first, last + 1) for first, last in runs]
-        return _found[request]
 
     def _attend(self, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value = tensors

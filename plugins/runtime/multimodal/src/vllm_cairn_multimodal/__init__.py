@@ -22,10 +22,12 @@ def cairn_configure(settings: Settings) -> None:
     media = config.model_config.multimodal_config
     if media is None or media.language_model_only:
         return
+    from vllm_cairn_multimodal._axes import spell_out_axes
     from vllm_cairn_multimodal._deep_stack import short_first_stage
     from vllm_cairn_multimodal._salts import salt_renderers
 
     salt_renderers()
+    spell_out_axes(config.model_config)
     lacking = {
         "--mm-encoder-only": media.mm_encoder_only,
         "--video-pruning-rate": media.is_multimodal_pruning_enabled(),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+import attrs
 import torch.distributed as dist
 import torch_npu
 from torch import Tensor
@@ -52,7 +53,8 @@ def kernels(device: Device) -> list[Kernel]:
     def takes(x: Tensor, group: Group, *_: Tensor) -> bool:
         return _held(group)
 
-    mc2 = _Mc2Exchange(a3, _hccl.decode_tokens(settings))
+    width = settings.vllm_config.model_config.get_hidden_size()
+    mc2 = _Mc2Exchange(a3, _hccl.decode_tokens(settings), width)
     return [
         Kernel("all_reduce", "ascend", _all_reduce, takes),
         Kernel("all_gather", "ascend", partial(_into, dist.all_gather_into_tensor), takes),
@@ -117,8 +119,8 @@ def _linear_sum(x: Tensor, weight: Weight, group: Group) -> Tensor:
 
 
 class _Mc2Exchange:
-    def __init__(self, a3: bool, decode_tokens: int) -> None:
-        self._a3, self._decode_tokens = a3, decode_tokens
+    def __init__(self, a3: bool, decode_tokens: int, width: int) -> None:
+        self._a3, self._decode_tokens, self._width = a3, decode_tokens, width
 
     def run(
         self,
@@ -150,12 +152,18 @@ class _Mc2Exchange:
         """A step with prompts may well outgrow the buffer, and then takes another exchange."""
         limits = self._limits(choices, experts, group)
         wanted = most <= self._decode_tokens or limits.needed_mib(most) <= _hccl.buffer_mib()
-        return most <= limits.most_tokens and wanted
+        unwidened = attrs.evolve(limits, width=min(limits.width, self._width))
+        return most <= (limits.most_tokens or unwidened.most_tokens) and wanted
 
     def objection(
         self, choices: Sequence[Tensor], _: object, experts: int, most: int, group: Group
     ) -> str | None:
         limits = self._limits(choices, experts, group)
+        if not limits.most_tokens:
+            return (
+                f"adapters for experts widen a token from {self._width} to {limits.width}, which "
+                "the kernel cannot send, so it needs --lora-target-modules without experts"
+            )
         if limits.needed_mib(most) <= (size := _hccl.buffer_mib()):
             return _objections.to_dtype(choices[0].dtype)
         needed = limits.needed_mib(min(self._decode_tokens, limits.most_tokens))
