@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,12 @@ from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
 from vllm_cairn_testkit.architectures import tiny_architecture
-from vllm_cairn_testkit.drafts import check_draft_model, tiny_draft
+from vllm_cairn_testkit.drafts import (
+    check_draft_model,
+    recorded_drafting,
+    tiny_draft,
+    worst_logit_error,
+)
 from vllm_cairn_testkit.engines import engine, generate, preemptions, statistics
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.reference import TOLERANCE, Reference, fit_of
@@ -20,6 +26,7 @@ from vllm_cairn_testkit.transcripts import (
     checked_engine,
     difference,
 )
+from vllm_cairn_verify.drafts import Round
 
 SMALL = {"tokenizer_mode": "hf"}
 
@@ -83,6 +90,38 @@ def test_a_layout(draft, name, kind, layout, fields):
     assert (counters.get("draft_graph_replays", 0) > 15) != ("enforce_eager" in fields)
     assert bool(counters.get("draft_split_tokens")) == ("PCP" in layout)
     assert (counters.get("draft_idle_steps", 0) > 10) == ("DP2" in layout)
+
+
+def test_a_draft_model_in_a_pipeline_has_all_its_layers(draft, monkeypatch):
+    """The text is right with any draft, so its logits are compared, and then with a fault."""
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    tiny = draft("qwen3", "draft_model")
+
+    def take_records(_):
+        taken, Round.records[:] = [*Round.records], []
+        return [(text, drafts, [row.tolist() for row in rows]) for text, drafts, rows in taken]
+
+    def skip_the_first_stages_layer(worker):
+        if drafter := worker._state.parts.drafter:
+            drafter._workshop._module.model.layers[0].forward = lambda _, x, __: (x, 0 * x)
+
+    def error(llm):
+        prompts = [random_prompt(length, 256, length) for length in (5, 70)]
+        generate(llm, prompts, SamplingParams(max_tokens=8, ignore_eos=True, temperature=0))
+        taken = llm.collective_rpc(take_records)[-1]
+        return worst_logit_error(tiny, [(*x[:2], [*torch.tensor(x[2])]) for x in taken])
+
+    options = {"enforce_eager": True, "enable_prefix_caching": False, "max_num_batched_tokens": 48}
+    with (
+        recorded_drafting() as records,  # The ranks are forks, so each has its own.
+        mock.patch.object(Round, "records", records, create=True),
+        engine(
+            tiny.target, speculative_config=tiny.spec, pipeline_parallel_size=2, **options
+        ) as llm,
+    ):
+        assert error(llm) < TOLERANCE
+        llm.collective_rpc(skip_the_first_stages_layer)
+        assert error(llm) > 10 * TOLERANCE
 
 
 def test_split_prompts_without_chunks(draft):

@@ -16,7 +16,7 @@ from vllm_cairn_testkit import int8_cache as int8
 from vllm_cairn_testkit import quantized_checkpoints as formats
 from vllm_cairn_testkit.adapters import tiny_adapter
 from vllm_cairn_testkit.architectures import check_architecture
-from vllm_cairn_testkit.drafts import check_draft_model, tiny_draft
+from vllm_cairn_testkit.drafts import check_draft_model, error_with_late_features, tiny_draft
 from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.format_checks import errors_by_layer
 from vllm_cairn_testkit.glm import tiny_glm
@@ -68,6 +68,11 @@ def test_a_first_layer_without_an_indexer_is_refused(tmp_path):
 
 def test_its_mtp_layer(mtp):
     check_draft_model(mtp, **arguments_for("TP1"))
+
+
+@host
+def test_a_fault_in_its_mtp_layer_shows(mtp):
+    assert error_with_late_features(mtp, enforce_eager=True) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("layout", ["PP2+TP2+SP+EP", "TP2+DCP2", pytest.param("PCP2", marks=host)])

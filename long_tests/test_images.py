@@ -21,6 +21,7 @@ from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
 from vllm_cairn_multimodal._deep_stack import DeepStack
+from vllm_cairn_multimodal._encoder import Encoder
 from vllm_cairn_testkit.engines import engine, portable_operations, preemptions, refusal, statistics
 from vllm_cairn_testkit.images import Seeing, picture
 from vllm_cairn_testkit.layouts import arguments_for
@@ -178,6 +179,21 @@ def test_a_planted_fault_shows(tiny, name, fault):
     with fault, engine(model.path, **ENGINE, compilation_config=GRAPHS) as llm:
         outputs = [llm.generate(each, PARAMS, use_tqdm=False)[0] for each in requests]
     assert max(map(model.error, requests, outputs)) > 10 * TOLERANCE
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "name", ["qwen2_audio", "qwen3_asr", "qwen3_omni", "gemma4", "kimi_k25", "internvl_chat"]
+)
+def test_features_that_are_one_token_late_show(tiny, name):
+    model, encode = tiny(name), Encoder._run_tower
+    request = model.request(sound(0.9) if model.sound_placeholder else TALL, "What is it?")
+    with (
+        mock.patch.object(Encoder, "_run_tower", lambda *given: encode(*given).roll(1, 0)),
+        engine(model.path, **ENGINE, enforce_eager=True) as llm,
+    ):
+        (output,) = llm.generate(request, PARAMS, use_tqdm=False)
+    assert model.error(request, output) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize(

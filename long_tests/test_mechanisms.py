@@ -5,6 +5,7 @@ import os
 from unittest import mock
 
 import pytest
+import torch
 
 if EMULATED := os.environ.get("CAIRN_DEVICE") == "ascend-emulator":
     import vllm_cairn_ascend_emulator
@@ -12,8 +13,10 @@ if EMULATED := os.environ.get("CAIRN_DEVICE") == "ascend-emulator":
     vllm_cairn_ascend_emulator.install()  # Before anything imports vLLM.
 
 from vllm_cairn_mamba import ops as mamba
+from vllm_cairn_mla.attention import LatentAttention
 from vllm_cairn_moe import _vllm as experts
 from vllm_cairn_moe import ops as moe
+from vllm_cairn_ports import _beam, _ergo, _zaya
 from vllm_cairn_testkit.architectures import check_architecture
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.mechanisms import MECHANISMS, tiny_mechanism
@@ -50,11 +53,19 @@ FAULTS = {
     "longcat_flash": lambda: mock.patch.object(experts, "_PASSING", "none"),
     "lfm2": lambda: changed(mamba, "causal_conv1d", lambda x: [*x[:3], 0 * x[3], *x[4:]]),
     "olmo_hybrid": lambda: changed(mamba, "gates", lambda x: [*x[:3], 1.0]),
+    # No rotated part of the key.
+    "youtu": lambda: changed(LatentAttention, "forward", lambda x: [*x[:4], 0 * x[4]]),
+    # The router forgets the layer before.
+    "zaya": lambda: changed(
+        _zaya._Router, "forward", lambda x: [*x[:2], {"router": torch.zeros(1)}]
+    ),
+    "ergo": lambda: mock.patch.object(_ergo._NormedExperts, "afterwards", lambda _, rows, __: rows),
+    "beam": lambda: mock.patch.object(_beam, "_add_bias", lambda *given: given[-1]),
 }
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", MECHANISMS)
 def test_a_planted_fault_fails(model, name):
     with FAULTS[name](), pytest.raises(AssertionError, match="alone"):
         check_architecture(*model(name), enforce_eager=True)

@@ -21,7 +21,7 @@ from vllm import SamplingParams
 
 from vllm_cairn_testkit import int8_cache as int8
 from vllm_cairn_testkit.architectures import check_architecture
-from vllm_cairn_testkit.drafts import check_draft_model, tiny_draft
+from vllm_cairn_testkit.drafts import check_draft_model, error_with_late_features, tiny_draft
 from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
 from vllm_cairn_testkit.images import picture
 from vllm_cairn_testkit.int8_checkpoints import WEIGHTS, modelslim_copy
@@ -136,6 +136,11 @@ def test_images_and_a_video(m3):
 @host
 def test_its_mtp_layer(mtp):
     check_draft_model(mtp, **TEXT, **arguments_for("TP1"))
+
+
+@host
+def test_a_fault_in_its_mtp_layer_shows(mtp):
+    assert error_with_late_features(mtp, **TEXT, enforce_eager=True) > 10 * TOLERANCE
 
 
 @host

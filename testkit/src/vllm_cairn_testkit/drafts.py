@@ -9,10 +9,12 @@ from unittest import mock
 import attrs
 import torch
 from torch import Tensor
+from vllm import SamplingParams
 
 from vllm_cairn_testkit._streams import StreamsReference
 from vllm_cairn_testkit._teaching import Lesson, Oracle, Order
 from vllm_cairn_testkit.checkpoints import SIZES
+from vllm_cairn_testkit.engines import engine, generate
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.transcripts import (
     LONG_PROMPT,
@@ -106,3 +108,19 @@ def check_draft_model(draft: TinyDraft, **arguments: Any) -> dict[str, Any]:
     print("largest error in a draft's logit:", error := worst_logit_error(draft, records[::6]))
     assert error < TOLERANCE
     return counters
+
+
+def error_with_late_features(draft: TinyDraft, **arguments: Any) -> float:
+    """`worst_logit_error` with a planted fault: each token has the features of the one before."""
+    from vllm_cairn_verify.drafts import Round
+
+    def late(this: Any, features: Tensor, standing: Any = Round.standing) -> Any:
+        return standing(this, features.roll(1, 0))
+
+    with (
+        mock.patch.object(Round, "standing", late),
+        engine(draft.target, speculative_config=dict(draft.spec), **arguments) as llm,
+        recorded_drafting() as records,
+    ):
+        generate(llm, SHORT_PROMPTS[-1:], SamplingParams(max_tokens=4, ignore_eos=True))
+    return worst_logit_error(draft, records)

@@ -18,7 +18,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_cairn._adapter.absent_towers import ReadableIntegers
 from vllm_cairn._adapter.attention import attach_attention
-from vllm_cairn._adapter.model_faults import refusal_for
+from vllm_cairn._adapter.model_faults import refusal_for, require_split_heads
 from vllm_cairn._adapter.position_tables import cover_context
 from vllm_cairn._adapter.strict_loading import load_strictly
 from vllm_cairn._adapter.windows import require_declared_windows
@@ -131,6 +131,7 @@ def load_model(
             module = _build(device, settings)
             cover_context(module, settings)
             require_declared_windows(module, settings)
+            require_split_heads(module)
             attach_attention(settings, replacements)
             for edit in edits:
                 edit.built(module)

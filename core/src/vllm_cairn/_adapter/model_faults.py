@@ -3,6 +3,7 @@
 import re
 import traceback
 from pathlib import Path
+from typing import Any
 
 import vllm
 
@@ -38,6 +39,20 @@ def refusal_for(error: Exception) -> StartupError | None:
             "Serve another model, or install a plugin with a class for this one.",
         )
     return None
+
+
+def require_split_heads(model: Any) -> None:
+    """A class may split a projection among the ranks, and forget the attention beside it."""
+    for module in model.modules():
+        parts = {type(each).__name__: each for each in module.children()}
+        heads = getattr(parts.get("QKVParallelLinear"), "total_num_heads", None)
+        if heads and heads != parts["QKVParallelLinear"].num_heads:
+            attentions = (each for each in module.children() if hasattr(each, "impl"))
+            if any(getattr(each, "num_heads", None) == heads for each in attentions):
+                raise StartupError(
+                    f"vLLM's {type(module).__name__} cannot share its heads among ranks.",
+                    "The nearest that works is --tensor-parallel-size 1.",
+                )
 
 
 def _is_vllms(frame: traceback.FrameSummary) -> bool:

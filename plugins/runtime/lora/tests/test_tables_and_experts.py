@@ -4,12 +4,14 @@ import functools
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
+from vllm_cairn_lora import ops
 from vllm_cairn_testkit.adapters import adapter_by_names, tiny_adapter
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
@@ -87,6 +89,41 @@ def test_each_part_in_one_batch(mixture):
     assert ("add_low_rank_by_expert" in counters["kernels"]) == (
         os.environ["CAIRN_DEVICE"] != "cpu"
     )
+
+
+def shifted(operation, number, dimension):
+    """Has the operation's argument of this `number` shifted by one."""
+    proper = getattr(ops, operation)
+
+    def faulty(*given):
+        return proper(*given[:number], given[number].roll(1, dimension), *given[number + 1 :])
+
+    return mock.patch.object(ops, operation, faulty)
+
+
+@SLOW
+@pytest.mark.host
+def test_planted_faults_show_in_the_adapted_request_alone(mixture):
+    path, (base, _, head, embedding, first_stack, second_stack, _) = mixture
+    faults = {
+        "the head's ranks are shifted": (head, shifted("add_low_rank", 2, 1)),
+        "a token gets the row of the one before": (embedding, shifted("add_low_rank", 0, 0)),
+        "an expert has its neighbour's gate": (
+            first_stack,
+            shifted("add_low_rank_by_expert", 2, 0),
+        ),
+        "an expert has its neighbour's end": (
+            second_stack,
+            shifted("add_low_rank_by_expert", 1, 0),
+        ),
+    }
+    with engine(path, **ADAPTING, enforce_eager=True, enable_prefix_caching=False) as llm:
+        for name, ((adapter, oracle), fault) in faults.items():
+            check(llm, base, (adapter, oracle))
+            with fault:
+                plain, adapted = ask(llm, None, adapter)
+            assert base[1].worst_error([plain]) < TOLERANCE, name
+            assert oracle.worst_error([adapted]) > 10 * TOLERANCE, name
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """Tiny pooling models against transformers."""
 
+from itertools import chain
+from unittest import mock
+
+import attrs
 import pytest
 import torch
 from torch.nn.functional import normalize
@@ -7,6 +11,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from vllm import PoolingParams
 
 from vllm_cairn.checks import randomized
+from vllm_cairn_pooling._attention import EncoderAttention
+from vllm_cairn_pooling._runner import PoolingRunner
 from vllm_cairn_testkit.checkpoints import byte_tokenizer
 from vllm_cairn_testkit.engines import engine, portable_operations, refusal, statistics
 from vllm_cairn_testkit.scenarios import random_prompt
@@ -16,6 +22,8 @@ SIZES |= {"num_attention_heads": 2, "max_position_embeddings": 260}
 GRAPHS = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [8, 48]}
 # Replayed with and without padding, and then too large for any graph, with rows of several blocks.
 BATCHES = [[8], [1, 30, 7], [200, 3, 131, 33]]
+BY_TOKEN = {"pooler_config": {"task": "token_embed"}}
+NO_STAGES = "Pipeline parallelism is not supported for this model"
 
 
 def tiny_encoder(folder, model_type, maker=AutoModel, **config):
@@ -67,46 +75,121 @@ def test_a_cross_encoder_is_told_where_the_second_text_starts(tmp_path):
                 torch.testing.assert_close(found, expected.softmax(0), atol=1e-4, rtol=0)
 
 
+def tiny_modernbert(folder):
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    return tiny_encoder(folder, "modernbert", local_attention=10, **tokens)
+
+
+@torch.no_grad()
+def errors_by_token(llm, model):
+    prompts = [prompts_of(lengths) for lengths in BATCHES]
+    params = PoolingParams(use_activation=False)
+    pairs = (
+        zip(batch, encode(llm, batch, "token_embed", params), strict=True) for batch in prompts
+    )
+    gaps = [found - model(torch.tensor([prompt]))[0][0] for prompt, found in chain(*pairs)]
+    return torch.cat(gaps).abs()
+
+
 @pytest.mark.parametrize(
     ("dtype", "limit"), [("float32", 1e-4), pytest.param("float16", 0.05, marks=pytest.mark.slow)]
 )
-@torch.no_grad()
 def test_modernbert_sees_a_window_to_either_side(tmp_path, dtype, limit):
-    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
-    path, model = tiny_encoder(tmp_path, "modernbert", local_attention=10, **tokens)
-    options = {"pooler_config": {"task": "token_embed"}, "compilation_config": GRAPHS}
-    with engine(path, dtype=dtype, **options) as llm:
-        for prompts in map(prompts_of, BATCHES):
-            results = encode(llm, prompts, "token_embed", PoolingParams(use_activation=False))
-            for prompt, found in zip(prompts, results, strict=True):
-                assert (found - model(torch.tensor([prompt]))[0][0]).abs().max() < limit
+    path, model = tiny_modernbert(tmp_path)
+    with engine(path, dtype=dtype, **BY_TOKEN, compilation_config=GRAPHS) as llm:
+        assert errors_by_token(llm, model).max() < limit
         counters = statistics(llm)
     assert dtype == "float32" or "paged_attention" not in portable_operations(counters)
-    model.config.sliding_window += 1
-    assert (found - model(torch.tensor([prompt]))[0][0]).abs().max() > limit
+
+
+@pytest.mark.slow
+def test_a_window_that_is_one_token_short_shows(tmp_path):
+    (path, model), build = tiny_modernbert(tmp_path), EncoderAttention.__init__
+
+    def faulty(layer, shape):
+        build(layer, attrs.evolve(shape, window=shape.window and shape.window - 1))
+
+    with (
+        mock.patch.object(EncoderAttention, "__init__", faulty),
+        engine(path, **BY_TOKEN, enforce_eager=True) as llm,
+    ):
+        assert errors_by_token(llm, model).max() > 1e-2
+
+
+@pytest.mark.slow
+def test_modernbert_is_refused_on_several_ranks(tmp_path, capfd):
+    path, _ = tiny_modernbert(tmp_path)
+    with (
+        pytest.raises(NotImplementedError, match=NO_STAGES),
+        engine(path, pipeline_parallel_size=2),
+    ):
+        pass
+    with (
+        pytest.raises(Exception) as caught,  # noqa: PT011
+        engine(path, tensor_parallel_size=2, enforce_eager=True),
+    ):
+        pass
+    assert "cannot share its heads among ranks" in "".join([str(caught.value), *capfd.readouterr()])
+
+
+class BgeM3:
+    def __init__(self, folder):
+        self.path, self.model = tiny_encoder(
+            folder, "xlm-roberta", bos_token_id=0, eos_token_id=256
+        )
+        self.heads = {"sparse": torch.nn.Linear(128, 1), "colbert": torch.nn.Linear(128, 128)}
+        for name, head in self.heads.items():
+            torch.save(randomized(head).state_dict(), folder / f"{name}_linear.pt")
+
+    def engine(self, task, **options):
+        overrides = {"architectures": ["BgeM3EmbeddingModel"]}
+        return engine(self.path, hf_overrides=overrides, pooler_config={"task": task}, **options)
+
+    @torch.no_grad()
+    def check(self, llm, task):
+        prompts = [[0, *each, 256] for each in prompts_of([1, 30, 131])]
+        results = encode(llm, prompts, task, PoolingParams(use_activation=True))
+        for prompt, found in zip(prompts, results, strict=True):
+            states = self.model(torch.tensor([prompt])).last_hidden_state[0]
+            weights = self.heads["sparse"](states[1:-1]).relu().flatten()
+            expected = {
+                "token_classify": weights,
+                "token_embed": normalize(self.heads["colbert"](states[1:])),
+                "embed&token_classify": torch.cat([normalize(states[:1])[0], weights]),
+            }
+            torch.testing.assert_close(found, expected[task], atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["token_classify", "token_embed", "embed&token_classify"])
-@torch.no_grad()
-def test_bge_m3s_sparse_weights_and_vectors(tmp_path, task):
-    path, model = tiny_encoder(tmp_path, "xlm-roberta", bos_token_id=0, eos_token_id=256)
-    heads = {"sparse": torch.nn.Linear(128, 1), "colbert": torch.nn.Linear(128, 128)}
-    for name, head in heads.items():
-        torch.save(randomized(head).state_dict(), tmp_path / f"{name}_linear.pt")
-    prompts = [[0, *each, 256] for each in prompts_of([1, 30, 131])]
-    options = {"hf_overrides": {"architectures": ["BgeM3EmbeddingModel"]}}
-    with engine(path, pooler_config={"task": task}, compilation_config=GRAPHS, **options) as llm:
-        results = encode(llm, prompts, task, PoolingParams(use_activation=True))
-    for prompt, found in zip(prompts, results, strict=True):
-        states = model(torch.tensor([prompt])).last_hidden_state[0]
-        weights = heads["sparse"](states[1:-1]).relu().flatten()
-        expected = {
-            "token_classify": weights,
-            "token_embed": normalize(heads["colbert"](states[1:])),
-            "embed&token_classify": torch.cat([normalize(states[:1])[0], weights]),
-        }
-        torch.testing.assert_close(found, expected[task], atol=1e-4, rtol=0)
+def test_bge_m3s_sparse_weights_and_vectors_and_a_planted_fault(tmp_path, task):
+    model, pool = BgeM3(tmp_path), PoolingRunner._pool
+
+    def a_token_late(runner, batch, hidden):
+        return pool(runner, batch, torch.cat([hidden[-1:], hidden[:-1]]))
+
+    with model.engine(task, compilation_config=GRAPHS) as llm:
+        model.check(llm, task)
+        with (
+            mock.patch.object(PoolingRunner, "_pool", a_token_late),
+            pytest.raises(AssertionError, match="not close"),
+        ):
+            model.check(llm, task)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["token_embed", "embed&token_classify"])
+def test_bge_m3_on_two_ranks_and_not_in_a_pipeline(tmp_path, task):
+    model = BgeM3(tmp_path)
+    with model.engine(task, tensor_parallel_size=2, compilation_config=GRAPHS) as llm:
+        model.check(llm, task)
+        ranks = llm.collective_rpc("cairn_statistics")
+    assert len(ranks) == 2
+    with (
+        pytest.raises(NotImplementedError, match=NO_STAGES),
+        model.engine(task, pipeline_parallel_size=2),
+    ):
+        pass
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from unittest import mock
 
 import pytest
 from vllm import SamplingParams
@@ -10,6 +11,7 @@ from vllm_cairn_testkit.checkpoints import byte_tokenizer
 from vllm_cairn_testkit.engines import engine, generate, preemptions, statistics
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.scripted import script
+from vllm_cairn_thinking._budget import ThinkingBudget
 
 START, END = "<t", "!!/>"
 REASONING = {"reasoning_config": {"reasoning_start_str": START, "reasoning_end_str": END}}
@@ -76,6 +78,23 @@ def test_thinking_ends_where_the_rule_says(plain):
     assert texts(outputs) == expected
     assert [text.find(END) for text in expected[:6]] == [7, 0, 0, -1, -1, -1]
     assert expected[6].count("!!") > 1
+
+
+@pytest.mark.slow
+def test_an_end_that_comes_one_token_late_shows(tiny_llama, plain):
+    read = ThinkingBudget._read_arrival
+
+    def generous(this, request):
+        request.params.thinking_token_budget += 1
+        read(this, request)
+
+    with (
+        mock.patch.object(ThinkingBudget, "_read_arrival", generous),
+        engine(tiny_llama, **REASONING, enforce_eager=True) as llm,
+    ):
+        found = texts(ask(llm))
+    assert found != plain[1]
+    assert found[0].find(END) == 8
 
 
 @pytest.mark.parametrize(
