@@ -38,8 +38,11 @@ class Families:
             return Model(base.parent, True)
         config = json.loads(base.read_bytes()) if "published" in family else {"dtype": "bfloat16"}
         folder = self._save(config | family["config"])
-        if family.get("tokenizer"):
-            Tokenizer(models.WordLevel({"?": 0}, "?")).save(str(folder / "tokenizer.json"))
+        if tokens := family.get("tokens"):
+            tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
+            tokenizer.add_special_tokens(list(tokens.values()))
+            tokenizer.save(str(folder / "tokenizer.json"))
+            (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
         return Model(folder, False)
 
     def draft(self, method: str, target: Path) -> Path:
@@ -68,5 +71,5 @@ class Families:
 
     def _save(self, config: dict[str, Any]) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "config.json").write_text(json.dumps(config).replace('"null"', "null"))
         return folder

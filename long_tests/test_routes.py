@@ -154,7 +154,7 @@ def prompt_tokens(served, source):
 
 def nixl(model, role, *more):
     config = f'{{"kv_connector": "NixlConnector", "kv_role": "{role}", '
-    config += '"kv_load_failure_policy": "recompute"}'
+    config += '"kv_load_failure_policy": "recompute", "kv_connector_extra_config": {"timeout": 5}}'
     local = {"UCX_NET_DEVICES": "lo", "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
     local["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
     flags = "--kv-transfer-config", config, "--additional-config", '{"cpu_threads": 1}'
@@ -205,5 +205,5 @@ def test_servers_whose_blocks_differ_transfer_nothing(tiny_qwen3):
         prefill.wait_until_ready()
         decode.wait_until_ready()
         tokens = tokens_of(greedy(decode, prompt, kv_transfer_params=prefilled(prefill, prompt)))
-        assert "compatibility hash mismatch" in decode.output()
+        assert "differ in their block size" in decode.output()
     assert is_greedy(Reference(tiny_qwen3), prompt, tokens)

@@ -29,6 +29,7 @@ _NAMES: dict[str, Any] = {
     ],
     "caches": lambda kinds: [each.__name__ for each in kinds],
     "commands": lambda commands: [each.name for each in commands],
+    "connectors": list,
     "devices": lambda offers: [each.name for each in offers],
     "drafters": list,
     "features": list,

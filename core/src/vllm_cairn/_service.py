@@ -46,6 +46,9 @@ class Service:
     def start(self) -> None:
         """Called once, when the caches have been allocated and before the warm-up."""
 
+    def preserve(self, schedule: Schedule) -> None:
+        """Called first in a step, while the blocks and the ledger are as the last one left them."""
+
     def begin(self, schedule: Schedule) -> None:
         """Called when the ledger has admitted a step, which may have no tokens."""
 
@@ -62,6 +65,9 @@ class Service:
     def end(self, schedule: Schedule) -> KVConnectorOutput | None:
         """Called after the forward pass is launched. One service may report on transfers."""
         return None
+
+    def rest(self) -> None:
+        """Called when a step, idle or not, has launched all its work, sampling and drafts too."""
 
     def rehearse_largest(self) -> object:
         """Take as much memory as this service could, and return what would stay allocated."""

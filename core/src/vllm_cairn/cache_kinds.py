@@ -5,7 +5,7 @@ prefix caching and transfers work for any kind that keeps a block's data within 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm_cairn.caches import CachedLayer, CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.device import Device
 from vllm_cairn.indexes import PageIndex, RowIndex
+from vllm_cairn.planes import Plane
 from vllm_cairn.slots import filled
 
 __all__ = ["Allocation", "CacheKind", "Census", "Page", "PagedKind"]
@@ -81,6 +82,20 @@ class CacheKind(ABC):
     def bind(self, allocation: Allocation) -> RowIndex:
         """Set each layer's `cache` to views of its memory. Return the index to update each step."""
 
+    def planes(
+        self, allocation: Allocation, index: RowIndex
+    ) -> Iterator[tuple[CachedLayer, Plane]]:
+        """What `bind` gave each layer, for transfers.
+
+        By default a block's bytes in each region, which move only between engines that agree on
+        their heads and tokens.
+        """
+        for number, page in enumerate(allocation.pages):
+            window = getattr(page.spec, "window", None)
+            for region in allocation.regions if page.layers else ():
+                data, size = region[number, :, None, None], allocation.block_size
+                yield page.layers[0], Plane(data, allocation.group, index, size, window=window)
+
     def fit(self, census: Census, block_size: int) -> tuple[int, int]:
         """Return the block size that it needs, and the bytes to pad every kind's pages to.
 
@@ -142,3 +157,17 @@ class PagedKind(CacheKind):
             for layer in page.layers:
                 layer.cache = cache
         return index
+
+    def planes(
+        self, allocation: Allocation, index: RowIndex
+    ) -> Iterator[tuple[CachedLayer, Plane]]:
+        layers = [page.layers[0] for page in allocation.pages]
+        window, size = allocation.pages[0].spec.window, allocation.memory.shape[1]
+        caches = [layer.cache for layer in layers]
+        # A subclass may keep more than keys and values.
+        if any(type(c) is not PagedCache or c.keys.nbytes + c.values.nbytes < size for c in caches):
+            yield from super().planes(allocation, index)
+            return
+        for layer, cache in zip(layers, caches, strict=True):
+            for data in cache.keys, cache.values:
+                yield layer, Plane(data, allocation.group, index, window=window)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import numpy as np
@@ -28,6 +29,9 @@ class Device(ABC):
 
     collectives: ClassVar[str]
     """The `torch.distributed` backend."""
+
+    fabric: ClassVar[str | None] = None
+    """What other hosts reach its memory by, as Mooncake names it. None if that is the host's."""
 
     block_size: ClassVar[int]
     """Tokens per scheduler block, unless the user gives `--block-size`."""
@@ -91,6 +95,10 @@ class Device(ABC):
         A device that has the host's memory does nothing.
         """
         return lambda: None
+
+    def editing(self, tensor: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+        """A packed `tensor` in row-major order. Changes to that reach it at its old address."""
+        return nullcontext(tensor)
 
     def trim(self) -> None:  # noqa: B027
         """Give the memory that no tensor uses back to the system."""

@@ -121,6 +121,14 @@ def cairn_quantizations() -> Mapping[str, str]:
 
 
 @_hookspec
+def cairn_connectors() -> Mapping[str, str]:
+    """KV connectors as {name: "module:Class"}, for `--kv-transfer-config`. One role per name.
+
+    One takes the place of vLLM's connector of that name.
+    """
+
+
+@_hookspec
 def cairn_quant_schemes() -> Iterable[QuantScheme]:
     """Providers of one layer's weight format, for checkpoints that describe their layers.
 

@@ -141,6 +141,7 @@ class Request:
     arrival_tokens: Sequence[int] = ()
     """Its first `arrival_length` tokens, on the host."""
     attached: Attachments = attrs.Factory(Attachments)
+    has_failed: bool = False
 
 
 @attrs.frozen
@@ -222,6 +223,7 @@ class Ledger:
         Call it on every rank. The request may still run for a step or two, whose results are lost.
         """
         self._failures.setdefault(request.id, reason)
+        request.has_failed = True
 
     def take_failures(self) -> dict[str, str]:
         """For the worker: the reasons since it last asked, by request."""

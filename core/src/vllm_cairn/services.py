@@ -10,6 +10,7 @@ from vllm_cairn._service import Service
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.loading import Tensors
+from vllm_cairn.planes import Plane
 from vllm_cairn.runner import Runner, RunnerParts
 
 __all__ = ["Service", "Worker"]
@@ -28,12 +29,26 @@ class Worker(ABC):
     cache_plan: Any
     """vLLM's `KVCacheConfig`, once the caches exist."""
 
+    is_outdated: bool
+    """True from `outdate_caches` until a step's tokens are sampled."""
+
     @abstractmethod
     def pages(self) -> Mapping[str, tuple[Any, Sequence[Tensor]]]:
         """For each layer whose cache can be transferred: its spec, and its regions.
 
         A region is uint8 [scheduler blocks, bytes], in the device's own layout.
         """
+
+    @abstractmethod
+    def planes(self) -> Mapping[str, Sequence[Plane] | None]:
+        """Each layer's cache, or None if it cannot be transferred. Ask in `Service.start`.
+
+        Names hold for any layout of ranks. Those of a draft's layers begin with "draft.".
+        """
+
+    @abstractmethod
+    def cache_memory(self) -> Sequence[Tensor]:
+        """What `Device.allocate` gave for the caches."""
 
     @abstractmethod
     def allocate_padding_caches(self) -> None:

@@ -17,6 +17,13 @@ class StatePart:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    axis: int | None = None
+    """The dimension that tensor-parallel ranks share out: the first or the last.
+
+    Without it, the part moves only between engines whose ranks have the same share.
+    """
+    sections: tuple[int, ...] = ()
+    """The sizes along `axis`, if several tensors lie side by side there."""
 
     @property
     def bytes(self) -> int:

@@ -1,6 +1,7 @@
 """Turning what the layers declared into pages, and describing those to vLLM's planner."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import attrs
@@ -108,6 +109,16 @@ def keeps_every_token(group: Any) -> bool:
 
 class CacheBuilder(DefaultKVCacheConfigBuilder):
     """vLLM's planner, made to accept a pipeline stage without layers."""
+
+    def get_kv_cache_config_from_groups(
+        self, vllm_config: VllmConfig, kv_cache_groups: list[Any], num_blocks: int
+    ) -> Any:
+        plan = super().get_kv_cache_config_from_groups
+        if not kv_cache_groups or any(group.layer_names for group in kv_cache_groups):
+            return plan(vllm_config, kv_cache_groups, num_blocks)
+        # The planner would take several groups without pages for pages of mixed sizes.
+        empty = plan(vllm_config, [], num_blocks)
+        return replace(empty, num_blocks=num_blocks, kv_cache_groups=kv_cache_groups)
 
     def _get_pool_bytes_per_block(
         self, vllm_config: VllmConfig, kv_cache_groups: list[Any]

@@ -18,6 +18,7 @@ from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.device import Device
 from vllm_cairn.errors import StartupError
 from vllm_cairn.indexes import RowIndex
+from vllm_cairn.planes import Plane
 from vllm_cairn.states import StateShape
 
 _log = logging.getLogger("vllm.cairn")
@@ -30,9 +31,9 @@ class Caches:
     """
 
     def __init__(
-        self, device: Device, layers: Mapping[str, CachedLayer], drafts: Sequence[CachedLayer]
+        self, device: Device, layers: Mapping[str, CachedLayer], drafts: Mapping[str, CachedLayer]
     ) -> None:
-        self._device, self._layers = device, [*layers.values(), *drafts]
+        self._device, self._layers = device, {**layers, **drafts}
         config = self._config = device.settings.vllm_config
         kinds = device.settings.plugins.roles("cairn_caches", "cache kind '{.__name__}'")
         stages = from_every_rank([each.cache_spec for each in layers.values()], get_pp_group())
@@ -68,7 +69,7 @@ class Caches:
                 "Choose the speculative method ngram or suffix.",
             )
         self._drafts = []
-        for layer in drafts:
+        for layer in drafts.values():
             kind = kind_of(device, spec := layer.cache_spec, kinds)
             regions = kind(device).regions(spec, size)
             self._drafts.append(Planned(kind, Page(spec, [layer], size, regions), sum(regions)))
@@ -104,6 +105,7 @@ class Caches:
         """Place every page where vLLM's planner put it. Its groups overlay one allocation."""
         kinds, tensors = self._begin(), plan.kv_cache_tensors
         memory = self._device.allocate(max((each.size for each in tensors), default=0))
+        self.memory.append(memory)
         groups = {
             name: (number, group.block_size)
             for number, group in enumerate(plan.kv_cache_groups)
@@ -111,7 +113,7 @@ class Caches:
         }
         for tensor in tensors:
             shape = len(tensor.layers), plan.num_blocks * tensor.block_stride
-            rows = memory.as_strided(shape, (tensor.layer_stride, 1), tensor.offset)
+            rows = memory[tensor.offset :].as_strided(shape, (tensor.layer_stride, 1))
             for _, run in groupby(tensor.layers, lambda name: self._planned[name].page.spec):
                 names = list(run)
                 own, rows = rows.tensor_split([len(names)])
@@ -135,20 +137,32 @@ class Caches:
         self._bind_drafts(blocks, 0, size)
 
     def release(self) -> None:
-        for layer in self._layers:
+        for layer in self._layers.values():
             vars(layer).pop("cache", None)
         self.indexes: list[RowIndex] = []
         self.draft_indexes: list[RowIndex] = []
         self.transferable: dict[str, tuple[Any, Sequence[Tensor]]] = {}
+        self.memory: list[Tensor] = []
+        self._bound: list[tuple[CacheKind, Allocation, RowIndex]] = []
         self._regions: list[Tensor] = []
+
+    def planes(self) -> dict[str, list[Plane] | None]:
+        found: dict[int, list[Plane]] = {}
+        for kind, allocation, index in (each for each in self._bound if each[0].transferable):
+            for page in allocation.pages:
+                found |= {id(layer): [] for layer in page.layers}
+            for layer, plane in kind.planes(allocation, index):
+                found[id(layer)] += [plane] if plane.data.numel() else []
+        return {name: found.get(id(layer)) for name, layer in self._layers.items()}
 
     def take_over(self, old: "Caches") -> None:
         """Go on with the memory and the indexes of another build of the same model."""
-        for layer, forerunner in zip(self._layers, old._layers, strict=True):
+        for layer, forerunner in zip(self._layers.values(), old._layers.values(), strict=True):
             if "cache" in vars(forerunner):
                 layer.cache = forerunner.cache
         self.indexes, self.draft_indexes = old.indexes, old.draft_indexes
         self._regions, self.transferable = old._regions, old.transferable
+        self.memory = old.memory
 
     def zero(self, blocks: Sequence[int]) -> None:
         """Another group's bytes, or those of a request that failed, could read as NaN."""
@@ -167,14 +181,14 @@ class Caches:
         for each in self._unplanned:
             blocks, size = each.page.own_blocks or 0, each.page.block_size
             memory = self._device.allocate(blocks * each.bytes)[None]
-            _bind(kinds(each.kind), [each.page], memory, (blocks, 0, size), self.indexes)
+            self._bind(kinds(each.kind), [each.page], memory, (blocks, 0, size), self.indexes)
         return kinds
 
     def _bind_planned(
         self, kinds: Callable[[type], CacheKind], names: list[str], memory: Tensor, *place: int
     ) -> None:
         kind, pages = kinds(self._planned[names[0]].kind), [self._planned[n].page for n in names]
-        self._regions += (regions := _bind(kind, pages, memory, place, self.indexes))
+        self._regions += (regions := self._bind(kind, pages, memory, place, self.indexes))
         for number, name in enumerate(names if kind.transferable else ()):
             self.transferable[name] = pages[number].spec, [region[number] for region in regions]
 
@@ -182,8 +196,30 @@ class Caches:
         kinds = cache(lambda kind: kind(self._device))
         for each in self._drafts:
             memory = self._device.allocate(blocks * each.bytes * size // each.page.block_size)[None]
-            place = blocks, group, size
-            self._regions += _bind(kinds(each.kind), [each.page], memory, place, self.draft_indexes)
+            place, kind = (blocks, group, size), kinds(each.kind)
+            self._regions += self._bind(kind, [each.page], memory, place, self.draft_indexes)
+            self.memory.append(memory[0])
+
+    def _bind(
+        self,
+        kind: CacheKind,
+        pages: list[Page],
+        memory: Tensor,
+        place: Sequence[int],
+        indexes: list[RowIndex],
+    ) -> list[Tensor]:
+        """Bind `pages` to the rows of `memory`, and note their index. Returns the regions."""
+        (blocks, group, block_size), first = place, pages[0]
+        growth = 1 if isinstance(first.spec, StateShape) else block_size // first.block_size
+        sizes = [growth * size for size in first.regions]
+        memory = memory[:, : blocks * sum(sizes)]
+        parts = zip(memory.split([blocks * size for size in sizes], dim=1), sizes, strict=True)
+        regions = [part.unflatten(1, (blocks, size)) for part, size in parts]
+        allocation = Allocation(pages, memory, regions, group, block_size)
+        if (index := kind.bind(allocation)) not in indexes:
+            indexes.append(index)
+        self._bound.append((kind, allocation, index))
+        return regions
 
 
 def _require_aligned(regions: Sequence[Tensor]) -> None:
@@ -194,22 +230,3 @@ def _require_aligned(regions: Sequence[Tensor]) -> None:
             "The model's groups of layers would share memory, but divide a block differently.",
             "Start with --disable-hybrid-kv-cache-manager, or without a plugin that adds a cache.",
         )
-
-
-def _bind(
-    kind: CacheKind,
-    pages: list[Page],
-    memory: Tensor,
-    place: Sequence[int],
-    indexes: list[RowIndex],
-) -> list[Tensor]:
-    """Bind `pages` to the rows of `memory`, and note their index. Returns the regions."""
-    (blocks, group, block_size), first = place, pages[0]
-    growth = 1 if isinstance(first.spec, StateShape) else block_size // first.block_size
-    sizes = [growth * size for size in first.regions]
-    memory = memory[:, : blocks * sum(sizes)]
-    parts = zip(memory.split([blocks * size for size in sizes], dim=1), sizes, strict=True)
-    regions = [part.unflatten(1, (blocks, size)) for part, size in parts]
-    if (index := kind.bind(Allocation(pages, memory, regions, group, block_size))) not in indexes:
-        indexes.append(index)
-    return regions

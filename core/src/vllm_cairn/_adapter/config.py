@@ -25,7 +25,7 @@ def check_installation(plugins: Composition) -> None:
     """Raise what is wrong with the plugins themselves, whatever the model and the flags."""
     startup.device_class(plugins)
     plugins.features()
-    for hook in "quantization", "drafter", "model":
+    for hook in "quantization", "drafter", "model", "connector":
         plugins.roles(f"cairn_{hook}s", f"{hook} '{{}}'")
 
 
@@ -92,6 +92,7 @@ def _reviews(
     if config.speculative_config:
         yield lambda: speculation.review(settings)
     yield lambda: StartupError.raise_all([*features.absent(settings), *wrong])
+    yield lambda: _name_offloading_connector(config)
     yield lambda: _choose_scheduler(settings, device)
     yield lambda: layouts.refuse_misfit(config.model_config, config.parallel_config)
     if config.parallel_config.use_ray and not device.ray_resource:
@@ -111,6 +112,17 @@ def _review_quantization(model: Any, plugins: Composition) -> None:
             remedy = "Serve a checkpoint in floats, or in a format that a plugin provides."
         cause = f"The model is quantized by '{method}', which no plugin in use provides."
         raise StartupError(cause, plugins.hint("quantizations", method) or remedy)
+
+
+def _name_offloading_connector(config: Any) -> None:
+    """vLLM does this too, but after the plugins' turn, and over any connector that was named."""
+    given = config.kv_transfer_config and config.kv_transfer_config.kv_connector
+    config._post_init_kv_transfer_config()
+    if given and given != config.kv_transfer_config.kv_connector:
+        raise StartupError(
+            f"--kv-offloading-size would take the place of {given}.",
+            "Leave it out, and list OffloadingConnector beside that in a MultiConnector.",
+        )
 
 
 def _choose_scheduler(settings: Settings, device: type) -> None:

@@ -1,6 +1,7 @@
 """vLLM's entry points into Cairn. They run while vLLM is still being imported."""
 
 import os
+from functools import partial
 from pkgutil import resolve_name
 
 from vllm_cairn import startup
@@ -41,6 +42,7 @@ def register_models() -> None:
         return  # The host is left to vLLM's own support, and the imports below might fail.
 
     from vllm import ModelRegistry
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.platforms import current_platform
 
@@ -53,6 +55,7 @@ def register_models() -> None:
         models = plugins.roles("cairn_models", "model '{}'")
         methods = plugins.roles("cairn_quantizations", "quantization method '{}'")
         drafters = plugins.roles("cairn_drafters", "speculative method '{}'")
+        connectors = plugins.roles("cairn_connectors", "KV connector '{}'")
     except StartupError:
         return  # The platform raises it when an engine is asked for; `vllm --help` still works.
     for architecture, model_class in models.items():
@@ -60,3 +63,4 @@ def register_models() -> None:
     for method, config_class in methods.items():
         register_quantization_config(method)(resolve_name(config_class))
     register_methods(drafters)
+    KVConnectorFactory._registry |= {n: partial(resolve_name, c) for n, c in connectors.items()}

@@ -11,7 +11,7 @@ import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
 from vllm_cairn import startup
-from vllm_cairn._adapter import config, refusals, reporting, server_end
+from vllm_cairn._adapter import config, older_flags, refusals, reporting, server_end
 from vllm_cairn.errors import StartupError
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ class CairnPlatform(Platform):
         else:
             reporting.print_startup_errors_plainly()
             server_end.add_to_server(parser)
+            older_flags.add_to(parser)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
@@ -136,6 +137,14 @@ class CairnPlatform(Platform):
 
     def is_sleep_mode_available(self) -> bool:
         return True  # If no plugin provides it, Cairn's own refusal says which does.
+
+    @classmethod
+    def supports_eplb(cls) -> bool:
+        return True  # Likewise.
+
+    @classmethod
+    def check_and_update_eplb_config(cls, parallel_config: Any) -> None:
+        """Leave it as the user gave it, for the plugin to judge."""
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

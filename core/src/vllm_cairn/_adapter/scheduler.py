@@ -29,6 +29,7 @@ class CairnScheduler(CheckingSleep, Outdating, SharingSlots):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self.failures: dict[str, str] = {}  # For the plugins' mixins, which are built next.
+        self.endings: list[tuple[int, EngineCoreOutput]] = []  # Theirs too, by client.
         self._soiled: tuple[int, ...] = ()
         super().__init__(*arguments, **options)
 
@@ -47,7 +48,7 @@ class CairnScheduler(CheckingSleep, Outdating, SharingSlots):
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        endings = []
+        endings, self.endings = self.endings, []
         failures = self.failures | getattr(model_runner_output, "failures", {})
         self.failures.clear()
         for name, reason in failures.items():

@@ -18,6 +18,7 @@ from vllm_cairn.kernels import Kernel, install_kernels
 from vllm_cairn.ledger import Ledger
 from vllm_cairn.loading import Tensors
 from vllm_cairn.passes import Pass
+from vllm_cairn.planes import Plane
 from vllm_cairn.runner import Runner, RunnerParts
 from vllm_cairn.services import Worker
 
@@ -53,6 +54,12 @@ class WorkerState(Worker):
 
     def pages(self) -> Mapping[str, tuple[Any, Sequence[torch.Tensor]]]:
         return self.caches.transferable
+
+    def planes(self) -> Mapping[str, Sequence[Plane] | None]:
+        return self.caches.planes()
+
+    def cache_memory(self) -> Sequence[torch.Tensor]:
+        return self.caches.memory
 
     def allocate_caches(self) -> None:
         self.caches.allocate(self.cache_plan)
@@ -156,7 +163,8 @@ class WorkerState(Worker):
             or parts
         )
         drafts = dict.fromkeys(each.model.module for each in parts.draft_passes)
-        draft_layers = [layer for module in drafts for layer in cached_layers(module).values()]
+        found = (layer for module in drafts for layer in cached_layers(module).values())
+        draft_layers = {f"draft.{number}": layer for number, layer in enumerate(found)}
         caches = Caches(device, cached_layers(model.module), draft_layers)
         return do(partial(plugins.one, "cairn_runner", "runner", parts=parts)), parts, caches
 

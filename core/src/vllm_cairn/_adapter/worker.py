@@ -164,12 +164,14 @@ class CairnWorker(WorkerBase):
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         state = self._state
         self._profiler.step()
-        if blocks := scheduler_output.new_block_ids_to_zero:
-            state.caches.zero(blocks)
-        for copy in scheduler_output.kv_cache_block_copies or ():
-            state.caches.copy(copy.src_block_id, copy.dst_block_id)
         with self._stepping():
             schedule = messages.read_schedule(scheduler_output)
+            for service in state.services:
+                service.preserve(schedule)
+            if blocks := scheduler_output.new_block_ids_to_zero:
+                state.caches.zero(blocks)
+            for copy in scheduler_output.kv_cache_block_copies or ():
+                state.caches.copy(copy.src_block_id, copy.dst_block_id)
             self._transfers = state.runner.start(schedule)
         if not schedule.counts:
             return messages.without_tokens(self._transfers)
@@ -181,6 +183,7 @@ class CairnWorker(WorkerBase):
         state = self._state
         with self._stepping():
             wait = state.runner.finish(messages.read_grammars(grammar_output))
+            self._rest()
             failures = state.ledger.take_failures()
             outdated, state.is_outdated = state.is_outdated, False
             return messages.PendingOutput(wait, failures, self._transfers, outdated)
@@ -217,6 +220,11 @@ class CairnWorker(WorkerBase):
     def _idle(self) -> None:
         if self._state.has_caches:
             self._state.runner.idle()
+            self._rest()
+
+    def _rest(self) -> None:
+        for service in () if self._state.runner.in_step else self._state.services:
+            service.rest()
 
     def probe_forward(self) -> str | None:
         try:

@@ -12,18 +12,13 @@ from vllm_cairn_ascend._options import INERT_KEYS, INERT_VARIABLES, AscendOption
 # Keys that vllm-ascend's tutorials launch with, and that have no effect here.
 TUTORIALS = {
     "ascend_compilation_config": {"enable_npugraph_ex": True, "fuse_norm_quant": False},
-    "recompute_scheduler_enable": True,
-    "enable_shared_expert_dp": True,
-    "enable_dsa_cp": True,
     "enable_fused_mc2": 1,
-    "finegrained_tp_config": {"lmhead_tensor_parallel_size": 8},
     "ascend_fusion_config": {},
     "enable_balance_scheduling": True,
     "scheduler_config": {"enable_balance_scheduling": True},
     "pa_shape_list": [48, 64],
     "enable_reduce_sample": True,
     "c8_enable_reshape_optim": True,
-    "eplb_config": {},
     "enable_weight_nz_layout": True,
     "enable_npu_graph_ex": True,
 }
@@ -55,9 +50,9 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
 
 
 def test_every_key_of_vllm_ascends_reference_is_accepted_at_its_default():
-    objects = "ascend_compilation dynamic_spec eplb finegrained_tp rejection_sampler rl scheduler"
-    off = "c8_enable_reshape_optim enable_dsa_cp enable_kv_nz enable_mc2_hierarchy_comm refresh "
-    off += "enable_prefill_mc2 enable_reduce_sample enable_shared_expert_dp "
+    objects = "ascend_compilation dynamic_spec rejection_sampler rl scheduler"
+    off = "c8_enable_reshape_optim enable_kv_nz enable_mc2_hierarchy_comm refresh "
+    off += "enable_prefill_mc2 enable_reduce_sample "
     off += "msmonitor_use_daemon multistream_overlap_shared_expert"
     on = "enable_cpu_binding enable_mlapo enable_transpose_kv_cache_by_block"
     defaults = {f"{name}_config": {} for name in (*objects.split(), "xlite_graph")}
@@ -96,7 +91,7 @@ def test_the_key_outranks_its_variable(monkeypatch):
     [
         ({"enable_cpu_bind": True}, "Did you mean 'enable_cpu_binding'"),
         ({"weight_nz_mode": 3}, "0, 1 or 2"),
-        ({"weight_prefetch_config": {"enable": True}}, "Did you mean 'enabled'"),
+        ({"weight_prefetch_config": {"enabld": True}}, "Did you mean 'enabled'"),
     ],
 )
 def test_mistakes(given, message):

@@ -39,7 +39,8 @@ def recording(tmp_path_factory):
     names = "defaults", "exchanges", "narrow_weights", "int8_cache"
     files = [tests / f"test_{name}.py" for name in names]
     python = Path(__file__).parents[4] / ".venv/bin/python"
-    chosen = "fused or mc2 or (mtp and a3) or _inputs or the_flag or c8_with"
+    files.append(Path(__file__).parents[4] / "long_tests/test_variants.py")
+    chosen = "fused or mc2 or (mtp and a3) or _inputs or the_flag or c8_with or sinks-auto"
     command = [python, "-m", "pytest", *files, "-k", chosen]
     subprocess.run(command, env=os.environ | variables, check=True)
     return [json.loads(line) for line in file.read_text().splitlines()]

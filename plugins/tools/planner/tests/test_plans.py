@@ -96,8 +96,8 @@ def test_a_connector_is_checked_but_not_started(plan, shallow):
         config = {"kv_connector": name, "kv_role": "kv_both"}
         return plan(shallow, *QUICK, "--enforce-eager", "--kv-transfer-config", config)
 
-    assert connector("ExampleConnector").refusals == []
-    assert "one region" in connector("NixlConnector").refusals[0]
+    assert connector("MooncakeConnectorV1").refusals == []
+    assert "cannot reach" in connector("NixlConnector").refusals[0]
 
 
 def test_a_model_that_does_not_fit(plan, planner, shallow):
@@ -162,3 +162,15 @@ def test_the_command_on_the_cpu(shallow, tmp_path):
     assert made["memory"][0]["weights"] == pytest.approx(2 * parameters_of(shallow), rel=0.02)
     assert made["memory"][0]["other"] < 0.05 * made["memory"][0]["weights"]
     assert all(step["estimated_seconds"] > 0 for step in made["steps"])
+
+
+@pytest.mark.slow
+def test_tutorials_flags_that_do_nothing_are_named(plan, shallow):
+    options = {"weight_prefetch_config": {"enable": True}}
+    loading = "--model-loader-extra-config", {"enable_multithread_load": "true"}
+    words = "--additional-config", options, *loading, "--safetensors-load-strategy"
+    made = plan(shallow, *words, "prefetch", "--enable-ep-weight-filter")
+    assert made.starts, made.refusals
+    named = {"weight_prefetch_config.enable", "--enable-ep-weight-filter", words[-1]}
+    assert named <= {each.split()[0] for each in made.no_effect}
+    assert "does not support" in plan(shallow, *words, "eager").refusals[0]

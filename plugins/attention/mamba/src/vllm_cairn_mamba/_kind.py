@@ -6,12 +6,14 @@ contiguous and all values too. A state's page therefore begins with the attentio
 first part lies in the first of them, and each other part has a region of its own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 
 from vllm_cairn import StartupError
 from vllm_cairn.cache_kinds import Allocation, CacheKind, Census, Page
 from vllm_cairn.caches import CachedLayer
+from vllm_cairn.indexes import RowIndex
+from vllm_cairn.planes import Plane
 from vllm_cairn.states import StateShape
 from vllm_cairn_mamba.states import StateIndex, States
 
@@ -19,8 +21,6 @@ _ALIGNMENT = 64
 
 
 class StateKind(CacheKind):
-    transferable = False
-
     def regions(self, spec: StateShape, block_size: int) -> tuple[int, ...]:
         return tuple(part.bytes + -part.bytes % _ALIGNMENT for part in spec.parts)
 
@@ -58,6 +58,18 @@ class StateKind(CacheKind):
             for layer in page.layers:
                 layer.cache = States(tuple(view[:, number] for view in views), index)
         return index
+
+    def planes(
+        self, allocation: Allocation, index: RowIndex
+    ) -> Iterator[tuple[CachedLayer, Plane]]:
+        place = allocation.group, index, allocation.block_size
+        for page in allocation.pages:
+            for layer in page.layers:
+                for part, data in zip(page.spec.parts, layer.cache.parts, strict=True):
+                    axis = part.axis
+                    heads = data[:, None] if axis is None else data.movedim(1 + axis, 1)
+                    view = heads.view(len(data), 1, heads.shape[1], -1)
+                    yield layer, Plane(view, *place, is_state=True, sections=part.sections)
 
     def _overlaid(self, spec: StateShape, census: Census, block_size: int) -> tuple[int, ...]:
         first, *rest = self.regions(spec, block_size)

@@ -58,7 +58,8 @@ class _ShortConvolution(ShortConv):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.window = Convolution(len(self.conv.weight), self.L_cache, self.get_state_dtype()[0])
+        channels, dtype = len(self.conv.weight), self.get_state_dtype()[0]
+        self.window = Convolution(channels, self.L_cache, dtype, is_split=True)
 
     def process_weights_after_loading(self) -> None:
         self.window.take_weights(self.conv.weight, self.conv.bias)

@@ -40,11 +40,16 @@ class _Windowed(nn.Module, RecurrentLayer):
 
 
 class Convolution(_Windowed):
-    """A short causal convolution of each channel, without an activation or a recurrence."""
+    """A short causal convolution of each channel, without an activation or a recurrence.
 
-    def __init__(self, channels: int, width: int, dtype: torch.dtype) -> None:
+    `is_split` says that tensor-parallel ranks have equal runs of the channels.
+    """
+
+    def __init__(
+        self, channels: int, width: int, dtype: torch.dtype, is_split: bool = False
+    ) -> None:
         super().__init__()
-        self.state_parts = (StatePart((width - 1, channels), dtype),)
+        self.state_parts = (StatePart((width - 1, channels), dtype, 1 if is_split else None),)
 
     def take_weights(self, filters: Tensor, bias: Tensor | None) -> None:
         """Call it once they are loaded. `filters` is [channels, 1, width]."""
@@ -56,15 +61,17 @@ class Convolution(_Windowed):
 
 
 class _Recurrence(_Windowed):
+    _values_come_first = False
+
     def __init__(self, shape: RecurrenceShape) -> None:
         super().__init__()
         self._shape = shape
         self._keys = shape.key_heads * shape.key_width
         self._values = shape.heads * shape.value_width
-        channels = 2 * self._keys + self._values
+        inputs = (self._keys, self._keys, self._values)[:: -1 if self._values_come_first else 1]
         self.state_parts = (
-            StatePart((shape.heads, shape.value_width, shape.key_width), shape.state_dtype),
-            StatePart((shape.convolution_width - 1, channels), shape.window_dtype),
+            StatePart((shape.heads, shape.value_width, shape.key_width), shape.state_dtype, 0),
+            StatePart((shape.convolution_width - 1, sum(inputs)), shape.window_dtype, 1, inputs),
         )
 
     def _recur(
@@ -110,6 +117,8 @@ class DeltaRule(_Recurrence):
 
 class SelectiveScan(_Recurrence):
     """Mamba2. Its C, B and x are the queries, keys and values here, and its D the skip."""
+
+    _values_come_first = True
 
     def take_weights(
         self, filters: Tensor, bias: Tensor | None, forgetting: ops.Forgetting, skip: Tensor

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
 from vllm_cairn import hookimpl
+from vllm_cairn_sparse._options import SparseOptions, splits_tokens
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Example, Trial
@@ -18,7 +20,17 @@ def cairn_features() -> list[str]:
 
 
 @hookimpl
+def cairn_options() -> list[type]:
+    return [SparseOptions]
+
+
+@hookimpl
 def cairn_configure(settings: Settings) -> None:
+    if settings.options(SparseOptions).enable_dsa_cp and not splits_tokens(settings):
+        logging.getLogger("vllm.cairn.sparse").warning(
+            "enable_dsa_cp has no effect: it needs a lightning indexer, and "
+            "--tensor-parallel-size above 1."
+        )
     if settings.is_sparse:
         from vllm_cairn_sparse._configs import review
 

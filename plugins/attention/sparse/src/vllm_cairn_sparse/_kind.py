@@ -6,19 +6,23 @@ of a pipeline stage's caches with the same window are then one layer to it, side
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
 
 import attrs
+from torch import Tensor
 
 from vllm_cairn import StartupError
 from vllm_cairn.cache_kinds import Allocation, Census, Page, PagedKind
 from vllm_cairn.caches import CachedLayer, CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.indexes import PageIndex, RowIndex
+from vllm_cairn.planes import Plane
 from vllm_cairn.slots import filled
+from vllm_cairn_sparse._options import splits_tokens
 from vllm_cairn_sparse.caches import SparseCache, TokenIndex
+from vllm_cairn_sparse.runs import RunsIndex
 
 # Small pages then divide it, so an operator that wants them contiguous can count in them.
 _ALIGNMENT = 1 << 14
@@ -32,8 +36,6 @@ class PackedCacheGroup:
 
 
 class SparseKind(PagedKind):
-    transferable = False
-
     def page_index(
         self,
         allocation: Allocation,
@@ -42,7 +44,8 @@ class SparseKind(PagedKind):
         make: Any = None,
     ) -> PageIndex:
         is_sharded = self._shards > 1 and allocation.pages[0].spec.may_be_sharded
-        make = _by_token(filled(PageIndex)) if is_sharded else TokenIndex
+        whole = RunsIndex if causal and splits_tokens(self.device.settings) else TokenIndex
+        make = _by_token(filled(PageIndex)) if is_sharded else whole
         return super().page_index(allocation, kernel_block, causal, make)
 
     def regions(self, spec: CacheShape, block_size: int) -> tuple[int, ...]:
@@ -65,9 +68,9 @@ class SparseKind(PagedKind):
         if self.device.settings.vllm_config.scheduler_config.disable_hybrid_kv_cache_manager:
             raise StartupError(
                 "Compressed caches need vLLM's hybrid cache manager.",
-                "Start without --disable-hybrid-kv-cache-manager and --kv-transfer-config.",
+                "Start with --no-disable-hybrid-kv-cache-manager.",
             )
-        return max(_packing(census, block_size)[0].values()), 0
+        return max(self._packing(census, block_size)[0].values()), 0
 
     def pages(
         self, layers: Mapping[str, CachedLayer], census: Census, block_size: int
@@ -75,7 +78,7 @@ class SparseKind(PagedKind):
         """Every stage has every packed page, if only an empty one."""
         if not _needs_packing(census):
             return super().pages(layers, census, block_size)
-        blocks, size = _packing(census, block_size)
+        blocks, size = self._packing(census, block_size)
         # The widest elements first, so that all are aligned.
         own: list[Any] = list(layers.values())
         own.sort(key=lambda layer: -layer.cache_spec.dtype.itemsize)
@@ -93,18 +96,29 @@ class SparseKind(PagedKind):
         if not isinstance(allocation.pages[0].spec, PackedCacheGroup):
             size = self._tokens_in(allocation.pages[0].spec, allocation.block_size)
             return super().bind(attrs.evolve(allocation, block_size=size))
-        (page,), (memory,), start = allocation.pages, allocation.regions[0], 0
         index = self.page_index(allocation)
-        layer: Any
-        for layer in page.layers:
-            shape = layer.cache_spec
-            stop = start + _bytes([shape], index.block_size)
-            entries = memory[:, start:stop].view(shape.dtype)
-            count = index.block_size // shape.compress_ratio
-            entries = entries.unflatten(1, (count, shape.heads, -1))
-            keys, values = entries.tensor_split([shape.key_width], dim=3)
-            layer.cache, start = PagedCache(keys, values, index), stop
+        for layer, entries in _unpacked(allocation):
+            keys, values = entries.tensor_split([layer.cache_spec.key_width], dim=3)
+            layer.cache = PagedCache(keys, values, index)
         return index
+
+    def planes(
+        self, allocation: Allocation, index: RowIndex
+    ) -> Iterator[tuple[CachedLayer, Plane]]:
+        if not isinstance(spec := allocation.pages[0].spec, PackedCacheGroup):
+            yield from super().planes(allocation, index)
+            return
+        for layer, entries in _unpacked(allocation):
+            tokens = layer.cache_spec.compress_ratio
+            yield layer, Plane(entries, allocation.group, index, tokens, window=spec.window)
+
+    def _packing(self, census: Census, least_block: int) -> tuple[dict[int | None, int], int]:
+        """Each window's block, and the bytes of the page that all share."""
+        # The other side of a split must free the same blocks, however its pipeline is cut.
+        travels = self.device.settings.vllm_config.kv_transfer_config is not None
+        stages = [list(chain(*census.stages))] if travels else census.stages
+        blocks = _largest_blocks(stages, least_block)
+        return blocks, _aligned(max(_page(census.stages, *each) for each in blocks.items()))
 
     @property
     def _shards(self) -> int:
@@ -116,8 +130,6 @@ class SparseKind(PagedKind):
 
 
 class BlockKind(PagedKind):
-    transferable = False  # Its index keys are not.
-
     def bind(self, allocation: Allocation) -> RowIndex:
         shape, size = allocation.pages[0].spec, allocation.block_size
         layout = self.device.cache_layout(shape, math.gcd(size, shape.selected_block))
@@ -131,6 +143,18 @@ class BlockKind(PagedKind):
         return index
 
 
+def _unpacked(allocation: Allocation) -> Iterator[tuple[Any, Tensor]]:
+    """Each layer of a packed page, with its [blocks, entries, heads, key and value]."""
+    (page,), (memory,), start = allocation.pages, allocation.regions[0], 0
+    layer: Any
+    for layer in page.layers:
+        shape, size = layer.cache_spec, allocation.block_size
+        stop = start + _bytes([shape], size)
+        entries = memory[:, start:stop].view(shape.dtype)
+        yield layer, entries.unflatten(1, (size // shape.compress_ratio, shape.heads, -1))
+        start = stop
+
+
 @cache
 def _by_token(filling: Any) -> type[TokenIndex]:
     return type("ShardedTokenIndex", (TokenIndex, filling), {})
@@ -140,13 +164,10 @@ def _needs_packing(census: Census) -> bool:
     return any(shape.window or shape.compress_ratio > 1 for shape in chain(*census.stages))
 
 
-def _packing(census: Census, least_block: int) -> tuple[dict[int | None, int], int]:
-    """For each window the largest block that fits, and the bytes of the page that all share."""
-    shapes = list(chain(*census.stages))
+def _largest_blocks(stages: Sequence[Sequence[Any]], least_block: int) -> dict[int | None, int]:
+    """For each window, the largest that fits the page that any window's smallest needs."""
+    shapes = list(chain(*stages))
     full_block = math.lcm(least_block, *(shape.compress_ratio for shape in shapes))
-
-    def page(window: int | None, block: int) -> int:
-        return max(_bytes([s for s in own if s.window == window], block) for own in census.stages)
 
     def blocks(window: int | None) -> list[int]:
         ratios = (shape.compress_ratio for shape in shapes if shape.window == window)
@@ -154,9 +175,16 @@ def _packing(census: Census, least_block: int) -> tuple[dict[int | None, int], i
         return [size for size in range(step, full_block + 1, step) if full_block % size == 0]
 
     windows = sorted({shape.window for shape in shapes}, key=lambda window: window or 0)
-    size = max(page(window, blocks(window)[0]) for window in windows)
-    size += -size % _ALIGNMENT
-    return {w: max(block for block in blocks(w) if page(w, block) <= size) for w in windows}, size
+    size = _aligned(max(_page(stages, window, blocks(window)[0]) for window in windows))
+    return {w: max(b for b in blocks(w) if _page(stages, w, b) <= size) for w in windows}
+
+
+def _page(stages: Sequence[Sequence[Any]], window: int | None, block: int) -> int:
+    return max(_bytes([s for s in own if s.window == window], block) for own in stages)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def _bytes(shapes: Iterable[SparseCache], block: int) -> int:

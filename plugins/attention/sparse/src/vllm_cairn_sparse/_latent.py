@@ -12,7 +12,7 @@ from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm_cairn.attention import as_attention
 from vllm_cairn.ops import rope
 from vllm_cairn_mla.attention import LatentShape, SelectiveAttention
-from vllm_cairn_sparse import ops
+from vllm_cairn_sparse import ops, runs
 from vllm_cairn_sparse.caches import SparseCache
 from vllm_cairn_sparse.entries import Entries, index_of
 
@@ -55,11 +55,11 @@ class IndexedAttention(SelectiveAttention):
         )
         self.index_keys.keep(key)
         chosen = self.chosen[: len(x)]
-        as_attention(ops.select_entries, query, weights, self.index_keys.cache, None, chosen)
+        as_attention(runs.select, query, weights, self.index_keys.cache, None, chosen)
 
     def attend_absorbed(self, query: Tensor, rotary: Tensor) -> Tensor:
         index, latents = index_of(self.cache), torch.empty_like(query)
         sources = [ops.Source(self.cache, index.entries_held(self.chosen[: len(query)]))]
-        attend = partial(ops.sparse_attention, sources, self._scale, None)
+        attend = partial(runs.attend, sources, self._scale, None)
         as_attention(index.attend_held, attend, latents, query, rotary)
         return self.expand_values(latents)

@@ -162,7 +162,8 @@ def _mc2_of(settings: Settings) -> Mc2 | None:
         return None
     ranks = parallel.world_size_across_dp // parallel.pipeline_parallel_size
     choices = getattr(model.hf_text_config, "num_experts_per_tok", None) or _MOST_CHOICES
-    mc2 = Mc2(is_a3(), ranks, model.get_num_experts(), choices, model.get_hidden_size())
+    experts = model.get_num_experts() + (parallel.eplb_config.num_redundant_experts or 0)
+    mc2 = Mc2(is_a3(), ranks, experts, choices, model.get_hidden_size())
     return mc2 if mc2.most_tokens else None
 
 

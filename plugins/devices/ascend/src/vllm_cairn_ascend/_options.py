@@ -18,6 +18,8 @@ _log = logging.getLogger("vllm.cairn.ascend")
 class WeightPrefetch:
     enabled: bool = False
     prefetch_ratio: object = None
+    enable: object = None
+    """As a tutorial of vllm-ascend's misspells it."""
 
 
 @attrs.frozen
@@ -39,7 +41,6 @@ class AscendOptions:
 
 
 _NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
-_PLAIN_SPLIT = "tensor parallelism splits these layers like any other"
 _NO_FUSED_MC2 = "it is vllm-ascend's own operator, and Cairn uses torch_npu's dispatch and combine"
 _NO_DUMPS = "Cairn drives neither msprobe nor msMonitor, but --profiler-config works"
 _PLAIN_CACHE = "caches have one layout"
@@ -49,14 +50,9 @@ INERT_KEYS = {
     "ascend_compilation_config": _NO_COMPILER,
     "ascend_fusion_config": _NO_COMPILER,
     "enable_npu_graph_ex": _NO_COMPILER,
-    "enable_shared_expert_dp": _PLAIN_SPLIT,
     "enable_fused_mc2": _NO_FUSED_MC2,
-    "eplb_config": "experts stay on the ranks where they were loaded",
-    "enable_dsa_cp": "--prefill-context-parallel-size splits the prompts of sparse attention",
     "c8_enable_reshape_optim": "it is vllm-ascend's own operator for writing an int8 cache",
-    "finegrained_tp_config": _PLAIN_SPLIT,
     "enable_reduce_sample": "every rank samples from the whole vocabulary",
-    "recompute_scheduler_enable": _STOCK_SCHEDULER,
     "enable_balance_scheduling": _STOCK_SCHEDULER,
     "scheduler_config": _STOCK_SCHEDULER,
     "pa_shape_list": "fused infer attention serves every batch size",
@@ -106,6 +102,9 @@ def review(settings: Settings, on_ascend: bool) -> None:
     if on_ascend and options.weight_prefetch_config.prefetch_ratio is not None:
         given.append("prefetch_ratio")
         reasons["prefetch_ratio"] = "the same amount of each matrix is prefetched"
+    if options.weight_prefetch_config.enable is not None:
+        given.append(misspelt := "weight_prefetch_config.enable")
+        reasons[misspelt] = "vllm-ascend does not read it either; the key is enabled"
     for name in given:
         if name in reasons:
             _log.warning("%s has no effect: %s.", name, reasons[name])

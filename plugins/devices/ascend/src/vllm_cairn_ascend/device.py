@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from vllm_cairn_ascend import _hccl
 from vllm_cairn_ascend._binding import bind_to_card
 from vllm_cairn_ascend._blocks import BLOCK
 from vllm_cairn_ascend._capture import AclGraphPool
+from vllm_cairn_ascend._formats import editing
 from vllm_cairn_ascend._options import AscendOptions
 from vllm_cairn_ascend._parking import park
 from vllm_cairn_ascend._profiler import start_profile
@@ -29,11 +31,14 @@ _ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
 # The user's own choice, and the keys that torch_npu refuses beside it.
 _AGAINST_EXPANDING = "expandable_segments", "max_split_size_mb", "garbage_collection_threshold"
 
+_REGISTERED_ALIGNMENT = 2 << 20  # Of memory that other hosts read.
+
 
 class AscendDevice(Device):
     torch_type = "npu"
     dispatch_key = "PrivateUse1"
     collectives = "hccl"
+    fabric = "ascend"
     block_size = BLOCK
     # Few, because each graph takes streams, of which a card has about 2,000.
     graph_sizes = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -120,10 +125,16 @@ class AscendDevice(Device):
                 f"but the card has only {free / 2**30:.1f} GiB free.",
                 "Lower --kv-cache-memory-bytes or --gpu-memory-utilization.",
             )
-        return super().allocate(size)
+        if self.settings.vllm_config.kv_transfer_config is None:
+            return super().allocate(size)
+        memory = super().allocate(size + _REGISTERED_ALIGNMENT)
+        return memory[-memory.data_ptr() % _REGISTERED_ALIGNMENT :][:size]
 
     def park(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
         return park(tensors)
+
+    def editing(self, tensor: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+        return editing(tensor)
 
     def trim(self) -> None:
         self.synchronize()

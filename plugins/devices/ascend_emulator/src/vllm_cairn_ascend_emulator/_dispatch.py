@@ -170,6 +170,8 @@ def _check(operator: Any, args: Sequence[Any], inputs: Sequence[torch.Tensor]) -
     name = operator._schema.name
     if any(allocation_of(args[position]).format != NZ for position in _NEEDS_NZ.get(name, ())):
         raise RuntimeError(f"{name} takes its large matrices in the NZ format only.")
+    if name == "aten::copy_" and _are_alike_in_nz(inputs):
+        return
     for position, tensor in enumerate(inputs):
         if on_device(tensor):
             if allocation_of(tensor).format == NZ and name not in _READS_NZ:
@@ -184,6 +186,12 @@ def _check(operator: Any, args: Sequence[Any], inputs: Sequence[torch.Tensor]) -
             _streams.wait_on_host("indexing with a mask")
     elif {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
         _streams.wait_on_host(name)
+
+
+def _are_alike_in_nz(tensors: Sequence[torch.Tensor]) -> bool:
+    """Then a copy moves the bytes as they lie (`can_use_memcpy` in torch_npu's CopyKernel.cpp)."""
+    whole = (allocation_of(x).format == NZ and allocation_of(x).size == x.nbytes for x in tensors)
+    return all(whole) and len({(x.shape, x.stride(), x.dtype) for x in tensors}) == 1
 
 
 def fallback(operator: Any, *args: Any, **kwargs: Any) -> Any:

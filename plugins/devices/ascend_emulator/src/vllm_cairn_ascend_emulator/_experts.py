@@ -127,7 +127,7 @@ def grouped_matmul(
     elif is_narrow:
         product = _narrow_weights.grouped_weight_only(rows, stack, *antiquant)
     elif is_int8:
-        product = _plain(*_dequantized(rows, stack, scale, per_token_scale, output_dtype))
+        product = _scaled(rows, stack, scale, per_token_scale, output_dtype)
     else:
         product = _plain(rows, stack)
     width = _narrow_weights.outputs_of(stack)
@@ -143,14 +143,16 @@ def _plain(x: Tensor, stack: Tensor) -> _narrow_weights.Product:
     return lambda expert, rows: x[rows].float() @ stack[expert].float()
 
 
-def _dequantized(rows: Tensor, stack: Tensor, scale: Any, by_token: Any, output: Any) -> Any:
+def _scaled(rows: Tensor, stack: Tensor, scale: Any, by_token: Any, output: Any) -> Any:
+    """A card sums the integers first, so a row's result does not depend on its neighbours."""
     require(scale and by_token, "int8 is emulated only with scale and per_token_scale")
     pairs = (torch.bfloat16, torch.bfloat16), (torch.float32, torch.float16)
     require((scale[0].dtype, output) in pairs, "scales are bf16 for bf16, and fp32 for fp16")
     require(scale[0].shape == stack.shape[::2], "the scale must be [E,N]")
     fits = by_token[0].dtype is torch.float32 and by_token[0].shape == rows.shape[:1]
     require(fits, "per_token_scale must be fp32 [M]")
-    return rows * by_token[0][:, None], stack * scale[0][:, None].float()
+    sums = _plain(rows, stack)
+    return lambda expert, own: sums(expert, own) * scale[0][expert].float() * by_token[0][own, None]
 
 
 @operator(

@@ -20,6 +20,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _exchanges,
     _experts,
     _graphs,
+    _mooncake,
     _projections,
     _quantized,
     _recording,
@@ -27,6 +28,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _sparse,
     _streams,
 )
+from vllm_cairn_ascend_emulator._generator import Generator
 from vllm_cairn_ascend_emulator._memory import NZ, allocation_of, weak_alias
 from vllm_cairn_ascend_emulator._operators import OPERATORS
 
@@ -62,6 +64,7 @@ def install_once() -> None:
     _setup_privateuseone_for_python_backend("npu", npu)
     _register_torchs_operators()
     _collectives.register(_library("c10d", "IMPL"))
+    _mooncake.install()
 
     module = _module(
         "torch_npu",
@@ -82,6 +85,7 @@ def install_once() -> None:
     # torch has no pinned memory, and no accelerator calls, for a device written in Python.
     tensor: Any = torch.Tensor
     tensor.pin_memory, tensor.is_pinned = _dispatch.pin_memory, _dispatch.is_pinned
+    vars(torch)["Generator"] = Generator
     torch.accelerator.synchronize = _streams.synchronize
     torch.accelerator.get_memory_info = _runtime.mem_get_info
     torch.accelerator.empty_cache = _runtime.empty_cache

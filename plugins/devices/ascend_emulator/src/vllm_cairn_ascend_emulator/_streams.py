@@ -21,6 +21,7 @@ _known_to_host: Clocks = {}
 _undelivered: list[tuple[Stream, int, Callable[[], object]]] = []
 _latest: Clocks = {}
 _local = threading.local()
+_delivering = threading.RLock()  # Any thread may wait.
 
 
 def _merge(into: Clocks, clocks: Clocks) -> None:
@@ -99,9 +100,10 @@ def wait_on_host(cause: str, clocks: Clocks | None = None) -> None:
     if current_stream()._capture:
         raise RuntimeError(f"{cause} waits for the device, which a capture does not allow.")
     waits[cause] += 1
-    _merge(_known_to_host, current_stream()._clocks if clocks is None else clocks)
-    for copy in list(_undelivered):
-        origin, when, deliver = copy
-        if _known_to_host.get(origin, 0) >= when:
-            _undelivered.remove(copy)
-            deliver()
+    with _delivering:
+        _merge(_known_to_host, current_stream()._clocks if clocks is None else clocks)
+        for copy in list(_undelivered):
+            origin, when, deliver = copy
+            if _known_to_host.get(origin, 0) >= when:
+                _undelivered.remove(copy)
+                deliver()

@@ -16,7 +16,8 @@ from vllm_cairn_deepseek_v4._config import DeepseekConfig, LayerPlan
 from vllm_cairn_deepseek_v4.ops import turn_ends
 from vllm_cairn_mla.ops import pack_heads, per_head
 from vllm_cairn_sparse.entries import Entries
-from vllm_cairn_sparse.ops import Source, sparse_attention
+from vllm_cairn_sparse.ops import Source
+from vllm_cairn_sparse.runs import attend
 
 
 class Attention(nn.Module):
@@ -74,7 +75,7 @@ class Attention(nn.Module):
         if self._plan.compress_ratio:
             sources.append(Source(found.entries, found.chosen))
         out, scale = torch.empty_like(query), config.head_dim**-0.5
-        as_attention(sparse_attention, sources, scale, self.attn_sink.data, query, None, out)
+        as_attention(attend, sources, scale, self.attn_sink.data, query, None, out)
         turn_ends(out, positions, angles, 0, True)
         narrowed = x.new_empty(len(x), self._groups, config.o_lora_rank)
         per_head(out.view(len(x), self._groups, -1), self._by_group, narrowed)

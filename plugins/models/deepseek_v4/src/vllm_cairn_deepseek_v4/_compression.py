@@ -16,7 +16,8 @@ from vllm_cairn.parts import Linears, vector
 from vllm_cairn_deepseek_v4._config import DeepseekConfig, LayerPlan
 from vllm_cairn_deepseek_v4.ops import pool_states, turn_ends
 from vllm_cairn_sparse.entries import Entries
-from vllm_cairn_sparse.ops import Shortlist, select_entries
+from vllm_cairn_sparse.ops import Shortlist
+from vllm_cairn_sparse.runs import select
 
 
 @attrs.define
@@ -101,4 +102,4 @@ class Indexer(nn.Module):
             shortlist = Shortlist(runs, config.candidate_block_size, made_here=True)
             found.shortlist = attrs.evolve(shortlist, made_here=False)
         weights = self.weights_proj(x)[0]
-        as_attention(select_entries, query, weights, found.index_keys, shortlist, found.chosen)
+        as_attention(select, query, weights, found.index_keys, shortlist, found.chosen)

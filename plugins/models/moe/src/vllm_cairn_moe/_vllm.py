@@ -184,7 +184,7 @@ class Layer(MoERunner):
         placement = cast(Routed, self.routed_experts).placement
         is_real = chosen < placement.count
         # Spares go to real experts, without weight. For an exchange, a token's must all differ.
-        is_spread = len(placement.held) < placement.count
+        is_spread = placement.held != range(placement.count)
         chosen = _with_stand_ins(chosen, is_real) if is_spread else chosen * is_real
         answer = self._answer(x, weights * is_real, chosen, shared)
         passed = (weights * ~is_real).sum(1, keepdim=True) * x if self._passes else 0

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vllm_cairn import StartupError
 from vllm_cairn.slots import filled
 from vllm_cairn_moe import ops
-from vllm_cairn_moe.placement import GroupedProduct, Placement, Shared
+from vllm_cairn_moe.placement import GroupedProduct, PackedProduct, Placement, Shared
 
 __all__ = ["Cut", "ExpertFormat", "Experts"]
 
@@ -55,7 +55,10 @@ class ExpertFormat(ABC):
 
     @abstractmethod
     def pack(self, stacks: Mapping[str, Tensor]) -> GroupedProduct:
-        """Take over those tensors, each as [experts, rows, width] or [experts, rows]."""
+        """Take over those tensors, each as [experts, rows, width] or [experts, rows].
+
+        Only a `PackedProduct` lets experts move between ranks.
+        """
 
 
 class _FloatFormat(ExpertFormat):
@@ -63,8 +66,7 @@ class _FloatFormat(ExpertFormat):
         return {"weight": (columns, torch.get_default_dtype())}
 
     def pack(self, stacks: Mapping[str, Tensor]) -> GroupedProduct:
-        weight = ops.pack_experts(stacks["weight"])
-        return lambda x, counts: ops.grouped_linear(x, weight, counts)
+        return PackedProduct(ops.grouped_linear, ops.pack_experts(stacks["weight"]))
 
 
 class Experts(nn.Module):
@@ -108,6 +110,7 @@ class Experts(nn.Module):
         self._halves = 2 if names[1] else 1
         self._sizes = {"w13": (self._halves * inner_width, width), "w2": (width, inner_width)}
         self._formats: dict[str, ExpertFormat] = {}
+        self._products: dict[str, GroupedProduct] = {}
         self._begun: set[str] = set()
         for stack in self._sizes:
             self._allocate(stack, _format_of(self, quant_config, prefix))
@@ -152,6 +155,18 @@ class Experts(nn.Module):
         """Complete such a sum, or what a shared expert's unreduced row-parallel layer gave."""
         return self.placement.finished(answer)
 
+    def movable(self) -> list[Tensor] | None:
+        """All that the loaded experts consist of, or None if their format does not tell.
+
+        Each tensor has an equal run for each held expert. A subclass adds its own as buffers.
+        """
+        tensors = [*self.biases.values(), *self.buffers()]
+        for product in self._products.values():
+            if not isinstance(product, PackedProduct):
+                return None
+            tensors += product.tensors()
+        return tensors
+
     def afterwards(self, rows: Tensor, counts: Tensor) -> Tensor:
         """What a subclass does to this rank's part of the answers, before they are weighed."""
         return rows
@@ -182,7 +197,7 @@ class Experts(nn.Module):
 
     def _pack(self, stack: str) -> GroupedProduct:
         stacks = {name: parameter.data for name, parameter in self._taken(stack).items()}
-        product = self._formats[stack].pack(stacks)
+        product = self._products[stack] = self._formats[stack].pack(stacks)
         if (biases := self.biases.get(stack)) is None:
             return product
         return lambda x, counts: ops.add_by_expert(product(x, counts), biases, counts)
@@ -216,9 +231,10 @@ class Experts(nn.Module):
             return True
         if expert_id >= self.placement.count:
             raise ValueError(f"the model has {self.placement.count} experts")
-        if held := expert_id in self.placement.held:
-            self._store(shard_id, expert_id - self.placement.held.start, last, tensor)
-        return held
+        places = [place for place, held in enumerate(self.placement.held) if held == expert_id]
+        for place in places:
+            self._store(shard_id, place, last, tensor)
+        return bool(places)
 
     def _store(self, shard: str, expert: int, last: str, tensor: Tensor) -> None:
         stack = _STACKS[shard]

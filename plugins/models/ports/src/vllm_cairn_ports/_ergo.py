@@ -97,9 +97,9 @@ class _NormedExperts(Experts):
 
     def afterwards(self, rows: Tensor, counts: Tensor) -> Tensor:
         """The norm needs an expert's whole answer, of which each rank then passes on a share."""
-        ranks, held = self.placement.slicing, self.placement.held
+        ranks = self.placement.slicing
         unit = rms_norm(ranks.all_reduce(rows).float(), None, self.epsilon)
-        scales = add_by_expert(torch.zeros_like(unit), self.scales[held.start : held.stop], counts)
+        scales = add_by_expert(torch.zeros_like(unit), self.scales, counts)
         return (unit * scales / ranks.size).to(rows.dtype)
 
 
@@ -119,7 +119,9 @@ class _Mixture(nn.Module):
 
     def process_weights_after_loading(self) -> None:
         config = self._config
-        self.experts.scales, self.experts.epsilon = self.expert_scales.data, config.rms_norm_eps
+        own = torch.stack([self.expert_scales.data[each] for each in self.experts.placement.held])
+        self.experts.register_buffer("scales", own, persistent=False)
+        self.experts.epsilon = config.rms_norm_eps
         top, scale = config.num_experts_per_tok, config.moe_routed_scaling_factor
         self._routing = Routing(top, "sigmoid", True, scale, self.router_bias.data)
 

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from vllm.distributed import get_dp_group
 
 from vllm_cairn.step import Batch, Extent, Stage
-from vllm_cairn_ep._placement import SpreadExperts
+from vllm_cairn_ep._head import Rounds
+from vllm_cairn_ep.placement import SpreadExperts
 from vllm_cairn_moe.experts import Experts
 
 
@@ -19,8 +20,8 @@ class ExpertStage(Stage):
     # Outside the graphs: with one extent, all engines replay the same bucket, or none does.
     order = 200
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self._engines = get_dp_group()
+    def __init__(self, model: torch.nn.Module, rounds: Rounds | None) -> None:
+        self._engines, self._rounds = get_dp_group(), rounds
         self._placements = [
             layer.placement
             for layer in model.modules()
@@ -32,6 +33,8 @@ class ExpertStage(Stage):
     def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         if self._engines.world_size == 1:
             return proceed(batch)
+        if self._rounds:
+            self._rounds.before_pass()
         # On the host, so that the device is not waited for.
         largest = torch.tensor(attrs.astuple(batch.extent), device="cpu")
         dist.all_reduce(largest, dist.ReduceOp.MAX, self._engines.cpu_group)

@@ -31,6 +31,9 @@ class Blocks:
     row_parallel: list[Any] = attrs.Factory(list)
     """The two halves of each MLP."""
 
+    shared: list[Any] = attrs.Factory(list)
+    """Those of them that belong to shared experts."""
+
     embeddings: list[nn.Module] = attrs.Factory(list)
 
     obstacles: list[str] = attrs.Factory(list)
@@ -44,12 +47,12 @@ class Blocks:
         blocks._visit("the model", model, beside_experts=False)
         return blocks
 
-    def refuse_obstacles(self) -> None:
+    def refuse_obstacles(self, remedy: str) -> None:
         if self.obstacles:
             raise StartupError(
                 f"Tokens cannot be sharded around {self.obstacles[0]}, which is not a plain "
                 "attention block or MLP.",
-                "The nearest that works is the same without enable_flashcomm1.",
+                remedy,
             )
 
     def _visit(self, name: str, module: nn.Module, beside_experts: bool) -> None:
@@ -76,6 +79,8 @@ class Blocks:
             layer for layer in column_parallel if layer not in self.column_parallel
         ]
         self.row_parallel += [layer for layer in row_parallel if layer not in self.row_parallel]
+        if beside_experts and not any(layer.reduce_results for layer in row_parallel):
+            self.shared += [x for x in column_parallel + row_parallel if x not in self.shared]
         is_table = isinstance(module, VocabParallelEmbedding)
         if is_table and not isinstance(module, ParallelLMHead) and module not in self.embeddings:
             self.embeddings.append(module)

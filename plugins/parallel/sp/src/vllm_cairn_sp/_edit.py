@@ -8,8 +8,16 @@ from vllm_cairn.collectives import tensor_group
 from vllm_cairn.loading import ModelEdit
 from vllm_cairn.settings import Settings
 from vllm_cairn_sp._blocks import Blocks
-from vllm_cairn_sp._linear import Gathering, Regrouping, Scattering, Summing, Trading, install
-from vllm_cairn_sp._options import in_force
+from vllm_cairn_sp._linear import (
+    Gathering,
+    Regrouping,
+    Scattering,
+    Summing,
+    Trading,
+    install,
+    keep_whole,
+)
+from vllm_cairn_sp._options import in_force, without_shards
 from vllm_cairn_sp._shards import Shards
 
 
@@ -18,7 +26,7 @@ class SequenceEdit(ModelEdit):
     order = 1000
 
     def __init__(self, settings: Settings) -> None:
-        self._options = in_force(settings)
+        self._options, self._remedy = in_force(settings), without_shards(settings)
         self._batched: bool = settings.vllm_config.model_config.using_transformers_backend()
         self._group = tensor_group()
         size = self._options.enable_flashcomm2_parallel_size
@@ -27,7 +35,11 @@ class SequenceEdit(ModelEdit):
     def built(self, model: nn.Module) -> None:
         self._blocks = Blocks.of(model)
         if self._options.enable_flashcomm1:
-            self._blocks.refuse_obstacles()
+            self._blocks.refuse_obstacles(self._remedy)
+        if self._options.enable_shared_expert_dp:
+            for layer in self._blocks.shared:
+                keep_whole(layer)
+            self._blocks = Blocks.of(model)  # They are split no longer, and so need no exchange.
         if self._regrouping:
             for layer in self._blocks.outputs:
                 self._regrouping.make_room(layer)

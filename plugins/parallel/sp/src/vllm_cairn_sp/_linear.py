@@ -10,6 +10,7 @@ import attrs
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from vllm.model_executor.layers.linear import RowParallelLinear
 
 from vllm_cairn.collectives import Group, padded
 from vllm_cairn.loading import float_weight
@@ -78,12 +79,28 @@ class Regrouping:
 
     def make_room(self, layer: Any) -> None:
         """Have an empty row-parallel layer load the columns of its whole run of ranks."""
-        layer.tp_rank, layer.tp_size = self.summing.rank, self.summing.size
-        layer.input_size_per_partition *= self.trading.size
-        layer.update_param_tp_status()
-        for parameter in layer.parameters():
-            if (columns := getattr(parameter, "input_dim", None)) is not None:
-                parameter.data = torch.cat([parameter.data] * self.trading.size, columns)
+        _split_among(layer, self.summing)
+
+
+def keep_whole(layer: Any) -> None:
+    """Have an empty column- or row-parallel layer load all of its matrix."""
+    _split_among(layer, Group())
+
+
+def _split_among(layer: Any, fewer: Group) -> None:
+    factor, by_inputs = layer.tp_size // fewer.size, isinstance(layer, RowParallelLinear)
+    layer.tp_rank, layer.tp_size = fewer.rank, fewer.size
+    if by_inputs:
+        layer.input_size_per_partition *= factor
+    else:
+        layer.output_size_per_partition *= factor
+        layer.output_partition_sizes = [size * factor for size in layer.output_partition_sizes]
+    layer.update_param_tp_status()
+    for parameter in layer.parameters():
+        if (
+            dim := getattr(parameter, "input_dim" if by_inputs else "output_dim", None)
+        ) is not None:
+            parameter.data = torch.cat([parameter.data] * factor, dim)
 
 
 class Trading(_Exchanging):

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_cairn import StartupError
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch, Stage
+from vllm_cairn_sp._options import without_shards
 
 
 class SequenceStage(Stage):
@@ -18,7 +19,7 @@ class SequenceStage(Stage):
         self._ranks = ranks = settings.vllm_config.parallel_config.tensor_parallel_size
         # A shard of one token would broadcast, and hide a mix-up of a shard with the whole.
         self._tokens = min(2 * ranks + 1, settings.max_tokens, settings.max_length)
-        self._is_warm = False
+        self._is_warm, self._remedy = False, without_shards(settings)
 
     def forward(self, view: Batch, proceed: Callable[[], Tensor]) -> Tensor:
         self._counts.update(sharded_tokens=view.size, tokens_here=-(-view.size // self._ranks))
@@ -29,7 +30,7 @@ class SequenceStage(Stage):
                 raise
             raise StartupError(
                 f"The model fails on a shard of the tokens: {' '.join(str(error).split())}.",
-                "The nearest that works is the same without enable_flashcomm1.",
+                self._remedy,
             ) from error
 
     def statistics(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn_moe.placement import GroupedProduct
+from vllm_cairn_moe.placement import GroupedProduct, PackedProduct
 from vllm_cairn_quant_layers.integers import finite
 from vllm_cairn_quant_layers.matrices import Linear, Matrix, MatrixFormat, Share
 from vllm_cairn_quant_layers.nibbles import by_column
@@ -33,8 +33,7 @@ class Int8Format(MatrixFormat):
     def grouped(
         self, stacks: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> GroupedProduct:
-        weight = self._packed(stacks, dtype)
-        return lambda x, counts: ops.int8_grouped_linear(x, weight, counts)
+        return PackedProduct(ops.int8_grouped_linear, self._packed(stacks, dtype))
 
     def _packed(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> ops.Int8Weight:
         _tell()

@@ -1,14 +1,16 @@
 """The cache kind: a block's codes, and after them its scales."""
 
 import math
+from collections.abc import Iterator
 
 import attrs
 import torch
 from torch import Tensor
 
 from vllm_cairn.cache_kinds import Allocation, CacheKind
-from vllm_cairn.caches import CacheLayout, CacheShape
-from vllm_cairn.indexes import PageIndex
+from vllm_cairn.caches import CachedLayer, CacheLayout, CacheShape
+from vllm_cairn.indexes import PageIndex, RowIndex
+from vllm_cairn.planes import Plane
 
 
 @attrs.frozen
@@ -63,9 +65,22 @@ class Int8Kind(CacheKind):
                 layer.cache = lay_out(memory, spec, layout, index)
         return index
 
+    def planes(
+        self, allocation: Allocation, index: RowIndex
+    ) -> Iterator[tuple[CachedLayer, Plane]]:
+        spec = allocation.pages[0].spec
+        layout = self.device.cache_layout(spec.codes, allocation.block_size)
+        for page, memory in zip(allocation.pages, allocation.memory, strict=True):
+            for data in _views(memory, spec, layout):
+                yield page.layers[0], Plane(data, allocation.group, index, window=spec.window)
+
 
 def lay_out(memory: Tensor, spec: Int8Shape, layout: CacheLayout, index: PageIndex) -> Planes:
     """Views of flat `memory`, each as [blocks, tokens, heads, width]. Scales have a width of 1."""
+    return Planes(index, *_views(memory, spec, layout))
+
+
+def _views(memory: Tensor, spec: Int8Shape, layout: CacheLayout) -> Iterator[Tensor]:
     sizes = [layout.block_size * size for size in spec.planes]
     blocks = len(memory) // sum(sizes)
     if layout.separate_kv:
@@ -82,4 +97,4 @@ def lay_out(memory: Tensor, spec: Int8Shape, layout: CacheLayout, index: PageInd
 
     orders = layout.key_order, layout.value_order, "htw", "htw"
     dtypes = torch.int8, torch.int8, torch.float32, torch.float32
-    return Planes(index, *map(arranged, parts, orders, dtypes))
+    return map(arranged, parts, orders, dtypes)

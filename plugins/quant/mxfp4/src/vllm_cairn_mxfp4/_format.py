@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn_moe.placement import GroupedProduct
+from vllm_cairn_moe.placement import GroupedProduct, PackedProduct
 from vllm_cairn_mxfp4 import ops
 from vllm_cairn_quant_layers.matrices import (
     Linear,
@@ -36,8 +36,7 @@ class Mxfp4Format(MatrixFormat):
     def grouped(
         self, stacks: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> GroupedProduct:
-        weight = self._packed(stacks, dtype)
-        return lambda x, counts: ops.grouped_mxfp4(x, weight, counts)
+        return PackedProduct(ops.grouped_mxfp4, self._packed(stacks, dtype))
 
     def _packed(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> ops.Mxfp4:
         codes, scales = tensors["weight"], tensors["scales"]

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn_moe.placement import GroupedProduct
+from vllm_cairn_moe.placement import GroupedProduct, PackedProduct
 from vllm_cairn_quant_layers.integers import Integers
 from vllm_cairn_quant_layers.matrices import (
     Linear,
@@ -44,8 +44,7 @@ class Int4Format(MatrixFormat):
     def grouped(
         self, stacks: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> GroupedProduct:
-        weight = self._packed(stacks, dtype)
-        return lambda x, counts: ops.int4_grouped_linear(x, weight, counts)
+        return PackedProduct(ops.int4_grouped_linear, self._packed(stacks, dtype))
 
     def _packed(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> ops.Int4Weight:
         codes, scales = tensors["weight"], tensors["scales"].float()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_cairn.quantization import LayerFormat
 from vllm_cairn_moe.experts import ExpertFormat
-from vllm_cairn_moe.placement import GroupedProduct
+from vllm_cairn_moe.placement import GroupedProduct, PackedProduct
 from vllm_cairn_w8a8 import ops
 from vllm_cairn_w8a8._stored import (
     COMPANIONS,
@@ -53,8 +53,7 @@ class Int8Experts(ExpertFormat):
         codes, scales = stacks["weight"], stacks["weight_scale"]
         _, rows, columns = codes.shape
         plain = ops.Int8Weight(codes, scales, rows, columns, self._dtype, self._mixing(columns))
-        weight = ops.pack_int8(plain, False)
-        return lambda x, counts: ops.int8_grouped_linear(x, weight, counts)
+        return PackedProduct(ops.int8_grouped_linear, ops.pack_int8(plain, False))
 
     def _mixing(self, columns: int) -> int:
         return ops.mixing_for(columns) if self._quantizes else 1

@@ -6,7 +6,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn_moe.placement import GroupedProduct
+from vllm_cairn_moe.placement import GroupedProduct, PackedProduct
 from vllm_cairn_quant_layers.integers import Integers
 from vllm_cairn_quant_layers.matrices import (
     Linear,
@@ -46,8 +46,7 @@ class GroupFormat(MatrixFormat):
     def grouped(
         self, stacks: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> GroupedProduct:
-        weight = self._packed(stacks, order, dtype)
-        return lambda x, counts: ops.wna16_grouped_linear(x, weight, counts)
+        return PackedProduct(ops.wna16_grouped_linear, self._packed(stacks, order, dtype))
 
     def _packed(
         self, tensors: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype

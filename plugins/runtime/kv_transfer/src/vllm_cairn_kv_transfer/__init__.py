@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
-from vllm_cairn import StartupError, hookimpl
+import attrs
+
+from vllm_cairn import hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
+
+_log = logging.getLogger("vllm.cairn.kv_transfer")
+
+
+@attrs.frozen
+class TransferOptions:
+    recompute_scheduler_enable: bool = False
+    """Whether a decoder ends a request that it must preempt, for its proxy to send again."""
+
+
+@hookimpl
+def cairn_options() -> list[type]:
+    return [TransferOptions]
 
 
 @hookimpl
@@ -17,36 +33,29 @@ def cairn_features() -> list[str]:
 
 
 @hookimpl
+def cairn_connectors() -> dict[str, str]:
+    return {"NixlPullConnector": f"{__name__}._nixl:NixlConnector"}  # NixlConnector stands for it.
+
+
+@hookimpl
 def cairn_configure(settings: Settings) -> None:
-    config = settings.vllm_config
-    if (transfer := config.kv_transfer_config) is None:
-        return
-    model, parallel = config.model_config, config.parallel_config
-    one_file = transfer.kv_connector == "ExampleConnector"
-    obstacles = {
-        "The model has recurrent states": settings.is_recurrent,
-        "The model counts positions by its images (M-RoPE)": model.uses_mrope,
-        "The model has sparse attention": settings.is_sparse,
-        "The model pools": model.runner_type == "pooling",
-        "Ranks share out a request's tokens": parallel.decode_context_parallel_size > 1
-        or parallel.prefill_context_parallel_size > 1,
-        "ExampleConnector would write every rank's heads to one file": one_file
-        and parallel.tensor_parallel_size > 1,
-    }
-    scheduler = config.scheduler_config
-    if one_file and not scheduler.long_prefill_token_threshold:  # It stores whole prompts only.
-        scheduler.long_prefill_token_threshold = min(settings.max_tokens, settings.max_length)
-    remedy = "Start without --kv-transfer-config."
-    StartupError.raise_all(
-        StartupError(f"{obstacle}, so its caches cannot be transferred.", remedy)
-        for obstacle in filter(obstacles.get, obstacles)
-    )
+    transfer = settings.vllm_config.kv_transfer_config
+    hands_back = settings.options(TransferOptions).recompute_scheduler_enable
+    if hands_back and not (transfer and transfer.is_kv_consumer):
+        _log.warning("recompute_scheduler_enable has no effect: this is not a split's decoder.")
+    if transfer is not None:
+        from vllm_cairn_kv_transfer._choice import review
+
+        review(settings)
 
 
 @hookimpl
 def cairn_scheduler_mixins(settings: Settings) -> list[str]:
-    transfers = settings.vllm_config.kv_transfer_config is not None
-    return [f"{__name__}._scheduler:RecoveringLoads"] if transfers else []
+    if settings.vllm_config.kv_transfer_config is None:
+        return []
+    hands_back = settings.options(TransferOptions).recompute_scheduler_enable
+    mixins = ["_scheduler:RecoveringLoads", *["_hand_back:HandingBack"] * hands_back]
+    return [f"{__name__}.{each}" for each in mixins]
 
 
 @hookimpl

@@ -12,17 +12,12 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_cairn_kv_transfer._background import LOADS_IN_DOUBT
+from vllm_cairn_kv_transfer.connectors import RequestRefused
 
 _log = logging.getLogger("vllm.cairn.kv_transfer")
 
 # A load that was given up may still write to its blocks, so no request gets them for this long.
 _QUARANTINE_SECONDS = 60
-# NIXL needs all of these for a remote cache, and without one would raise or wait for ever.
-_REMOTE: dict[str, Any] = {
-    **dict.fromkeys(["remote_engine_id", "remote_request_id", "remote_host"], str),
-    "remote_block_ids": (list, tuple),
-    "remote_port": (int, str),
-}
 
 
 class RecoveringLoads(Scheduler):
@@ -98,9 +93,9 @@ class _Faults:
         _log.debug("The connector failed.", exc_info=error)
         self.local.add(request)
         request.kv_transfer_params = None
-        self.refused[request.request_id] = (
-            f"The KV connector cannot take this request: {error!r}. "
-            "Pass kv_transfer_params on as the other server gave them."
+        reason = f"{error!r}. Pass kv_transfer_params on as the other server gave them."
+        self.refused[request.request_id] = "The KV connector cannot take this request: " + (
+            str(error) if isinstance(error, RequestRefused) else reason
         )
 
 
@@ -113,8 +108,6 @@ def _guarded(connector: type) -> type:
 
         def on_new_request(self, request: Request) -> None:
             try:
-                if "Nixl" in connector.__name__:
-                    _check_remote(request.kv_transfer_params or {})
                 super().on_new_request(request)
             except Exception as error:
                 self.cairn_faults.refuse(request, error)
@@ -147,10 +140,3 @@ def _guarded(connector: type) -> type:
     endings = "request_finished", "request_finished_all_groups"
     own = {name: freeing(name) for name in endings if hasattr(connector, name)}
     return type(connector)(connector.__name__, (Guarded,), own)
-
-
-def _check_remote(params: dict[str, Any]) -> None:
-    if params.get("do_remote_prefill"):
-        lacking = [key for key, kind in _REMOTE.items() if not isinstance(params.get(key), kind)]
-        if lacking or not params["remote_block_ids"]:
-            raise ValueError(f"do_remote_prefill needs {', '.join(lacking or _REMOTE)}")

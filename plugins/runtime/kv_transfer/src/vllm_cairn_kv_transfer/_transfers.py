@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.distributed.kv_transfer import (
     KVConnectorBaseType,
@@ -27,7 +28,9 @@ from vllm_cairn.ledger import Request, Schedule
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch, Kind, Row
 from vllm_cairn_kv_transfer._background import LOADS_IN_DOUBT, BackgroundLoads
+from vllm_cairn_kv_transfer._choice import connectors_of, takes_layers
 from vllm_cairn_kv_transfer._layers import config_with, views_of
+from vllm_cairn_kv_transfer.connectors import Caches
 
 _log = logging.getLogger("vllm.cairn.kv_transfer")
 
@@ -43,6 +46,7 @@ class Transfers(Service):
         self._background = BackgroundLoads()
         self._complaint = ""
         self._recomputed = 0
+        self._views = Caches({}, worker)
         # The scheduler takes blocks that were never loaded for good until it hears of the failure.
         self._unloaded: deque[set[int]] = deque(maxlen=self._config.max_concurrent_batches + 1)
 
@@ -51,27 +55,38 @@ class Transfers(Service):
 
     def start(self) -> None:
         worker = self._worker
-        self._views = views_of(worker)
+        foreign = [each for each in connectors_of(worker.device.settings) if takes_layers(each[1])]
+        self._views = Caches(views_of(worker) if foreign else {}, worker)
+        for transfer, kind in foreign:
+            registers = kind.register_kv_caches is not KVConnectorBaseType.register_kv_caches
+            built_in = not transfer.kv_connector_module_path
+            if registers and built_in and len(self._views) > len(worker.pages()):
+                raise StartupError(
+                    f"{kind.__name__} takes one region of memory for each layer, but these "
+                    "have several, as on a device that keeps keys and values apart.",
+                    "Name MooncakeConnectorV1, or a connector that saves and loads layer by layer.",
+                )
         config = config_with(worker, self._views)
         self._context = create_forward_context(dict.fromkeys(self._views), config)
+        ensure_kv_transfer_shutdown()  # A start that failed in this process has left its own.
         ensure_kv_transfer_initialized(config, worker.cache_plan)
         connector = self._connector = get_kv_transfer_group()
-        registers = type(connector).register_kv_caches is not KVConnectorBaseType.register_kv_caches
-        built_in = not self._config.kv_transfer_config.kv_connector_module_path
-        if registers and built_in and len(self._views) > len(worker.pages()):
-            raise StartupError(
-                f"{type(connector).__name__} takes one region of memory for each layer, but these "
-                "have several, as on a device that keeps keys and values apart.",
-                "Use a connector that saves and loads layer by layer.",
-            )
         connector.register_kv_caches(self._views)
         connector.set_host_xfer_buffer_ops(copy_kv_blocks)
+
+    def rehearse_largest(self) -> object:
+        device = self._worker.device
+        size = sum(getattr(kind, "spare_bytes", 0) for _, kind in connectors_of(device.settings))
+        return torch.empty(size, dtype=torch.uint8, device=device.torch_device)
+
+    def preserve(self, schedule: Schedule) -> None:
+        assert schedule.transfers is not None
+        with self._surviving("Handling a preemption"):
+            self._connector.handle_preemptions(schedule.transfers.metadata)
 
     def begin(self, schedule: Schedule) -> None:
         assert schedule.transfers is not None
         self._background.follow(schedule.transfers.loading)
-        with self._surviving("Handling a preemption"):
-            self._connector.handle_preemptions(schedule.transfers.metadata)
         with self._surviving("Preparing a step's transfers", starts_loads=True):
             self._connector.bind_connector_metadata(schedule.transfers.metadata)
         self._unloaded.append(set())
@@ -112,7 +127,7 @@ class Transfers(Service):
         return report
 
     def statistics(self) -> dict[str, int]:
-        return {"recomputed_tokens": self._recomputed}
+        return {"recomputed_tokens": self._recomputed, **self._views.counters}
 
     def close(self) -> None:
         ensure_kv_transfer_shutdown()

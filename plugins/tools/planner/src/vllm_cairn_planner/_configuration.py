@@ -73,8 +73,8 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[StartupError]]
 
 def _require_loader(flags: argparse.Namespace) -> None:
     """The plan has a loader of its own, so no worker would check the user's."""
-    extra = flags.model_loader_extra_config
-    get_model_loader(LoadConfig(load_format=flags.load_format, model_loader_extra_config=extra))
+    names = "load_format", "model_loader_extra_config", "safetensors_load_strategy"
+    get_model_loader(LoadConfig(**{name: getattr(flags, name) for name in names}))
 
 
 def _require_a_role(flags: argparse.Namespace) -> None:

@@ -85,8 +85,9 @@ class _Group(dist.ProcessGroup):
             out.view(self.size(), *x.shape).copy_(x)
         return self._done(out, self._others_share)
 
-    def all_to_all_single(self, out: Tensor, x: Tensor, *_: Any) -> Any:
-        self._meter.note_sending(len(x))
+    def all_to_all_single(self, out: Tensor, x: Tensor, sizes: Any, *_: Any) -> Any:
+        if sizes:  # Only rows for experts go in unequal parts.
+            self._meter.note_sending(len(x))
         return self._done(x, self._others_share)
 
     def allgather(self, outs: Any, tensors: Any, opts: Any = None) -> Any:

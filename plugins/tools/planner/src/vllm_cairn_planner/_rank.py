@@ -103,7 +103,8 @@ class Rank:
         parallel, store = self._config.parallel_config, self._scratch / "store"
         with absent_peers(parallel, self._number, store, self._card, self._meter):
             self._wrapper.init_device()
-        self._wrapper.load_model()
+        with _stand_ins.SizesOnTheHost():
+            self._wrapper.load_model()
         gc.collect()
         self._weights = self._tensor_bytes() - self._unloaded
 

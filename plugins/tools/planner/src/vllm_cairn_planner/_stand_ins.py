@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
+from torch.overrides import TorchFunctionMode
 from vllm.config import ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
@@ -30,6 +32,17 @@ def _keep_routers_in_floats() -> None:
         build(self, *args, **options)
 
     mock.patch.object(GateLinear, "__init__", in_floats).start()
+
+
+class SizesOnTheHost(TorchFunctionMode):
+    """A class may work a layer's size out in floats, of which a planned card keeps no values."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_size = func is torch.tensor and args and type(args[0]) is int
+        if is_size and kwargs.get("dtype") is torch.float32:
+            kwargs = kwargs | {"device": "cpu"}
+        return func(*args, **kwargs)
 
 
 class _NoWeights(BaseModelLoader):

@@ -11,6 +11,8 @@ from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels import _objections
 
 FORMAT = "ascend"
+SHARED = {"shared": True}
+"""Marks a field of a packed stack that does not go by expert."""
 
 Mixers = Callable[[Any], Tensor | None]
 """The matrix that mixes the inputs of a plain weight, if they are mixed."""

@@ -54,7 +54,7 @@ class _Floats:
 @attrs.frozen
 class _Packed:
     parts: list[_Integers | _Floats]
-    mixer: Tensor | None
+    mixer: Tensor | None = attrs.field(metadata=_quantized.SHARED)
 
 
 def kernels(mixers: _quantized.Mixers, zeros: weight_only.Zeros) -> list[Kernel]:

@@ -12,6 +12,7 @@ from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels._nz import HALVES, suits_nz, to_nz
 from vllm_cairn_ascend._kernels._quantized import (
     FORMAT,
+    SHARED,
     Mixers,
     mixed,
     product_kernel,
@@ -24,8 +25,9 @@ from vllm_cairn_ascend._kernels.experts import MOST_GROUPS, WIDEST, grouped_prod
 @attrs.frozen
 class _Packed:
     matrices: Tensor  # [inputs, outputs], or a stack of them.
-    mixer: Tensor | None
-    static: tuple[Tensor, Tensor] | None  # The scale and the offset of each input.
+    mixer: Tensor | None = attrs.field(metadata=SHARED)
+    # The scale and the offset of each input.
+    static: tuple[Tensor, Tensor] | None = attrs.field(metadata=SHARED)
 
 
 def kernels(nz: bool, mixers: Mixers) -> list[Kernel]:

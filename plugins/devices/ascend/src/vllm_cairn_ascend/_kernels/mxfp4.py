@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels import _objections
-from vllm_cairn_ascend._kernels._quantized import FORMAT, product_kernel
+from vllm_cairn_ascend._kernels._quantized import FORMAT, SHARED, product_kernel
 from vllm_cairn_ascend._kernels.experts import MOST_GROUPS, WIDEST, grouped_product
 from vllm_cairn_ascend._kernels.weight_only import joined
 
@@ -28,8 +28,8 @@ _MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 class _Packed:
     codes: Tensor  # Plain, with the rows of all matrices in turn.
     scales: Tensor
-    pairs: Tensor  # By a byte of codes, its two values.
-    powers: Tensor  # By a byte of scales, its value.
+    pairs: Tensor = attrs.field(metadata=SHARED)  # By a byte of codes, its two values.
+    powers: Tensor = attrs.field(metadata=SHARED)  # By a byte of scales, its value.
 
     def expanded(self, codes: Tensor, scales: Tensor) -> Tensor:
         values = functional.embedding(codes.int(), self.pairs).view(len(codes), -1, _GROUP)

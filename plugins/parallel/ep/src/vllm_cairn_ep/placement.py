@@ -21,6 +21,8 @@ from vllm_cairn_ep.ops import exchange_on_device
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.placement import GroupedProduct, Placement, Shared
 
+__all__ = ["Ranks", "SpreadExperts"]
+
 # Beyond this, sending every token to every rank costs more than one wait for the host.
 _MOST_GATHERED = 256
 
@@ -53,17 +55,26 @@ class Ranks:
 
 
 class SpreadExperts(Placement):
+    """A slot. There are `places` for experts among the ranks, and `answer` is told those chosen.
+
+    Here each expert has the place of its own number.
+    """
+
+    own: range
+    """The places on this rank."""
+
     most_tokens: int
     """In any engine's view of the current step, before tokens are sharded."""
 
     def __init__(self, count: int, ranks: Ranks) -> None:
         super().__init__(count)
         self._ranks, everyone = ranks, ranks.everyone
+        self.places, self.own = count, range(count)
         self._edges = [count * rank // everyone.size for rank in range(everyone.size + 1)]
         self._sources = (everyone,) if self.shards.size > 1 else ranks.sources
         self.slicing = Group() if ranks.by_expert else everyone
         if ranks.by_expert:
-            self.held = range(*self._edges[everyone.rank : everyone.rank + 2])
+            self.held = self.own = range(*self._edges[everyone.rank : everyone.rank + 2])
         self.exchanges: Counter[str] = Counter()
 
     def answer(self, choices: Sequence[Tensor], run: GroupedProduct, shared: Shared) -> Tensor:
@@ -79,8 +90,8 @@ class SpreadExperts(Placement):
         self, choices: Sequence[Tensor], run: GroupedProduct, shared: Shared = None
     ) -> Tensor:
         """Other ranks' experts count as one more, whose rows are left out and give zeros."""
-        (x, weights, chosen), held = choices, len(self.held)
-        local = chosen - self.held.start
+        (x, weights, chosen), held = choices, len(self.own)
+        local = chosen - self.own.start
         local = local.masked_fill((local < 0) | (local >= held), held)
         rows, places, counts = ops.dispatch(x, local, held + 1)
         left_out = torch.arange(len(rows), 0, -1, device=x.device) <= counts[held:]
@@ -90,7 +101,7 @@ class SpreadExperts(Placement):
     def _by_gathering(self, choices: Sequence[Tensor], run: GroupedProduct) -> Tensor:
         self.exchanges["all_gather_exchanges"] += 1
         (x, weights, chosen), most = choices, -(-self.most_tokens // self.shards.size)
-        choices = padded(x, most), padded(weights, most), padded(chosen, most, self.count)
+        choices = padded(x, most), padded(weights, most), padded(chosen, most, self.places)
         for group in self._sources:
             choices = group.all_gather_rows(*choices)
         total = self.answer_here(choices, run)
@@ -108,9 +119,9 @@ class SpreadExperts(Placement):
         own = [part[min(first, tokens - 1) :][:each] for part in choices]  # One, if only as filler.
 
         sums, forced = None, self._ranks.exchange == "all_to_all"
-        if not forced and self.count % self._ranks.everyone.size == 0:
+        if not forced and self.places % self._ranks.everyone.size == 0:
             most = -(-self.most_tokens // self.tensor.size)
-            sums = exchange_on_device(own, run, self.count, most, self._ranks.spare)
+            sums = exchange_on_device(own, run, self.places, most, self._ranks.spare)
         if sums is None:
             if not forced and self.most_tokens <= _MOST_GATHERED:
                 return None
@@ -126,8 +137,8 @@ class SpreadExperts(Placement):
     def _all_to_all(
         self, run: GroupedProduct, out: Tensor, x: Tensor, weights: Tensor, chosen: Tensor
     ) -> None:
-        device, everyone, held = self._ranks.device, self._ranks.everyone, self.held
-        rows, places, counts = ops.dispatch(x, chosen, self.count)
+        device, everyone, held = self._ranks.device, self._ranks.everyone, self.own
+        rows, places, counts = ops.dispatch(x, chosen, self.places)
         (table,) = device.download(everyone.all_gather(counts[None]))()
         leaving = [int(table[everyone.rank, a:b].sum()) for a, b in pairwise(self._edges)]
         by_source = table[:, held.start : held.stop]

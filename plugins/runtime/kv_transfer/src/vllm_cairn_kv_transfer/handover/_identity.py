@@ -1,0 +1,71 @@
+"""What both sides must have in common for a cache to mean the same to them."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from vllm.config import VllmConfig
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.request import Request
+
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def prompt_digest(request: Request) -> str:
+    """Images count by their tokens alone, since vLLM names them after the model's path."""
+    embeddings = ""
+    if (given := request.prompt_embeds) is not None:
+        embeddings = hashlib.sha256(given.contiguous().view(torch.uint8).numpy().data).hexdigest()
+    adapter = request.lora_request and request.lora_request.lora_name
+    return _digest(request.prompt_token_ids, embeddings, adapter, request.cache_salt)
+
+
+def setup_of(config: VllmConfig, plan: KVCacheConfig) -> dict[str, str]:
+    """Blocks that have grown to hold a recurrent state may differ, as they do with the layout."""
+    model, cache = config.model_config, config.cache_config
+    rotary = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    block = max((group.block_size for group in plan.kv_cache_groups), default=0)
+    return {
+        "model": f"{model.architectures[0]} with weights {_weights(config)}",
+        "rotary settings": ", ".join(_scaling(rotary)),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "cache dtype": cache.cache_dtype,
+        "block size": "any" if plan.has_mamba_layers else str(block),
+    }
+
+
+def _scaling(rotary: Mapping[str, Any]) -> Iterator[str]:
+    """What users override. A model's class may have rewritten the other keys, in one process."""
+    for key, value in sorted(rotary.items()):
+        if isinstance(value, Mapping):
+            yield from _scaling(value)
+        elif key in ("factor", "rope_theta") and value:
+            yield f"{key} {value:g}"
+
+
+def _weights(config: VllmConfig) -> str:
+    """A digest of samples of the files. Two fine-tunes of one model differ in nothing else."""
+    model = config.model_config
+    folder = Path(model.model)
+    if not folder.is_dir():
+        found = try_to_load_from_cache(
+            model.model, "config.json", config.load_config.download_dir, model.revision
+        )
+        if not isinstance(found, str):
+            return model.model
+        folder = Path(found).parent
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin")):
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(path.stat().st_size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
