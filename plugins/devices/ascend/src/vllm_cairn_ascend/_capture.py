@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 import torch
 import torch_npu
+from torch.overrides import TorchFunctionMode
 
 from vllm_cairn.capture import Graph, GraphPool
 from vllm_cairn_ascend._side_streams import join_side_streams
@@ -69,6 +70,19 @@ class AclGraph(Graph):
         return self.result
 
 
+class _FillingMasks(TorchFunctionMode):
+    """Has `x[mask] = number`, which some of vLLM's drafts use, not wait for the mask's count."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__setitem__ and isinstance(args[2], int | float):
+            x, mask, number = args
+            is_mask = isinstance(mask, torch.Tensor) and mask.dtype is torch.bool
+            if is_mask and mask.device == x.device and mask.shape == x.shape[: mask.dim()]:
+                x.masked_fill_(mask[(..., *[None] * (x.dim() - mask.dim()))], number)
+                return None
+        return func(*args, **(kwargs or {}))
+
+
 class AclGraphPool(GraphPool):
     capturing: "AclGraphPool | None" = None
 
@@ -83,12 +97,13 @@ class AclGraphPool(GraphPool):
     def record(self, work: Callable[[], torch.Tensor]) -> Graph:
         # Operators prepare themselves at their first call for a shape, which a capture cannot hold.
         self._graph: AclGraph | None = None
-        work()
+        with _FillingMasks():
+            work()
         join_side_streams()
         torch_npu.npu.synchronize()
 
         graph = self._graph = AclGraph()
-        with torch_npu.npu.stream(self._stream):
+        with torch_npu.npu.stream(self._stream), _FillingMasks():
             self._begin_segment()
             AclGraphPool.capturing = self
             try:

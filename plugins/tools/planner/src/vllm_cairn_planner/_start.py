@@ -15,6 +15,7 @@ from unittest import mock
 
 import attrs
 from vllm.config import ModelConfig, VllmConfig
+from vllm.logger import configure_logging_from_args
 from vllm.model_executor.models import registry
 from vllm.v1.engine.core import EngineCore
 
@@ -45,7 +46,8 @@ class Start:
         self._launch, self._scratch, self._kind = launch, scratch, kind_of(launch.card)
         self._plan = Plan(card=launch.card)
         self._faults: list[StartupError] = []
-        self._warnings = Warnings().messages
+        self._log = Warnings()
+        self._warnings = self._log.messages
         self._names: dict[str, str] = {}
         """What the user calls the folders that stand in."""
 
@@ -72,6 +74,8 @@ class Start:
 
     def _configure(self) -> VllmConfig:
         flags, self._faults = _configuration.parse(list(self._launch.words))
+        configure_logging_from_args(flags)
+        self._log.attach()
         folder = self._stand_in(flags)
         if flags.tokenizer is None and not _checkpoint.has_tokenizer(folder):
             flags.skip_tokenizer_init = True
