@@ -89,7 +89,8 @@ def test_each_split_call_gives_what_a_whole_one_does(tmp_path, monkeypatch, cach
             out, index = arguments[place], cache_of(arguments).index
             if index.of_run(len(out)) and index.view.rows[-1].request:
                 whole(*arguments[:place], expected := out.clone(), *arguments[place + 1 :])
-                runs.gaps.append(float((order(out.cpu()) - order(expected.cpu())).abs().max()))
+                ours, theirs = order(out.cpu()), order(expected.cpu())
+                runs.gaps.append(float((ours - theirs).abs().max() / theirs.abs().max()))
 
         monkeypatch.setattr(runs, name, both)
 

@@ -81,7 +81,11 @@ def device_among(cards, requests=2, experts=4):
             get_num_experts=lambda: experts,
             get_hidden_size=lambda: WIDTH,
         ),
-        parallel_config=SimpleNamespace(enable_expert_parallel=True, **sizes),
+        parallel_config=SimpleNamespace(
+            enable_expert_parallel=True,
+            eplb_config=SimpleNamespace(num_redundant_experts=0),
+            **sizes,
+        ),
         compilation_config=SimpleNamespace(max_cudagraph_capture_size=0),
     )
     limits = {"max_tokens": 512, "max_requests": requests, "max_drafts": 0}

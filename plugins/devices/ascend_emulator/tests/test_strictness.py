@@ -192,6 +192,11 @@ def test_only_matrix_products_read_nz(monkeypatch):
     assert (ones(1, 4) @ tiled).tolist() == [[4] * 4]
     with pytest.raises(RuntimeError, match="NZ"):
         tiled + 1
+    tiled.copy_(other := torch_npu.npu_format_cast(2 * ones(4, 4), 29))
+    assert (ones(1, 4) @ tiled).tolist() == [[8] * 4]
+    for target, source in (tiled[:2], other[:2]), (tiled, ones(4, 4)):
+        with pytest.raises(RuntimeError, match="out of the NZ format"):
+            target.copy_(source)
 
 
 def test_hccl_runs_over_gloo_and_each_rank_exits_cleanly(tmp_path):

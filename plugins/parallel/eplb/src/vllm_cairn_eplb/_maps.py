@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 import numpy as np
-from pydantic import BaseModel, StrictInt, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from vllm_cairn import StartupError
 from vllm_cairn.settings import Settings
@@ -15,18 +15,18 @@ from vllm_cairn_eplb._options import BalanceOptions, ranks_of
 
 
 class _Device(BaseModel):
-    device_id: StrictInt
-    device_expert: list[StrictInt]
+    device_id: int
+    device_expert: list[int]
 
 
 class _Layer(BaseModel):
-    layer_id: StrictInt
-    device_count: StrictInt
+    layer_id: int
+    device_count: int
     device_list: list[_Device]
 
 
 class _File(BaseModel):
-    moe_layer_count: StrictInt
+    moe_layer_count: int
     layer_list: list[_Layer]
 
 
