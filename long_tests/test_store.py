@@ -313,6 +313,7 @@ def test_the_file_of_settings(tmp_path, monkeypatch):
     for encoding in "utf-8-sig", "utf-16":
         sized = read(start + ', "global_segment_size": "1.5 GB"}', encoding)
         assert sized.global_segment_size == 3 << 29
+    assert read(start + ', "protocol": " TCP"}').protocol == "tcp"
     for text, cause in [
         (start, "Expecting ',' delimiter: line 1"),
         (start + ', "global_segment_size": "4 gallons"}', "global_segment_size is '4 gallons'"),

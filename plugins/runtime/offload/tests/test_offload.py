@@ -82,7 +82,8 @@ def test_a_drafts_cache_comes_along(tiny, tmp_path, name, kind):
 @slow
 @host
 @pytest.mark.parametrize(
-    ("name", "layout"), [("qwen3_5_text", "TP2+PP2"), ("deepseek_v3", "TP2+DCP2")]
+    ("name", "layout"),
+    [("qwen3_5_text", "TP2+PP2"), ("deepseek_v3", "TP2+DCP2"), ("deepseek_v32", "PCP2")],
 )
 def test_several_ranks(tiny, name, layout):
     expected = plain_transcript(path := tiny(name)[0])

@@ -57,6 +57,7 @@ def read_config() -> StoreConfig:
             f"Mooncake's settings in {path or 'the environment'} cannot be used: {error}.",
             f"The file is a JSON object, with any of {', '.join(StoreConfig.__struct_fields__)}.",
         ) from error
+    config.protocol = config.protocol.strip().lower()
     if config.enable_offload or config.enable_ssd_offload:
         raise StartupError(
             f"{path} asks the ranks to keep blocks on a disk, which Cairn does not set up.",

@@ -5,9 +5,12 @@ vLLM's hash of a block covers its tokens and all before them, the salt, media an
 
 import hashlib
 import json
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
 
 from vllm_cairn_offload.tiers import Shares
 
@@ -48,9 +51,15 @@ def files_digest(folder: str) -> str:
 
 def _model(model: Any) -> list[Any]:
     media, settings = model.multimodal_config, model.hf_config
+    folder = model.model
+    with suppress(ValueError):  # It is no name on the hub.
+        if isinstance(
+            file := try_to_load_from_cache(folder, "config.json", None, model.revision), str
+        ):
+            folder = str(Path(file).parent)
     return [
-        [model.model_weights or model.model, model.revision, files_digest(model.model)],
-        [getattr(settings, "_commit_hash", None), settings.to_json_string(use_diff=False)],
+        [model.model_weights or model.model, model.revision, files_digest(folder)],
+        [getattr(settings, "_commit_hash", None), settings.to_dict()],
         [model.dtype, model.quantization, model.disable_sliding_window],
         # Some rotary scalings are chosen by the length.
         "longrope" in str(settings) and model.max_model_len,

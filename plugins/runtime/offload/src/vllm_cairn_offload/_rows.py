@@ -58,7 +58,7 @@ class _Part:
         memory = memory[starts[0] % cell :]
         # Whole numbers keep every bit, and a card's vector cores take these two types.
         is_wide = not (cell % 4 or memory.data_ptr() % 4)
-        self.word, dtype = (np.int32, torch.int32) if is_wide else (np.int8, torch.int8)
+        self.word, dtype = ("int32", torch.int32) if is_wide else ("int8", torch.int8)
         self.cells = memory[: len(memory) // cell * cell].view(dtype).view(len(memory) // cell, -1)
         self.size = span * len(starts)
         self._first = (offsets[:, None] // cell + np.arange(span // cell)).ravel()

@@ -138,7 +138,7 @@ class TierConnector(PlaneConnector, OffloadingConnector):
             # Such a session loses its blocks after a turn, of which no connector is told.
             states[request.request_id].max_offload_tokens = 0
 
-    def update_state_after_alloc(self, request: Request, blocks: Any, count: int) -> None:  # type: ignore[override]
+    def update_state_after_alloc(self, request: Request, blocks: Any, count: int) -> None:
         (self.loading.add if count else self.loading.discard)(request.request_id)
         super().update_state_after_alloc(request, blocks, count)
 
