@@ -44,6 +44,7 @@ def main() -> None:
     os.environ.update(MC_FORCE_TCP="1", MC_TCP_ENABLE_CONNECTION_POOL="1", HF_HUB_OFFLINE="1")
     flags: dict[str, Any] = {"dtype": "bfloat16", "max_model_len": options.tokens + 96}
     flags |= {"kv_cache_memory_bytes": 256 << 20, "enforce_eager": True}
+    flags["additional_config"] = {"cpu_threads": len(os.sched_getaffinity(0))}
     with (
         side(options.model, "kv_producer", **flags) as prefiller,
         side(options.model, "kv_consumer", **flags, enable_prefix_caching=False) as decoder,

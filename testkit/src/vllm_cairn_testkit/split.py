@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import pytest
@@ -24,7 +25,7 @@ from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
 __all__: list[str] = []
 
-_PATIENCE = 300
+_PATIENCE = 150
 _NOISE = (
     "INFO|ulimit|Enforce eager|is experimental|checkpoint shards|SECURITY|chat template|^I\\d|^$"
 )
@@ -148,7 +149,8 @@ def side(
     with tempfile.NamedTemporaryFile() as log:
         command = ["vllm", "serve", model, *flags]
         process = context.Process(target=_serve, args=(command, variables, log.name, namespace))
-        process.start()
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):  # Its threads would not be forked.
+            process.start()
         served = Side(process, f"http://{host}:{port}", Path(log.name))
         try:
             yield served
@@ -178,6 +180,7 @@ def _serve(command: list[str], variables: dict[str, str], log: str, namespace: s
         raise OSError(f"There is no way into the namespace {namespace}.")
     for descriptor in 1, 2:
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+    os.environ.clear()
     os.environ.update(variables)
     sys.argv = command
     vars(registry)["_run_in_subprocess"] = operator.call

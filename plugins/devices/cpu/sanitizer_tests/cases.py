@@ -263,8 +263,8 @@ def attention_with_lse(s):
 
 @case(variants.capped_attention)
 def capped_attention(s):
-    shared, width = s.few(), s.strips()
-    key, value = s.strided(s.tokens, shared, width), s.strided(s.tokens, shared, s.strips())
+    shared, width, tokens = s.few(), s.strips(), s.tokens or 1  # There is always a key.
+    key, value = s.strided(tokens, shared, width), s.strided(tokens, shared, s.strips())
     return s.strided(s.tokens, shared * s.few(), width), key, value, 0.2, 3.0
 
 

@@ -18,7 +18,7 @@ from vllm_cairn_kv_transfer.handover import TransferError, Transport, _routes
 from vllm_cairn_kv_transfer.handover._messages import Rank
 from vllm_cairn_kv_transfer.handover._mover import Move, Mover
 from vllm_cairn_kv_transfer.handover._rank import form_of
-from vllm_cairn_kv_transfer.handover._transport import Readers
+from vllm_cairn_kv_transfer.handover._readers import Readers
 from vllm_cairn_testkit.devices import plain_device
 
 TOKENS, HEADS, WIDTH, BLOCKS, LAYERS = 75, 4, 6, 14, ("first", "second")
@@ -59,7 +59,7 @@ class Engine:
             for name, (own,) in self.planes[number].items()
         }
         sharers = list(range(first, first + shards))
-        return Rank(number, b"", number, self.layout.ranks, sharers, self.layout.run, planes)
+        return Rank(number, b"", [], number, self.layout.ranks, sharers, self.layout.run, planes)
 
     def entries(self):
         """Each token's entry on each rank that keeps it, and what belongs there."""
@@ -145,13 +145,39 @@ def test_an_endpoint_is_gone_before_its_failure_is_known():
     alive = weakref.WeakSet()
 
     class Failing(Transport):
-        def __init__(self):
+        def __init__(self, memory):
             alive.add(self)
 
         def read(self, peer, pieces):
             raise OSError("The peer is silent.")
 
-    readers = Readers(Failing)
+    readers = Readers(Failing, [torch.zeros(1)])
     with pytest.raises(TransferError, match="silent") as _kept:
-        readers.read(b"", np.zeros((1, 3)))
+        readers.read(SimpleNamespace(address=b""), np.full((1, 3), 1 << 20))
     assert set(alive) == {readers.served}
+
+
+def test_small_pieces_in_any_order_come_in_few_reads():
+    size, count, asked = 20_000, 2000, []
+    there = torch.randint(256, (count, size), dtype=torch.uint8)
+    here, chosen = torch.zeros_like(there), torch.randperm(count)[: count - 100]
+
+    class Counting(Transport):
+        def __init__(self, memory):
+            pass
+
+        def read(self, peer, pieces):
+            asked.extend(pieces.tolist())
+            read(peer, pieces)
+
+    local, remote = (
+        here.data_ptr() + size * np.arange(len(chosen)),
+        there.data_ptr() + size * chosen,
+    )
+    regions = [there.data_ptr(), edge := there[700].data_ptr()]
+    pieces = np.column_stack([local, remote, np.full(len(chosen), size)])
+    Readers(Counting, [here]).read(SimpleNamespace(address=b"", regions=regions), pieces)
+    assert here[: len(chosen)].equal(there[chosen])
+    assert not here[len(chosen) :].any()
+    assert len(asked) < 12
+    assert not any(start < edge < start + length for _, start, length in asked)

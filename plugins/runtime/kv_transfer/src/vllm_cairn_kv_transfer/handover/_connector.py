@@ -29,7 +29,8 @@ from vllm_cairn_kv_transfer.handover._options import Options
 from vllm_cairn_kv_transfer.handover._prefiller import Prefiller
 from vllm_cairn_kv_transfer.handover._progress import Progress
 from vllm_cairn_kv_transfer.handover._rank import this_rank
-from vllm_cairn_kv_transfer.handover._transport import Readers, Transport
+from vllm_cairn_kv_transfer.handover._readers import Readers
+from vllm_cairn_kv_transfer.handover._transport import Transport
 
 
 class Handover(PlaneConnector):
@@ -82,7 +83,7 @@ class Handover(PlaneConnector):
         device = worker.device
         buffer = device.allocate(BUFFER_BYTES if transfer.is_kv_consumer else 1)
         memory = [each for each in (*worker.cache_memory(), buffer) if len(each)]
-        self._readers = Readers(partial(self.connect, device, memory))
+        self._readers = Readers(partial(self.connect, device), memory)
         me = this_rank(worker, planes, self._readers.served.address)
         self._ranks = Ranks(msgspec.msgpack.encode(from_every_rank(me)))
         mover = Mover(device, me, planes, buffer, self._readers.read)

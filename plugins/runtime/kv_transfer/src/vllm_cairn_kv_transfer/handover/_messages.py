@@ -69,6 +69,8 @@ class Form(Struct, frozen=True):
 class Rank(Struct):
     number: int
     address: bytes
+    regions: list[int]
+    """Where each piece of its registered memory starts, in order. No read may span two."""
     tensor_rank: int
     tensor_size: int
     sharers: list[int]

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -41,7 +41,7 @@ class Mover:
         me: Rank,
         planes: Mapping[str, Sequence[Plane]],
         buffer: Tensor,
-        read: Callable[[bytes, np.ndarray], None],
+        read: Callable[[Rank, np.ndarray], None],
     ) -> None:
         self._device, self._me, self._planes, self._buffer = device, me, planes, buffer
         self._read = read
@@ -51,7 +51,7 @@ class Mover:
 
     def move(self, moves: Iterable[Move]) -> Counter[str]:
         """Returns the bytes that it read, and how many of them went through the buffer."""
-        direct: dict[bytes, list[np.ndarray]] = defaultdict(list)
+        direct: dict[int, tuple[Rank, list[np.ndarray]]] = {}
         buffered = 0
         for move in (each for each in moves if len(each.route.blocks)):
             own, theirs, (source, *others) = move.pairing.own, move.pairing.theirs, move.sources
@@ -63,8 +63,9 @@ class Mover:
                 part = whole.where(whole.owners == owner)
                 local = _addresses(self._me, move.names, own, part.blocks)
                 remote = _addresses(rank, move.names, theirs, part.their_blocks)
-                direct[rank.address].append(_pieces(local, remote, own.bytes))
-        total = sum(self._fetch(peer, np.concatenate(pieces)) for peer, pieces in direct.items())
+                _, pieces = direct.setdefault(rank.number, (rank, []))
+                pieces.append(_pieces(local, remote, own.bytes))
+        total = sum(self._fetch(peer, np.concatenate(pieces)) for peer, pieces in direct.values())
         return Counter(loaded_bytes=total + buffered, rearranged_bytes=buffered)
 
     def fence(self) -> Callable[[], object]:
@@ -81,7 +82,7 @@ class Mover:
             except Exception as error:
                 done.set_exception(error)
 
-    def _fetch(self, peer: bytes, pieces: np.ndarray) -> int:
+    def _fetch(self, peer: Rank, pieces: np.ndarray) -> int:
         if len(pieces):
             self._read(peer, merged(pieces))
         return int(pieces[:, 2].sum())
@@ -116,7 +117,7 @@ class Mover:
             for source, rank, chosen, blocks in legs:
                 local = rows + (before + np.arange(len(blocks))) * theirs.bytes
                 remote = _addresses(rank, move.names, theirs, blocks)
-                self._fetch(rank.address, _pieces(local, remote, theirs.bytes))
+                self._fetch(rank, _pieces(local, remote, theirs.bytes))
                 block = before + np.searchsorted(blocks, route.their_blocks[chosen])
                 entry = block * theirs.shape[0] + route.their_offsets[chosen]
                 place = target[chosen, None], route.offsets[chosen, None], source.heads

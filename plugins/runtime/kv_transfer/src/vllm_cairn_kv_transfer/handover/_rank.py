@@ -19,6 +19,7 @@ def this_rank(worker: Worker, planes: Mapping[str, Sequence[Plane]], address: by
     return Rank(
         number=dist.get_rank(),
         address=address,
+        regions=sorted(each.data_ptr() for each in worker.cache_memory()),
         tensor_rank=heads.rank_in_group,
         tensor_size=heads.world_size,
         sharers=sharers,
