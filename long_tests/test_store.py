@@ -123,12 +123,14 @@ def test_a_dense_model_as_vllm_ascend_launches_it(store, tiny_qwen3):
     check_second_engine(tiny_qwen3, connector("MooncakeConnectorStoreV1", **AS_LAUNCHED))
 
 
-@pytest.mark.parametrize("name", [pytest.param("deepseek_v32", marks=host), "deepseek_v4"])
+@host
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4"])
 def test_sparse_caches(store, tiny, name):
     store.lend()
     check_second_engine(tiny(name)[0])
 
 
+@host
 def test_a_hybrid_with_its_draft(store, tiny, tmp_path):
     store.lend()
     draft = tiny_draft(tmp_path / "draft", "mtp", *tiny("qwen3_5_text"))

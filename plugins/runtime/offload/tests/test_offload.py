@@ -66,7 +66,9 @@ def test_int8_with_its_scales(tiny_qwen3):
 
 
 @slow
-@pytest.mark.parametrize(("name", "kind"), [("qwen3_5_text", "mtp"), ("deepseek_v3", "mtp")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("qwen3_5_text", "mtp"), pytest.param("deepseek_v3", "mtp", marks=host)]
+)
 def test_a_drafts_cache_comes_along(tiny, tmp_path, name, kind):
     draft = tiny_draft(tmp_path, kind, *tiny(name))
     expected = plain_transcript(draft.target)
@@ -94,7 +96,7 @@ def test_several_ranks(tiny, name, layout):
 @pytest.mark.parametrize("chunk", [1, pytest.param(2, marks=slow)])
 def test_a_crowd_in_little_room(tiny_windowed, monkeypatch, chunk):
     """Blocks are zeroed and reused while they wait to be saved, and both caches evict."""
-    size = 128 if ON_EMULATOR else 32
+    size = 32
     for name in "PIECE_BYTES", "LOADING_BYTES":
         monkeypatch.setattr(_copier, name, 1)
     monkeypatch.setattr(_copier, "SAVING_BYTES", 4 * size * 512)
@@ -119,13 +121,13 @@ def test_a_crowd_in_little_room(tiny_windowed, monkeypatch, chunk):
 @host
 def test_a_block_is_saved_before_its_next_owner_zeroes_it(tiny):
     path, reference = tiny("qwen3_5_text")
-    prompts = [random_prompt(250, 256, seed) for seed in range(3)]
+    prompts = [random_prompt(270, 256, seed) for seed in range(3)]
     once = SamplingParams(max_tokens=1, logprobs=3, seed=0)
-    limits = {"max_model_len": 256, "num_gpu_blocks_override": 18, "block_size": 32}
+    limits = {"max_model_len": 288, "num_gpu_blocks_override": 17, "block_size": 32}
     with engine(path, enforce_eager=True, async_scheduling=False, **SIZE, **limits) as llm:
-        afresh(llm, prompts, once)
+        afresh(llm, [each[:256] for each in prompts], once)  # Their last steps fill a block.
         outputs = generate(llm, prompts, once)
-    assert all(each.num_cached_tokens for each in outputs)
+    assert [each.num_cached_tokens for each in outputs] == [256] * 3
     assert reference.worst_error(outputs) < TOLERANCE
 
 
