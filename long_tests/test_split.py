@@ -21,6 +21,7 @@ from vllm_cairn_testkit.glm import tiny_glm
 from vllm_cairn_testkit.images import picture
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.media import tiny_media
+from vllm_cairn_testkit.minimax_m3 import tiny_m3_text
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.split import free_port, isolated, side  # noqa: F401
@@ -45,7 +46,8 @@ def model(tmp_path_factory, tiny_qwen3, tiny_windowed):
         if name in ("qwen3", "windowed"):
             made = [tiny_qwen3 if name == "qwen3" else tiny_windowed]
         else:
-            made = tiny_glm(folder) if name == "glm" else tiny_architecture(folder, name)
+            own = {"glm": tiny_glm, "minimax_m3": tiny_m3_text}.get(name)
+            made = own(folder) if own else tiny_architecture(folder, name)
         if extra == "int8":
             arguments["kv_cache_dtype"] = "int8_per_token_head"
         elif extra:
@@ -94,6 +96,7 @@ PAIRS = [
     ("qwen3_5_text+mtp", "TP2", "TP1", MOONCAKE),
     ("kimi_k3", "TP1", "TP2", HYBRID),
     ("qwen3+int8", "TP2", "PP2", MOONCAKE),
+    pytest.param("minimax_m3", "TP1", "TP2", MOONCAKE, marks=host),
     pytest.param("windowed", "TP1", "TP2", MOONCAKE, marks=host),
     pytest.param("qwen3", "PCP2", "PCP2+DCP2", MOONCAKE, marks=host),
     pytest.param("mamba2", "TP2", "TP1", NIXL, marks=host),
@@ -121,6 +124,11 @@ def test_a_pair(model, name, first, second, connector):
             print(f"accepted drafts: {here} after a transfer, {accepted} in one engine")
             assert here >= 0.8 * accepted > 10
         p.wait_until_empty()
+        if "DP2" in second:  # The choices go to both engines, with one lease.
+            for prompt, (tokens, _) in zip(PROMPTS[4:], expected[4:], strict=False):
+                body = GREEDY | {"prompt": prompt, "n": 4, "temperature": 1, "top_k": 1}
+                choices = d.ask(p.prefill(body | {"cache_salt": "new"}))["choices"]
+                assert [each["token_ids"] for each in choices] == [tokens] * 4
         d.wait_until_empty()
 
 

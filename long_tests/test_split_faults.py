@@ -143,6 +143,22 @@ def test_1000_mixed_requests(pair, expected):
     d.wait_until_empty()
 
 
+def test_weights_that_are_reloaded_on_one_side_first(pair, expected):
+    p, d = pair
+
+    def reload(server):
+        body = {"method": "reload_weights"}
+        requests.post(f"{server.url}/collective_rpc", json=body, timeout=60).raise_for_status()
+
+    reload(p)
+    assert d.post(p.prefill(body(29))).status_code == 500
+    assert "reloaded its weights 1 times, and the decoder 0" in d.output()
+    reload(d)
+    loads = d.counted("loads")
+    assert [tokens_of(d.ask(p.prefill(body(29)))) for _ in range(2)] == [expected[29]] * 2
+    assert d.counted("loads") == loads + 2
+
+
 @host
 def test_sides_that_differ(pair, tmp_path):
     _, d = pair

@@ -1,6 +1,7 @@
 """A prefiller's leases and a decoder's use of them, over real sockets on loopback."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
@@ -10,6 +11,7 @@ from vllm_cairn import StartupError
 from vllm_cairn_kv_transfer.connectors import RequestRefused
 from vllm_cairn_kv_transfer.handover import TransferError
 from vllm_cairn_kv_transfer.handover._decoder import Decoder
+from vllm_cairn_kv_transfer.handover._identity import setup_of
 from vllm_cairn_kv_transfer.handover._messages import Ask, Handle, Orders, Status
 from vllm_cairn_kv_transfer.handover._prefiller import Prefiller
 from vllm_cairn_kv_transfer.handover._wire import Desk, Line
@@ -77,6 +79,35 @@ def test_a_lease_lasts_until_the_last_choice_is_loaded(prefiller, decoder):
     assert returned(prefiller, 30) == {"first"}
     decoder.admit(late := request("c"), params)
     assert decoder.lookup(late, 0) == 0
+
+
+def test_one_choice_does_not_end_the_lease_of_those_on_other_engines(prefiller, decoder):
+    _, params = prefilled(prefiller)
+    decoder.admit(request("0_call"), params)
+    decoder.finish("0_call")
+    assert not returned(prefiller, 0.3)
+    assert returned(prefiller, 30) == {"first"}
+
+
+def test_outdated_caches_end_only_the_leases_of_finished_prompts(prefiller):
+    prefilled(prefiller)
+    prefiller.admit(queued := request("queued"), {})
+    prefiller.end_complete()
+    assert returned(prefiller, 0) == {"first"}
+    queued.status = RequestStatus.FINISHED_LENGTH_CAPPED
+    assert status_of(prefiller.finish(queued, ([5],))[1]).tables == [[5]]
+
+
+def test_lengths_that_choose_other_rotary_factors_are_a_difference():
+    def setup(length):
+        rotary = {"rope_type": "longrope", "original_max_position_embeddings": 4096}
+        text = SimpleNamespace(rope_parameters=rotary)
+        model = SimpleNamespace(hf_text_config=text, max_model_len=length, dtype="float32")
+        vars(model).update(architectures=["Phi3ForCausalLM"], model="/absent", revision=None)
+        config = SimpleNamespace(model_config=model, cache_config=SimpleNamespace(cache_dtype=""))
+        return setup_of(config, SimpleNamespace(kv_cache_groups=[], has_mamba_layers=False))
+
+    assert setup(4096) != setup(8192) == setup(16384)
 
 
 def test_an_aborted_prefill_holds_nothing(prefiller):

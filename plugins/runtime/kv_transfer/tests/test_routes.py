@@ -179,5 +179,5 @@ def test_small_pieces_in_any_order_come_in_few_reads():
     Readers(Counting, [here]).read(SimpleNamespace(address=b"", regions=regions), pieces)
     assert here[: len(chosen)].equal(there[chosen])
     assert not here[len(chosen) :].any()
-    assert len(asked) < 12
+    assert len(asked) < count / 15
     assert not any(start < edge < start + length for _, start, length in asked)

@@ -26,9 +26,14 @@ _ROWS_AT_ONCE = 4096  # As many as any kernel takes.
 
 
 class BlockAttention(nn.Module):
-    """Each token attends to `count` blocks of `size` tokens: its own, and the best before it."""
+    """Each token attends to `count` blocks of `size` tokens: its own, and the best before it.
 
-    def __init__(self, shape: AttentionShape, index_width: int, size: int, count: int) -> None:
+    `first_head` is the number of this rank's first KV head among those of all ranks.
+    """
+
+    def __init__(
+        self, shape: AttentionShape, index_width: int, size: int, count: int, first_head: int
+    ) -> None:
         super().__init__()
         if get_current_vllm_config().parallel_config.decode_context_parallel_size > 1:
             raise StartupError(
@@ -39,7 +44,9 @@ class BlockAttention(nn.Module):
         self._shape = attrs.evolve(shape, heads=shape.heads // shape.kv_heads, kv_heads=1)
         self.index_keys = Entries(index_width, content="index keys")
         # A row has one table for all the heads of a cache, so each head has its own cache.
-        self.kv_heads: Any = nn.ModuleList(_Head(shape, size) for _ in range(shape.kv_heads))
+        # A transfer finds a cache by its name, which must mean the same head in any layout.
+        numbers = range(first_head, first_head + shape.kv_heads)
+        self.kv_heads: Any = nn.ModuleDict({str(n): _Head(shape, size) for n in numbers})
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, index_query: Tensor, index_key: Tensor
@@ -47,7 +54,7 @@ class BlockAttention(nn.Module):
         """All are [tokens, heads, width]. The indexer has a query for each KV head, and one key."""
         self.index_keys.keep(index_key)
         key, value = self.index_keys.cache.index.joined(key, value)
-        for number, head in enumerate(self.kv_heads):
+        for number, head in enumerate(self.kv_heads.values()):
             cache_write(key[:, number : number + 1], value[:, number : number + 1], head.cache)
         shape = self._shape
         out = query.new_empty(len(self.kv_heads), len(query), shape.heads, shape.value_width)
@@ -60,7 +67,7 @@ class BlockAttention(nn.Module):
         select_blocks(index_query, keys, self._size, chosen)
         for first in range(0, tokens, _ROWS_AT_ONCE):
             own = slice(first, min(first + _ROWS_AT_ONCE, tokens))
-            for number, head in enumerate(self.kv_heads):
+            for number, head in enumerate(self.kv_heads.values()):
                 rows = _TokenRows(index_of(keys), own, head.cache.index, self._size, chosen[number])
                 cache = attrs.evolve(head.cache, index=rows)
                 paged_attention(cache, self._shape, query[own, number], out[number, own], None)

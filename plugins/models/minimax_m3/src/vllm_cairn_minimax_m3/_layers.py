@@ -47,7 +47,8 @@ class _Attention(nn.Module):
         first = ranks.rank * total_kv // ranks.size
         self._own_heads = slice(first, first + kv_heads)
         shape = AttentionShape(heads, kv_heads, width, width, scale, torch.get_default_dtype())
-        self.attn = BlockAttention(shape, narrow, config.index_block_size, config.index_topk_blocks)
+        blocks = config.index_block_size, config.index_topk_blocks
+        self.attn = BlockAttention(shape, narrow, *blocks, first)
 
     def forward(self, positions: Tensor, x: Tensor) -> Any:
         def turned(heads: Tensor) -> Tensor:

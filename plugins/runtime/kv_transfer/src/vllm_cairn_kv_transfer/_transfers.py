@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
@@ -25,6 +26,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm_cairn import StartupError
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.ledger import Request, Schedule
+from vllm_cairn.model import Model
 from vllm_cairn.services import Service, Worker
 from vllm_cairn.step import Batch, Kind, Row
 from vllm_cairn_kv_transfer._background import LOADS_IN_DOUBT, BackgroundLoads
@@ -47,11 +49,17 @@ class Transfers(Service):
         self._complaint = ""
         self._recomputed = 0
         self._views = Caches({}, worker)
+        self._reloads: WeakKeyDictionary[Model, int] = WeakKeyDictionary()
         # The scheduler takes blocks that were never loaded for good until it hears of the failure.
         self._unloaded: deque[set[int]] = deque(maxlen=self._config.max_concurrent_batches + 1)
 
     def calls(self) -> dict[str, Callable[..., Any]]:
         return {"get_kv_connector_handshake_metadata": self._handshake}
+
+    def attach(self, model: Model) -> None:
+        """A reload that fails brings the earlier model back."""
+        count = self._views.reloads + bool(self._reloads)
+        self._views.reloads = self._reloads.setdefault(model, count)
 
     def start(self) -> None:
         worker = self._worker

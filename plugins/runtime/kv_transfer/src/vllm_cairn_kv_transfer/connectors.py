@@ -29,6 +29,8 @@ class Caches(dict[str, Tensor]):
         self.worker = worker
         self.counters: Counter[str] = Counter()
         """They join the worker's statistics."""
+        self.reloads = 0
+        """How often the weights have been replaced."""
 
     def planes(self) -> dict[str, Sequence[Plane]]:
         """The planes of each layer on this rank. It refuses a model that has any other cache."""

@@ -5,17 +5,12 @@ vLLM's hash of a block covers its tokens and all before them, the salt, media an
 
 import hashlib
 import json
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
+from vllm_cairn_kv_transfer.files import folder_of, weights_digest
 from vllm_cairn_offload.tiers import Shares
-
-_WEIGHTS = ".safetensors", ".bin", ".pt", ".gguf"
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 def engine_digest(config: Any, shares: Shares, prefix: str) -> str:
@@ -34,29 +29,14 @@ def engine_digest(config: Any, shares: Shares, prefix: str) -> str:
     return hashlib.sha256(json.dumps(facts, default=str).encode()).hexdigest()[:32]
 
 
-def files_digest(folder: str) -> str:
-    """Of samples of its weights, and of its settings: a path can come to hold another model."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(folder).glob("*")):
-        if path.suffix in _WEIGHTS:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for number in range(_SAMPLES):
-                    file.seek(max(0, size - _SAMPLE_BYTES) * number // (_SAMPLES - 1))
-                    digest.update(file.read(_SAMPLE_BYTES))
-        elif path.name.endswith("config.json"):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:32]
+def files_digest(folder: str | Path) -> str:
+    """Of its weights and its settings: a path can come to hold another model."""
+    settings = b"".join(path.read_bytes() for path in sorted(Path(folder).glob("*config.json")))
+    return weights_digest(Path(folder)) + hashlib.sha256(settings).hexdigest()[:16]
 
 
 def _model(model: Any) -> list[Any]:
-    media, settings = model.multimodal_config, model.hf_config
-    folder = model.model
-    with suppress(ValueError):  # It is no name on the hub.
-        if isinstance(
-            file := try_to_load_from_cache(folder, "config.json", None, model.revision), str
-        ):
-            folder = str(Path(file).parent)
+    media, settings, folder = model.multimodal_config, model.hf_config, folder_of(model)
     return [
         [model.model_weights or model.model, model.revision, files_digest(folder)],
         [getattr(settings, "_commit_hash", None), settings.to_dict()],

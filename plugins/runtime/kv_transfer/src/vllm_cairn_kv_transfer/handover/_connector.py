@@ -23,7 +23,15 @@ from vllm_cairn_kv_transfer.handover import _wire
 from vllm_cairn_kv_transfer.handover._decoder import Decoder
 from vllm_cairn_kv_transfer.handover._identity import setup_of
 from vllm_cairn_kv_transfer.handover._loads import Loads
-from vllm_cairn_kv_transfer.handover._messages import Handle, Messages, Offer, Orders, Rank, Ranks
+from vllm_cairn_kv_transfer.handover._messages import (
+    Handle,
+    Messages,
+    Offer,
+    Orders,
+    Rank,
+    Ranks,
+    Reloads,
+)
 from vllm_cairn_kv_transfer.handover._mover import BUFFER_BYTES, Mover
 from vllm_cairn_kv_transfer.handover._options import Options
 from vllm_cairn_kv_transfer.handover._prefiller import Prefiller
@@ -85,11 +93,13 @@ class Handover(PlaneConnector):
         memory = [each for each in (*worker.cache_memory(), buffer) if len(each)]
         self._readers = Readers(partial(self.connect, device), memory)
         me = this_rank(worker, planes, self._readers.served.address)
-        self._ranks = Ranks(msgspec.msgpack.encode(from_every_rank(me)))
+        ranks, self._caches = from_every_rank(me), caches
+        self._ranks = Ranks(msgspec.msgpack.encode(ranks))
         mover = Mover(device, me, planes, buffer, self._readers.read)
         enter = partial(current_platform.set_device, device.torch_device)
         if transfer.is_kv_consumer:
-            self._loads = Loads(me, mover, self.options.timeout, caches.counters, enter)
+            layers = {name for rank in ranks for name in rank.planes}
+            self._loads = Loads(me, layers, mover, self.options.timeout, caches, enter)
         if transfer.is_kv_producer and self.is_layerwise:
             model = worker.parts.target.model.module
             self._progress = Progress(me.number, model, planes, mover.fence, enter)
@@ -118,6 +128,9 @@ class Handover(PlaneConnector):
         if self._loads:
             self._loads.report(results)
         return results
+
+    def build_connector_worker_meta(self) -> Reloads | None:
+        return Reloads(self._caches.reloads) if self._caches.reloads else None
 
     # In the scheduler.
 
@@ -180,6 +193,10 @@ class Handover(PlaneConnector):
         return orders
 
     def update_connector_output(self, connector_output: Any) -> None:
+        if self._prefiller and isinstance(
+            meta := connector_output.kv_connector_worker_meta, Reloads
+        ):
+            self._prefiller.reloads = meta.count
         if self._decoder:
             for name in connector_output.finished_recving or ():
                 self._decoder.loaded(name)
@@ -198,7 +215,7 @@ class Handover(PlaneConnector):
 
     def reset_cache(self) -> bool:
         if self._prefiller:
-            self._prefiller.end_all()
+            self._prefiller.end_complete()
         return True
 
     def shutdown(self) -> None:

@@ -18,6 +18,7 @@ from vllm_cairn_kv_transfer.connectors import RequestRefused
 from vllm_cairn_kv_transfer.handover import _wire
 from vllm_cairn_kv_transfer.handover._identity import prompt_digest
 from vllm_cairn_kv_transfer.handover._messages import (
+    RENEWAL_SECONDS,
     Address,
     Handle,
     Load,
@@ -29,13 +30,15 @@ from vllm_cairn_kv_transfer.handover._messages import (
 
 _log = logging.getLogger("vllm.cairn.kv_transfer")
 
+_CHOICE = re.compile(r"\d+_")  # How vLLM begins the name of one of several choices.
+
 
 @attrs.define
 class _Call:
     """A request for which the proxy has been asked to find a prefiller."""
 
     ticket: str
-    deadline: float
+    deadline: float = math.inf
     handle: Handle | None = None
     failure: str = "no prefiller has taken it up"
 
@@ -63,7 +66,7 @@ class Decoder:
             raise RequestRefused("it names a metaserver. Start with MooncakeLayerwiseConnector.")
         else:
             url = msgspec.convert(params["metaserver"], str)
-            call = _Call(secrets.token_hex(16), time.monotonic() + self._patience)
+            call = _Call(secrets.token_hex(16))
             self._calls[request.request_id] = call
             threading.Thread(target=self._call, args=(url, request, call), daemon=True).start()
 
@@ -148,10 +151,14 @@ class Decoder:
         _log.warning("A prompt is computed here, because %s.", reason)
 
     def _let_go(self, name: str) -> None:
-        """The choices of one call share a lease."""
+        """The choices of one call share a lease, and so do its prompts if they are equal."""
         handle = self._handles.pop(name)
         self._starts.pop(name, None)
-        if handle not in self._handles.values():
+        if handle in self._handles.values():
+            return
+        if _CHOICE.match(name):
+            _wire.tell(handle.address, Release(handle.remote_request_id, is_shared=True))
+        else:
             self._release(handle)
 
     def _release(self, handle: Handle) -> None:
@@ -174,7 +181,7 @@ class Decoder:
         except requests.RequestException as error:
             call.failure, call.deadline = f"the metaserver failed: {error}", 0
         else:
-            call.deadline = min(call.deadline, time.monotonic() + 2)
+            call.deadline = time.monotonic() + 2
 
     def _renew(self) -> None:
         """A request may wait here for longer than a lease lasts."""
@@ -185,6 +192,6 @@ class Decoder:
             now = time.monotonic()
             renewed = {ticket: renewed.get(ticket, -math.inf) for ticket in held}
             for ticket, handle in held.items():
-                if now - renewed[ticket] > handle.remote_lease_seconds / 3:
+                if now - renewed[ticket] > min(RENEWAL_SECONDS, handle.remote_lease_seconds / 3):
                     renewed[ticket] = now
                     _wire.tell(handle.address, Renew(ticket))

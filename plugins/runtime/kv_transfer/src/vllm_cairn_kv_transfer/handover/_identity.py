@@ -3,16 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
+from vllm_cairn_kv_transfer.files import folder_of, weights_digest
+
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def _digest(*values: Any) -> str:
@@ -33,9 +33,15 @@ def setup_of(config: VllmConfig, plan: KVCacheConfig) -> dict[str, str]:
     model, cache = config.model_config, config.cache_config
     rotary = getattr(model.hf_text_config, "rope_parameters", None) or {}
     block = max((group.block_size for group in plan.kv_cache_groups), default=0)
+    scaling = list(_scaling(rotary))
+    if "longrope" in str(rotary):  # vLLM chooses its factors by the length.
+        original = rotary.get(_ORIGINAL) or getattr(model.hf_text_config, _ORIGINAL, 0)
+        scaling.append(
+            f"--max-model-len {'above' if model.max_model_len > original else 'within'} {original}"
+        )
     return {
-        "model": f"{model.architectures[0]} with weights {_weights(config)}",
-        "rotary settings": ", ".join(_scaling(rotary)),
+        "model": f"{model.architectures[0]} with weights {weights_digest(folder_of(model))}",
+        "rotary settings": ", ".join(scaling),
         "dtype": str(model.dtype).removeprefix("torch."),
         "cache dtype": cache.cache_dtype,
         "block size": "any" if plan.has_mamba_layers else str(block),
@@ -49,23 +55,3 @@ def _scaling(rotary: Mapping[str, Any]) -> Iterator[str]:
             yield from _scaling(value)
         elif key in ("factor", "rope_theta") and value:
             yield f"{key} {value:g}"
-
-
-def _weights(config: VllmConfig) -> str:
-    """A digest of samples of the files. Two fine-tunes of one model differ in nothing else."""
-    model = config.model_config
-    folder = Path(model.model)
-    if not folder.is_dir():
-        found = try_to_load_from_cache(
-            model.model, "config.json", config.load_config.download_dir, model.revision
-        )
-        if not isinstance(found, str):
-            return model.model
-        folder = Path(found).parent
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin")):
-        with path.open("rb") as file:
-            for sample in range(_SAMPLES):
-                file.seek(path.stat().st_size * sample // _SAMPLES)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]

@@ -5,11 +5,12 @@ import threading
 import time
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 
 import attrs
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
+from vllm_cairn_kv_transfer.connectors import Caches
 from vllm_cairn_kv_transfer.handover import _routes
 from vllm_cairn_kv_transfer.handover._messages import Ask, Describe, Load, Orders, Rank, Status
 from vllm_cairn_kv_transfer.handover._mover import Move, Mover
@@ -33,15 +34,17 @@ class Loads:
     def __init__(
         self,
         me: Rank,
+        layers: Set[str],
         mover: Mover,
         patience: float,
-        counters: Counter[str],
+        caches: Caches,
         enter_thread: Callable[[], None],
     ) -> None:
-        self._me, self._mover, self._patience = me, mover, patience
-        self._counters, self._enter_thread = counters, enter_thread
+        """`layers` are those of all this engine's ranks."""
+        self._me, self._layers, self._mover, self._patience = me, layers, mover, patience
+        self._caches, self._enter_thread = caches, enter_thread
         names = "loaded_bytes", "rearranged_bytes", "early_bytes", "load_microseconds"
-        counters.update(dict.fromkeys([*names, "loads", "failed_loads"], 0))
+        caches.counters.update(dict.fromkeys([*names, "loads", "failed_loads"], 0))
         self._prefillers: dict[str, _Prefiller] = {}
         self._wanted: set[str] = set()
         self._ended: dict[str, Counter[str]] = {}
@@ -57,7 +60,7 @@ class Loads:
     def report(self, results: KVConnectorTransferResults) -> None:
         self._mover.rearrange()
         for name in list(self._ended):
-            self._counters.update(counted := self._ended.pop(name))
+            self._caches.counters.update(counted := self._ended.pop(name))
             self._wanted.discard(name)
             results.finished_recving.add(name)
             results.failed_recving |= {name} if counted["failed_loads"] else set()
@@ -80,10 +83,19 @@ class Loads:
     def _follow(self, name: str, load: Load, line: Line, counted: Counter[str]) -> None:
         """It ends on an answer that came after its last read, and so vouches for all of them."""
         ticket, prefiller = load.handle.remote_request_id, self._prefiller(load, line)
-        attempt, seen = 0, -1
+        attempt, seen, changed = 0, -1, time.monotonic()
         held: dict[tuple[str, int], int] = {}
         while name in self._wanted:
             status = line.ask(Ask(ticket, seen), Status)
+            if status.version != seen:
+                changed = time.monotonic()
+            elif time.monotonic() > changed + self._patience:
+                raise TransferError(f"Its prefill has stood still for {self._patience:g} s.")
+            if status.is_complete and status.reloads != self._caches.reloads:
+                raise TransferError(
+                    f"The prefiller has reloaded its weights {status.reloads} times, and the "
+                    f"decoder {self._caches.reloads} times. Reload both, or restart both."
+                )
             if status.attempt != attempt:
                 attempt, held = status.attempt, {}
             moves = list(self._moves(load, prefiller, status, held))
@@ -104,6 +116,12 @@ class Loads:
         key = f"{load.handle.address} {load.handle.remote_engine_id}"
         if (known := self._prefillers.get(key)) is None:
             ranks = line.ask(Describe(load.handle.remote_request_id), list[Rank])
+            extra = {name for rank in ranks for name in rank.planes} - self._layers
+            if extra := {name for name in extra if not name.startswith("draft.")}:
+                raise TransferError(
+                    f"Only the prefiller has a cache named {min(extra)}. "
+                    "Start both sides with the same model and --tensor-parallel-size."
+                )
             if len(self._prefillers) > _PREFILLERS_REMEMBERED:
                 self._prefillers.clear()
             known = self._prefillers.setdefault(key, _Prefiller(_routes.pairings(self._me, ranks)))

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
 )
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -14,6 +15,9 @@ Port = Annotated[int, Meta(ge=1, le=65535)]
 Host = Annotated[str, Meta(pattern=r"^([0-9.]{7,15}|[0-9a-fA-F]*:[0-9a-fA-F:.]+)$")]
 Address = tuple[str, int]
 Tables = list[list[int]]
+
+RENEWAL_SECONDS = 3.0
+"""A decoder renews a lease this often, or thrice in one that is short."""
 
 
 class Handle(Struct, frozen=True):
@@ -100,7 +104,8 @@ class Renew(Message):
 
 
 class Release(Message):
-    pass
+    is_shared: bool = False
+    """Whether the call has other choices, which other engines may still want it for."""
 
 
 class Written(Message):
@@ -129,6 +134,7 @@ class Status(Struct):
     written: dict[str, int] = {}
     """The tokens that each layer holds on all ranks, until it `is_complete`."""
     is_complete: bool = False
+    reloads: int = 0
 
 
 @dataclass
@@ -149,6 +155,14 @@ class Orders(KVConnectorMetadata):
     watched: dict[str, tuple[str, int]] = field(default_factory=dict)
     """This step's requests that are read while they are computed: their ticket and attempt."""
     desk: Address = "", 0
+
+
+@dataclass
+class Reloads(KVConnectorWorkerMetadata):
+    count: int
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> KVConnectorWorkerMetadata:
+        return self
 
 
 @dataclass

@@ -17,6 +17,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm_cairn_kv_transfer.handover import _wire
 from vllm_cairn_kv_transfer.handover._identity import prompt_digest
 from vllm_cairn_kv_transfer.handover._messages import (
+    RENEWAL_SECONDS,
+    Address,
     Ask,
     Callback,
     Describe,
@@ -40,6 +42,8 @@ _ENDED_WELL = RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPP
 class _Lease:
     request: str
     is_watched: bool
+    offer: tuple[Address, Offer] | None
+    """It waits for the first step. Until then, a decoder's blocks would be held for nothing."""
     status: Status = attrs.Factory(Status)
     ends: float = math.inf
     marks: dict[str, dict[int, int]] = attrs.Factory(lambda: defaultdict(dict))
@@ -55,6 +59,7 @@ class Prefiller:
             self._holders[name] += 1
         planes = (plane for rank in ranks for own in rank.planes.values() for plane in own)
         self._forgets = any(form.forgets for _, form in planes)
+        self.reloads = 0
         self._handles: dict[str, Handle] = {}
         self._lock = threading.Lock()  # The desk's thread shares what follows.
         self._leases: dict[str, _Lease] = {}
@@ -71,12 +76,15 @@ class Prefiller:
         handle = self._handles[request.request_id] = msgspec.structs.replace(
             self._blank, remote_request_id=ticket, remote_num_tokens=tokens, remote_prompt=digest
         )
-        if tokens:
-            with self._lock:
-                self._leases[ticket] = _Lease(request.request_id, callback is not None)
+        offer = None
         if callback:
             decoder = callback.decoder_host, callback.decoder_port
-            _wire.tell(decoder, Offer(callback.decoder_ticket, handle))
+            offer = decoder, Offer(callback.decoder_ticket, handle)
+        if tokens:
+            with self._lock:
+                self._leases[ticket] = _Lease(request.request_id, offer is not None, offer)
+        elif offer:
+            _wire.tell(*offer)
 
     def finish(self, request: Request, tables: Any) -> tuple[bool, dict[str, Any] | None]:
         """Whether its blocks are held, and the `kv_transfer_params` of its answer."""
@@ -101,7 +109,7 @@ class Prefiller:
             for ticket, lease in list(self._leases.items()):
                 name, status = lease.request, lease.status
                 if lease.ends < now:
-                    _log.warning("No decoder fetched the cache of %s, so it is freed.", name)
+                    _log.warning("No decoder asks for the cache of %s, so it is freed.", name)
                     self._end(ticket)
                 if status.is_complete or not lease.is_watched:
                     continue
@@ -111,12 +119,16 @@ class Prefiller:
                 if name in step.num_scheduled_tokens:
                     status.tables = list(map(list, tables_of(name)))
                     orders.watched[name] = ticket, status.attempt
+                    if lease.offer:
+                        _wire.tell(*lease.offer)
+                        lease.offer = None
             orders.returned, self._returned = self._returned, set()
         orders.desk = self._blank.address
 
-    def end_all(self) -> None:
+    def end_complete(self) -> None:
+        """The caches are outdated. Requests that are under way are computed anew."""
         with self._lock:
-            for ticket in list(self._leases):
+            for ticket in [t for t, lease in self._leases.items() if lease.status.is_complete]:
                 self._end(ticket)
 
     def answer(self, message: Messages, waited: float) -> Any:
@@ -131,7 +143,11 @@ class Prefiller:
                 case Ask(seen=seen) if seen == lease.status.version and waited < 1:
                     return _wire.LATER
                 case Ask():
+                    lease.status.reloads = self.reloads
                     return msgspec.Raw(msgspec.msgpack.encode(lease.status))
+                case Release(is_shared=True):  # Any other that wants it will soon renew it.
+                    if lease.status.is_complete:
+                        lease.ends = min(lease.ends, time.monotonic() + 3 * RENEWAL_SECONDS)
                 case Release():
                     self._end(message.ticket)
                 case Written() if message.attempt == lease.status.attempt:

@@ -10,7 +10,8 @@ from torch import Tensor
 from vllm_cairn_kv_transfer.handover._messages import Rank
 from vllm_cairn_kv_transfer.handover._transport import TransferError, Transport
 
-_SCRATCH_BYTES = 16 << 20
+_SCRATCH_BYTES = 4 << 20  # It stays in the processor's cache.
+_RUN_BYTES = 512 << 10  # Several runs go over several connections at once.
 # Over TCP, asking for one more piece takes as long as moving so many bytes.
 _PIECE_BYTES = 96 << 10
 
@@ -68,6 +69,7 @@ class _Reader:
         gaps = np.diff(remote) - sizes[:-1]
         regions = np.searchsorted(peer.regions, remote, "right")
         joins = (gaps >= 0) & (gaps < _PIECE_BYTES // 2) & (np.diff(regions) == 0)
+        joins &= np.diff(remote // _RUN_BYTES) == 0
         ends = np.cumsum(sizes + np.append(0, gaps * joins)[: len(sizes)])
         first = 0
         while first < len(sizes):

@@ -141,6 +141,7 @@ def sources(pairing: Pairing, me: Rank, spread: float) -> Iterator[Source]:
     by_number = {rank.number: rank for rank in pairing.holders}
     for tensor_rank in np.unique(tensor_ranks):
         copies = [rank for rank in pairing.holders if rank.tensor_rank == tensor_rank]
+        copies = copies or list(pairing.holders)  # A layer that only some ranks have is whole.
         holder = copies[int(spread * len(copies))]
         shards = [by_number[n] for n in holder.sharers] if pairing.theirs.shards > 1 else [holder]
         (chosen,) = np.nonzero(tensor_ranks == tensor_rank)
