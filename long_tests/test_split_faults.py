@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import threading
 import time
@@ -10,6 +11,7 @@ from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
 
+import psutil
 import pytest
 import requests
 from vllm import SamplingParams
@@ -188,7 +190,7 @@ def test_a_prefiller_that_is_suspended_and_then_killed(tiny_qwen3, expected, con
         ThreadPoolExecutor(4) as threads,
     ):
         assert tokens_of(d.ready().ask(p.ready().prefill(body(10)))) == expected[10]
-        (worker,) = (each for each in p.family() if "Worker" in each.name())
+        worker = psutil.Process(int(re.search(r"Worker pid=(\d+)", p.output())[1]))
 
         def stuck(numbers):
             bodies = [p.prefill(body(number)) for number in numbers]

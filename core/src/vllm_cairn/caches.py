@@ -32,6 +32,10 @@ class CachedLayer:
         """What it needs, as a picklable value whose class selects the kind. None is no cache."""
         return None
 
+    def transfer_name(self, name: str) -> str:
+        """Its name in any layout of ranks. Override it if `name` counts only this rank's share."""
+        return name
+
 
 @attrs.frozen
 class PagedCache:

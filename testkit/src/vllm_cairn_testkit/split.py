@@ -69,12 +69,15 @@ class Side:
 
     def ready(self) -> "Side":
         deadline = time.monotonic() + _PATIENCE
-        while self.process.is_alive() and time.monotonic() < deadline:
+        while self.process.is_alive() and time.monotonic() < deadline and not self._has_failed():
             with suppress(requests.ConnectionError):
                 requests.get(f"{self.url}/health", timeout=30).raise_for_status()
                 return self
             time.sleep(0.1)
         raise RuntimeError("The server did not become ready.")
+
+    def _has_failed(self) -> bool:
+        return "EngineCore failed to start" in self.output()
 
     def post(self, body: Mapping[str, Any], **options: Any) -> requests.Response:
         route = "chat/completions" if "messages" in body else "completions"
@@ -111,9 +114,6 @@ class Side:
         while used := self.metric("kv_cache_usage_perc"):
             assert time.monotonic() < deadline, f"{used:.2%} of its blocks are still held"
             time.sleep(0.1)
-
-    def family(self) -> list[psutil.Process]:
-        return psutil.Process(self.process.pid).children(recursive=True)
 
     def signal(self, number: int) -> None:
         with suppress(ProcessLookupError):

@@ -153,7 +153,7 @@ class Caches:
                 found |= {id(layer): [] for layer in page.layers}
             for layer, plane in kind.planes(allocation, index):
                 found[id(layer)] += [plane] if plane.data.numel() else []
-        return {name: found.get(id(layer)) for name, layer in self._layers.items()}
+        return {each.transfer_name(n): found.get(id(each)) for n, each in self._layers.items()}
 
     def take_over(self, old: "Caches") -> None:
         """Go on with the memory and the indexes of another build of the same model."""

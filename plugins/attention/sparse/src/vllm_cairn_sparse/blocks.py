@@ -44,9 +44,8 @@ class BlockAttention(nn.Module):
         self._shape = attrs.evolve(shape, heads=shape.heads // shape.kv_heads, kv_heads=1)
         self.index_keys = Entries(index_width, content="index keys")
         # A row has one table for all the heads of a cache, so each head has its own cache.
-        # A transfer finds a cache by its name, which must mean the same head in any layout.
         numbers = range(first_head, first_head + shape.kv_heads)
-        self.kv_heads: Any = nn.ModuleDict({str(n): _Head(shape, size) for n in numbers})
+        self.kv_heads: Any = nn.ModuleList(_Head(shape, size, n) for n in numbers)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, index_query: Tensor, index_key: Tensor
@@ -54,7 +53,7 @@ class BlockAttention(nn.Module):
         """All are [tokens, heads, width]. The indexer has a query for each KV head, and one key."""
         self.index_keys.keep(index_key)
         key, value = self.index_keys.cache.index.joined(key, value)
-        for number, head in enumerate(self.kv_heads.values()):
+        for number, head in enumerate(self.kv_heads):
             cache_write(key[:, number : number + 1], value[:, number : number + 1], head.cache)
         shape = self._shape
         out = query.new_empty(len(self.kv_heads), len(query), shape.heads, shape.value_width)
@@ -67,7 +66,7 @@ class BlockAttention(nn.Module):
         select_blocks(index_query, keys, self._size, chosen)
         for first in range(0, tokens, _ROWS_AT_ONCE):
             own = slice(first, min(first + _ROWS_AT_ONCE, tokens))
-            for number, head in enumerate(self.kv_heads.values()):
+            for number, head in enumerate(self.kv_heads):
                 rows = _TokenRows(index_of(keys), own, head.cache.index, self._size, chosen[number])
                 cache = attrs.evolve(head.cache, index=rows)
                 paged_attention(cache, self._shape, query[own, number], out[number, own], None)
@@ -76,11 +75,15 @@ class BlockAttention(nn.Module):
 class _Head(nn.Module, CodableLayer):
     content = "heads"
 
-    def __init__(self, shape: AttentionShape, size: int) -> None:
+    def __init__(self, shape: AttentionShape, size: int, number: int) -> None:
         super().__init__()
+        self._number = number
         self.cache_shape = BlockCache(
             1, shape.key_width, shape.value_width, shape.dtype, selected_block=size
         )
+
+    def transfer_name(self, name: str) -> str:
+        return f"{name.rpartition('.')[0]}.head_{self._number}"
 
 
 class _TokenRows(PageIndex):
