@@ -94,7 +94,8 @@ def test_a_host_has_only_so_many_cards(plan, shallow):
 def test_a_connector_is_checked_but_not_started(plan, shallow):
     def connector(name):
         config = {"kv_connector": name, "kv_role": "kv_both"}
-        return plan(shallow, *QUICK, "--enforce-eager", "--kv-transfer-config", config)
+        flags = "--enforce-eager", "--tensor-parallel-size", 2, "--kv-transfer-config", config
+        return plan(shallow, *QUICK, *flags)
 
     assert connector("MooncakeConnectorV1").refusals == []
     assert "cannot reach" in connector("NixlConnector").refusals[0]

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from vllm.config import ModelConfig
+from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
@@ -19,6 +20,8 @@ from vllm_cairn_planner._checkpoint import is_quantized
 def install(model: ModelConfig) -> None:
     register_model_loader("dummy")(_NoWeights)
     mock.patch.object(KVConnectorFactory, "create_connector", _idle_connector).start()
+    # It would wait for the first rank of the stage, which is absent.
+    mock.patch.object(kv_transfer_state, "_sync_engine_id_across_tp").start()
     if is_quantized(Path(model.model)):
         _keep_routers_in_floats()
 
