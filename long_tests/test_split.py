@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import json
 import os
 import subprocess
 import sys
@@ -158,6 +159,16 @@ def test_images_whose_positions_have_three_axes(tmp_path):
             total = sum(each["logprob"] for each in answer["choices"][0]["logprobs"]["content"])
             assert total == pytest.approx(own.cumulative_logprob, abs=TOLERANCE)
         assert (d.prompt_tokens("local_compute"), d.counted("media_encoded")) == (2, 0)
+
+        # The prefiller had another image of that size, as from a URL that has changed since.
+        picture(24, 56, seed=2).save(file := io.BytesIO(), "PNG")
+        asked = body | {"cache_salt": "new"}
+        other = json.dumps(asked).replace(
+            url.partition(",")[2], base64.b64encode(file.getvalue()).decode()
+        )
+        params = p.prefill(json.loads(other))["kv_transfer_params"]
+        answer = d.ask(asked | {"kv_transfer_params": params})
+        assert (answer["choices"][0]["token_ids"], d.counted("loads")) == (own.token_ids, 2)
 
 
 @pytest.fixture

@@ -20,12 +20,25 @@ def _digest(*values: Any) -> str:
 
 
 def prompt_digest(request: Request) -> str:
-    """Images count by their tokens alone, since vLLM names them after the model's path."""
-    embeddings = ""
-    if (given := request.prompt_embeds) is not None:
-        embeddings = hashlib.sha256(given.contiguous().view(torch.uint8).numpy().data).hexdigest()
+    """Media count by their content: vLLM's names for them may hold a path or a request's id."""
+    embeddings = list(_contents(request.prompt_embeds))
+    media = [
+        [part for _, field in sorted((item.data or {}).items()) for part in _contents(field.data)]
+        or item.identifier
+        for item in request.mm_features
+    ]
     adapter = request.lora_request and request.lora_request.lora_name
-    return _digest(request.prompt_token_ids, embeddings, adapter, request.cache_salt)
+    return _digest(request.prompt_token_ids, embeddings, media, adapter, request.cache_salt)
+
+
+def _contents(data: object) -> Iterator[str]:
+    if isinstance(data, torch.Tensor):
+        yield hashlib.sha256(
+            data.reshape(-1).contiguous().view(torch.uint8).numpy().data
+        ).hexdigest()
+    elif isinstance(data, list | tuple):
+        for each in data:
+            yield from _contents(each)
 
 
 def setup_of(config: VllmConfig, plan: KVCacheConfig) -> dict[str, str]:
