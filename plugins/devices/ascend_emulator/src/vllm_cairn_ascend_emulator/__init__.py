@@ -23,10 +23,12 @@ def counters() -> dict[str, Any]:
     """This process's totals, each by operator or cause.
 
     They are the `calls` of torch_npu's operators, the `waits` for the device, the elements sent to
-    the `aicpu`, the bytes of `copies` on the device, and the `fallbacks` to the host.
+    the `aicpu`, the bytes of `copies` on the device, the `fallbacks` to the host, and the
+    `compilations` of Triton kernels, whose calls are counted as "triton.NAME".
     """
     from vllm_cairn_ascend_emulator._costs import aicpu, copies, fallbacks
     from vllm_cairn_ascend_emulator._streams import calls, waits
+    from vllm_cairn_ascend_emulator.triton_ascend import compilations
 
     return {
         "calls": dict(calls),
@@ -34,6 +36,7 @@ def counters() -> dict[str, Any]:
         "aicpu": dict(aicpu),
         "copies": dict(copies),
         "fallbacks": dict(fallbacks),
+        "compilations": dict(compilations),
     }
 
 

@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -27,6 +28,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _runtime,
     _sparse,
     _streams,
+    triton_ascend,
 )
 from vllm_cairn_ascend_emulator._generator import Generator
 from vllm_cairn_ascend_emulator._memory import NZ, allocation_of, weak_alias
@@ -65,6 +67,8 @@ def install_once() -> None:
     _register_torchs_operators()
     _collectives.register(_library("c10d", "IMPL"))
     _mooncake.install()
+    if find_spec("triton"):
+        triton_ascend.install()
 
     module = _module(
         "torch_npu",

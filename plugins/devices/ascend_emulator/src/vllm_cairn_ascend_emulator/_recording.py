@@ -3,7 +3,8 @@
 With `CAIRN_EMULATOR_RECORD=FILE`, a line of JSON is appended for each name that the emulator
 offers, and for each distinct call of a torch_npu operator with the shapes of its results.
 Calls of torch's own operators are far more varied, so one stands for all that come from the same
-line with the same dtypes, and with the same tensors contiguous.
+line with the same dtypes, and with the same tensors contiguous. A Triton kernel gets a line
+for each time that it would be compiled.
 """
 
 import inspect
@@ -41,6 +42,12 @@ def record_aten(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
         named = {key: mapped(value, _describe) for key, value in kwargs.items()}
         name = operator.name().removeprefix("aten::")
         _write({"aten": name, "args": mapped(args, _describe), "kwargs": named, "from": kind[1]})
+
+
+def record_kernel(function: Any, *specialization: Mapping[str, Any]) -> None:
+    if _FILE:
+        parts = dict(zip(("signature", "constants", "options"), specialization, strict=True))
+        _write({"triton": f"{function.__module__}:{function.__name__}", **parts})
 
 
 def caller() -> str:

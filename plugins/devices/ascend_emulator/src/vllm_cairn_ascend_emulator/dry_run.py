@@ -6,6 +6,7 @@ integer tensors have values, since they decide what the host does next. Any othe
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn_ascend_emulator import _collectives, _dispatch, _graphs, _streams
+from vllm_cairn_ascend_emulator import _collectives, _dispatch, _graphs, _streams, triton_ascend
 from vllm_cairn_ascend_emulator._memory import on_device, point_at, to_device, to_host, usage
 from vllm_cairn_ascend_emulator._nested import mapped, tensors_in
 
@@ -37,6 +38,8 @@ class Launch:
     result: Any
     copied_bytes: int
     """What the card copies first, or afterwards, because it is not contiguous."""
+    declared: Callable[[], Mapping[str, float]] | None = None
+    """Gives the "bytes" and "flops" of a Triton kernel."""
 
 
 @attrs.frozen
@@ -82,6 +85,19 @@ def start(size: int, observe: Callable[[Launch], None]) -> None:
     """
     usage.total, usage.is_dry = size, True
     _dispatch.executor = _Executor(observe)
+    triton_ascend.executor = partial(_launch_kernel, observe)
+
+
+def _launch_kernel(
+    observe: Callable[[Launch], None], kernel: Any, grid: Sequence[int], given: Mapping[str, Any]
+) -> None:
+    def shown(value: Any) -> Any:
+        return (to_host if _has_values(value) else _meta)(value) if on_device(value) else value
+
+    arguments = {name: shown(value) for name, value in given.items()}
+    work = partial(triton_ascend.declared, kernel, grid, arguments)
+    launch = Launch(f"triton::{kernel.__name__}", (), arguments, None, 0, work)
+    _launch(launch.name, partial(observe, launch))
 
 
 @attrs.frozen

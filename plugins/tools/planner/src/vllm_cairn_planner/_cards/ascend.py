@@ -51,6 +51,8 @@ class AscendCard(Card):
         namespace, _, name = launch.name.partition("::")
         if namespace == "aten":
             work = aten.work_of(name, launch.args, launch.result)
+        elif launch.declared:
+            work = Work(*map(launch.declared().__getitem__, ("bytes", "flops")))
         elif rule := getattr(self, f"_{name}", None):
             work = rule(launch.result, *launch.args, **launch.kwargs)
         else:
