@@ -33,11 +33,12 @@ class Families:
             return None
         base = self._published / family.get("published", "") / "config.json"
         if "published" in family and not base.is_file():
-            return None
+            sizes = family.get("otherwise")
+            return Model(self.save({"dtype": "bfloat16"} | sizes), False) if sizes else None
         if "config" not in family:
             return Model(base.parent, True)
         config = json.loads(base.read_bytes()) if "published" in family else {"dtype": "bfloat16"}
-        folder = self._save(config | family["config"])
+        folder = self.save(config | family["config"])
         if tokens := family.get("tokens"):
             tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
             tokenizer.add_special_tokens(list(tokens.values()))
@@ -58,18 +59,18 @@ class Families:
         if method.startswith("eagle"):
             name = "LlamaForCausalLMEagle3" if method == "eagle3" else "LlamaForCausalLM"
             config |= {"architectures": [name], "model_type": "llama", "num_hidden_layers": 1}
-            return self._save(config | ({"draft_vocab_size": 32000} if method == "eagle3" else {}))
+            return self.save(config | ({"draft_vocab_size": 32000} if method == "eagle3" else {}))
         taps = {"mask_token_id": 3, "target_layer_ids": [depth * n // 6 for n in range(1, 6)]}
         config |= {"model_type": "qwen3", "num_hidden_layers": 5, "block_size": 16}
         if method == "dflash":
-            return self._save(
+            return self.save(
                 config | {"architectures": ["DFlashDraftModel"], "dflash_config": taps}
             )
-        return self._save(
+        return self.save(
             config | taps | {"architectures": ["Qwen3DSparkModel"], "markov_rank": 256}
         )
 
-    def _save(self, config: dict[str, Any]) -> Path:
+    def save(self, config: dict[str, Any]) -> Path:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         (folder / "config.json").write_text(json.dumps(config).replace('"null"', "null"))
         return folder

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from vllm_cairn_ascend_emulator import _streams
+from vllm_cairn_ascend_emulator._clock import emulated
 from vllm_cairn_ascend_emulator._memory import Allocation, Pool, usage
 from vllm_cairn_ascend_emulator._streams import Stream, current_stream
 
@@ -68,6 +69,7 @@ class NPUGraph:
         if not joined:
             raise RuntimeError("The capture ended before a stream that it forked was joined.")
 
+    @emulated
     def replay(self) -> None:
         _streams.calls["NPUGraph.replay"] += 1
         for task in self._tasks:
@@ -126,6 +128,7 @@ def graph_task_group_end(stream: Stream) -> TaskGroup:
     return group
 
 
+@emulated
 def graph_task_update_begin(stream: Stream, handle: TaskGroup) -> None:
     with _streams.stream(stream):
         if not _streams.has_waited_for(handle.graph._replayed):
@@ -133,6 +136,7 @@ def graph_task_update_begin(stream: Stream, handle: TaskGroup) -> None:
     _updates[stream] = handle, []
 
 
+@emulated
 def graph_task_update_end(stream: Stream) -> None:
     group, tasks = _updates.pop(stream)
     captured = group.graph._tasks[group.start : group.stop]

@@ -30,6 +30,7 @@ from vllm_cairn_ascend_emulator import (  # noqa: F401  (Some only add operators
     _streams,
     triton_ascend,
 )
+from vllm_cairn_ascend_emulator._clock import emulated
 from vllm_cairn_ascend_emulator._generator import Generator
 from vllm_cairn_ascend_emulator._memory import NZ, allocation_of, weak_alias
 from vllm_cairn_ascend_emulator._operators import OPERATORS
@@ -117,16 +118,16 @@ def _find(namespace: Any, name: str) -> Any:
 
 
 def _register_torchs_operators() -> None:
-    _library("_", "IMPL").fallback(_dispatch.fallback, "PrivateUse1")
+    _library("_", "IMPL").fallback(emulated(_dispatch.fallback), "PrivateUse1")
     aten = _library("aten", "IMPL")
-    aten.impl("_copy_from", _dispatch.copy, "PrivateUse1")
-    aten.impl("resize_", _dispatch.resize, "PrivateUse1")
+    aten.impl("_copy_from", emulated(_dispatch.copy), "PrivateUse1")
+    aten.impl("resize_", emulated(_dispatch.resize), "PrivateUse1")
     for name in _VIEWS.split():
         view = functools.partial(_find(torch.ops.aten, name)._op_dk, torch._C.DispatchKey.CPU)
         aten.impl(name, view, "PrivateUse1")
     for name in _WHOLE.split():
         whole = functools.partial(_dispatch.fallback, _find(torch.ops.aten, name))
-        aten.impl(name, whole, "PrivateUse1")
+        aten.impl(name, emulated(whole), "PrivateUse1")
 
 
 def _register_npu_operators() -> dict[str, Any]:
@@ -137,6 +138,7 @@ def _register_npu_operators() -> dict[str, Any]:
     return {name: getattr(torch.ops.npu, name) for name in OPERATORS if "." not in name}
 
 
+@emulated
 def _call(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def counted(*host_args: Any, **host_kwargs: Any) -> Any:
         _streams.calls[name] += 1

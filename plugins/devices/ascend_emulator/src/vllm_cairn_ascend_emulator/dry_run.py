@@ -14,11 +14,18 @@ import attrs
 import torch
 from torch import Tensor
 
-from vllm_cairn_ascend_emulator import _collectives, _dispatch, _graphs, _streams, triton_ascend
+from vllm_cairn_ascend_emulator import (
+    _clock,
+    _collectives,
+    _dispatch,
+    _graphs,
+    _streams,
+    triton_ascend,
+)
 from vllm_cairn_ascend_emulator._memory import on_device, point_at, to_device, to_host, usage
 from vllm_cairn_ascend_emulator._nested import mapped, tensors_in
 
-__all__ = ["AbsentHccl", "Launch", "Memory", "memory", "start"]
+__all__ = ["AbsentHccl", "Launch", "Memory", "memory", "own_seconds", "start"]
 
 _MOST_VALUES = 1 << 16
 _WITH_VALUES = torch.int32, torch.int64, torch.bool
@@ -38,8 +45,10 @@ class Launch:
     result: Any
     copied_bytes: int
     """What the card copies first, or afterwards, because it is not contiguous."""
-    declared: Callable[[], Mapping[str, float]] | None = None
-    """Gives the "bytes" and "flops" of a Triton kernel."""
+    declared: Callable[..., Mapping[str, float]] | None = None
+    """Gives the "bytes" and "flops" of a Triton kernel. It takes arguments to replace."""
+    line: str = ""
+    """What `locate` said when the host made the call."""
 
 
 @attrs.frozen
@@ -56,6 +65,11 @@ def memory() -> Memory:
     """What is in use, also outside a dry run. The peak is that since torch_npu's last reset."""
     buffers = sum(each.buffer for each in _collectives.communicators.values())
     return Memory(usage.now, usage.peak, usage.graphs, buffers)
+
+
+def own_seconds() -> float:
+    """How long this process has spent in the emulator's operators, copies and replays."""
+    return _clock.seconds
 
 
 class AbsentHccl:
@@ -78,25 +92,32 @@ class AbsentHccl:
         _launch("a collective", run)
 
 
-def start(size: int, observe: Callable[[Launch], None]) -> None:
+def start(size: int, observe: Callable[[Launch], None], locate: Callable[[], str] = str) -> None:
     """From now on the installed emulator computes nothing, and its card has `size` bytes.
 
     `observe` gets each operator when it would run, so that of a graph at each replay.
     """
     usage.total, usage.is_dry = size, True
-    _dispatch.executor = _Executor(observe)
-    triton_ascend.executor = partial(_launch_kernel, observe)
+    _dispatch.executor = _Executor(observe, locate)
+    triton_ascend.executor = partial(_launch_kernel, observe, locate)
 
 
 def _launch_kernel(
-    observe: Callable[[Launch], None], kernel: Any, grid: Sequence[int], given: Mapping[str, Any]
+    observe: Callable[[Launch], None],
+    locate: Callable[[], str],
+    kernel: Any,
+    grid: Sequence[int],
+    given: Mapping[str, Any],
 ) -> None:
     def shown(value: Any) -> Any:
         return (to_host if _has_values(value) else _meta)(value) if on_device(value) else value
 
     arguments = {name: shown(value) for name, value in given.items()}
-    work = partial(triton_ascend.declared, kernel, grid, arguments)
-    launch = Launch(f"triton::{kernel.__name__}", (), arguments, None, 0, work)
+
+    def work(**replaced: Any) -> Mapping[str, float]:
+        return triton_ascend.declared(kernel, grid, arguments | replaced)
+
+    launch = Launch(f"triton::{kernel.__name__}", (), arguments, None, 0, work, locate())
     _launch(launch.name, partial(observe, launch))
 
 
@@ -114,8 +135,8 @@ class _Form:
 
 
 class _Executor:
-    def __init__(self, observe: Callable[[Launch], None]) -> None:
-        self._observe = observe
+    def __init__(self, observe: Callable[[Launch], None], locate: Callable[[], str]) -> None:
+        self._observe, self._locate = observe, locate
         self._forms: dict[object, _Form] = {}
 
     def __call__(
@@ -143,6 +164,8 @@ class _Executor:
         if form.shown:
             shown = {name: to_host(kwargs[name]) for name in form.shown}
             launch = attrs.evolve(launch, kwargs={**launch.kwargs, **shown})
+        if line := self._locate():
+            launch = attrs.evolve(launch, line=line)
         fill = _filling(form, compute, args, kwargs, result)
 
         def run() -> None:

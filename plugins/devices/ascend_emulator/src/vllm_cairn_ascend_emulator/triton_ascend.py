@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from vllm_cairn_ascend_emulator import _card, _graphs, _recording, _streams
+from vllm_cairn_ascend_emulator._clock import emulated
 from vllm_cairn_ascend_emulator._memory import NZ, Allocation, allocation_of, on_device, to_host
 
 __all__ = ["Report", "compilations", "scrutiny"]
@@ -73,6 +74,7 @@ def install() -> None:
     triton.JITFunction.run = _launch
 
 
+@emulated
 def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     options = {key: kwargs.pop(key) for key in list(kwargs) if key not in kernel.arg_names}
     bound = kernel.signature.bind(*args, **kwargs)

@@ -37,6 +37,7 @@ class Choices(Service):
 
     def feed(self, view: Batch, inputs: dict[str, Tensor]) -> None:
         self.tokens = view.size
+        self._meter.note_step(view)
 
     def screen(self, kernels: Sequence[Kernel]) -> Sequence[Kernel]:
         self._kernels = [

@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--card", required=True, type=str.lower, choices=list(KINDS), help="what to plan for")
     add("--weights", type=str.lower, metavar="FORMAT", help="such as bf16, w8a8, w4a8 or awq")
     add("--json", action="store_true", help="print one JSON object")
+    add("--profile", action="store_true", help="list launches and bytes by operator and line")
     add("--search", action="store_true", help="list the layouts that fit, best first")
     add("--cards", type=_count, metavar="N", help="how many cards --search may use")
     for kind, what in ("decode", "a decode step at this context"), ("prefill", "these prompts"):
@@ -54,7 +55,7 @@ def run(given: argparse.Namespace) -> int:
     options, words = parser.parse_known_args(given.words)
     if options.search != (options.cards is not None):
         parser.error("--search and --cards go together")
-    launch = Launch(words, options.card, options.weights, workloads=options.workloads)
+    launch = Launch(words, options.card, options.weights, {}, options.workloads, options.profile)
     return (
         _search(launch, options.cards, options.json)
         if options.search

@@ -20,7 +20,7 @@ from vllm_cairn_planner.results import Workload
 class Ranks:
     """Each stands for its stage as the last rank of the last engine, which has the most experts."""
 
-    def __init__(self, config: VllmConfig, kind: Kind, scratch: Path) -> None:
+    def __init__(self, config: VllmConfig, kind: Kind, scratch: Path, profiles: bool) -> None:
         parallel = config.parallel_config
         engines_here = max(1, parallel.data_parallel_size_local)
         if config.model_config.is_moe:
@@ -31,7 +31,11 @@ class Ranks:
         self._alike: int = parallel.world_size // parallel.pipeline_parallel_size
         self._shortfalls: list[int] = []
         self._forks = [
-            Fork(partial(_serve, partial(Rank, config, kind, scratch, number, engines_here)))
+            Fork(
+                partial(
+                    _serve, partial(Rank, config, kind, scratch, number, engines_here, profiles)
+                )
+            )
             for number in range(self._alike - 1, parallel.world_size, self._alike)
         ]
 

@@ -86,8 +86,6 @@ class _Group(dist.ProcessGroup):
         return self._done(out, self._others_share)
 
     def all_to_all_single(self, out: Tensor, x: Tensor, sizes: Any, *_: Any) -> Any:
-        if sizes:  # Only rows for experts go in unequal parts.
-            self._meter.note_sending(len(x))
         return self._done(x, self._others_share)
 
     def allgather(self, outs: Any, tensors: Any, opts: Any = None) -> Any:
@@ -100,7 +98,9 @@ class _Group(dist.ProcessGroup):
         if len(set(self._stages)) > 1:
             with self._meter.paused():
                 turn = self._publish(tensors[0])
-                tensors[0].copy_(self._fetch(turn, self._stages[opts.rootRank]))
+            values = self._fetch(turn, self._stages[opts.rootRank])
+            with self._meter.paused():
+                tensors[0].copy_(values)
         return self._done(tensors[0], 1)
 
     def send(self, tensors: Any, *_: Any) -> Any:
@@ -126,7 +126,8 @@ class _Group(dist.ProcessGroup):
         return turn
 
     def _fetch(self, turn: int | None, stage: int) -> Tensor:
-        return torch.from_numpy(pickle.loads(self._store.get(f"{turn}/{stage}")))
+        with self._meter.paused():
+            return torch.from_numpy(pickle.loads(self._store.get(f"{turn}/{stage}")))
 
     def _done(self, x: Tensor, times: float) -> Any:
         if self.size() > 1:

@@ -21,6 +21,7 @@ from vllm_cairn_planner import _current, _stand_ins
 from vllm_cairn_planner._cards import Kind
 from vllm_cairn_planner._choices import Choices
 from vllm_cairn_planner._graphs import SparingPool
+from vllm_cairn_planner._least import Least
 from vllm_cairn_planner._log import Warnings
 from vllm_cairn_planner._meter import Meter, Tally
 from vllm_cairn_planner._peers import absent_peers
@@ -41,11 +42,17 @@ class Report:
 
 class Rank:
     def __init__(
-        self, config: VllmConfig, kind: Kind, scratch: Path, number: int, engines_here: int
+        self,
+        config: VllmConfig,
+        kind: Kind,
+        scratch: Path,
+        number: int,
+        engines_here: int,
+        profiles: bool,
     ) -> None:
         self._config, self._kind, self._scratch, self._number = config, kind, scratch, number
         self._warnings = Warnings().messages
-        self._meter = Meter(kind)
+        self._meter = Meter(kind, Least(config), profiles)
         self._card = kind.open(self._meter, config, engines_here)
         self._wrapper = WorkerWrapperBase(rpc_rank=0, global_rank=number)
         self._budget, self._needed, self._shortfall = 0, 0, 0
@@ -95,7 +102,7 @@ class Rank:
 
     def load(self) -> None:
         _current.rank, os.environ["CAIRN_DEVICE"] = self, _current.DEVICE
-        _stand_ins.install(self._config.model_config)
+        _stand_ins.install(self._config.model_config, self._meter.least.note)
         self._config.parallel_config.assigned_physical_gpu_ids = None
         place = {"local_rank": 0, "rank": self._number, "distributed_init_method": ""}
         own = {"is_driver_worker": False, "shared_worker_lock": Lock()}

@@ -1,12 +1,17 @@
 """A plan as text."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import attrs
 
 from vllm_cairn_planner.layouts import Layout
-from vllm_cairn_planner.results import GB, Memory, Plan
+from vllm_cairn_planner.results import GB, Memory, Plan, Share, Step
 
+_STEP_COLUMNS = (
+    *("step", "requests", "tokens", "launches", "a layer", "graphs", "exchanges", "host waits"),
+    *("GB moved", "least", "states", "host ms", "ms"),
+)
 _HOSTS = (
     "With --nnodes, FIRST is the first host's address. Run the command on each other host too, "
     "with its own --node-rank and --headless."
@@ -37,23 +42,37 @@ def of_plan(plan: Plan) -> str:
     parts += _listed("Warnings", plan.warnings)
     parts += _listed("Assumptions", plan.assumptions)
     if plan.steps:
-        names = [
-            "step",
-            "requests",
-            "tokens",
-            "launches",
-            "graphs",
-            "exchanges",
-            "host waits",
-            "ms",
-        ]
-        counted = (
-            [step.kind, *(f"{n:,}" for n in attrs.astuple(step)[1:7])] for step in plan.steps
-        )
-        times = (f"{1000 * step.estimated_seconds:,.1f}" for step in plan.steps)
-        table = _table(names, ([*row, time] for row, time in zip(counted, times, strict=True)))
+        table = _table(_STEP_COLUMNS, map(_cells, plan.steps))
         parts.append(f"Steps of each engine. {_caveat(plan)}\n{table}")
+    parts += (_profile(step) for step in plan.steps if step.profile)
     return "\n\n".join(parts)
+
+
+def _cells(step: Step) -> list[str]:
+    return [
+        *(step.kind, f"{step.requests:,}", f"{step.tokens:,}"),
+        *(f"{step.launches:,}", f"{step.launches_per_layer:,.1f}"),
+        *(f"{n:,}" for n in (step.graph_replays, step.exchanges, step.host_waits)),
+        *(f"{n / GB:,.3f}" for n in (step.memory_bytes, step.least_bytes, step.state_bytes)),
+        "" if step.host_seconds is None else f"{1000 * step.host_seconds:,.1f}",
+        f"{1000 * step.estimated_seconds:,.1f}",
+    ]
+
+
+def _profile(step: Step) -> str:
+    """Operators by their bytes, and below each the lines that launch it."""
+    by_operator = defaultdict(list)
+    for share in sorted(step.profile, key=lambda each: -each.memory_bytes):
+        by_operator[share.operator].append(share)
+
+    def row(shares: Sequence[Share], name: str) -> str:
+        moved = sum(each.memory_bytes for each in shares) / 1e6
+        return f"{sum(each.launches for each in shares):10,}{moved:14,.2f}  {name}"
+
+    lines = [f"Profile of {step.kind} {step.requests}x{step.tokens}", f"  launches{'MB':>14}"]
+    for name, own in sorted(by_operator.items(), key=lambda x: -sum(s.memory_bytes for s in x[1])):
+        lines += row(own, name), *(row([each], f"    {each.line}") for each in own if each.line)
+    return "\n".join(lines)
 
 
 def of_search(found: Sequence[Layout], refusals: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """What takes the place of the parts of vLLM that would read weights or reach other servers."""
 
 import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,8 +18,17 @@ from vllm.model_executor.model_loader import BaseModelLoader, register_model_loa
 from vllm_cairn_planner._checkpoint import is_quantized
 
 
-def install(model: ModelConfig) -> None:
-    register_model_loader("dummy")(_NoWeights)
+def install(model: ModelConfig, note: Callable[[Any], None]) -> None:
+    """`note` gets each model in place of its weights being read."""
+
+    @register_model_loader("dummy")
+    class NoWeights(BaseModelLoader):
+        def download_model(self, model_config: Any) -> None:
+            """There is nothing to fetch."""
+
+        def load_weights(self, model: Any, model_config: Any) -> None:
+            note(model)
+
     mock.patch.object(KVConnectorFactory, "create_connector", _idle_connector).start()
     # It would wait for the first rank of the stage, which is absent.
     mock.patch.object(kv_transfer_state, "_sync_engine_id_across_tp").start()
@@ -46,14 +56,6 @@ class SizesOnTheHost(TorchFunctionMode):
         if is_size and kwargs.get("dtype") is torch.float32:
             kwargs = kwargs | {"device": "cpu"}
         return func(*args, **kwargs)
-
-
-class _NoWeights(BaseModelLoader):
-    def download_model(self, model_config: Any) -> None:
-        """There is nothing to fetch."""
-
-    def load_weights(self, model: Any, model_config: Any) -> None:
-        """The parameters have no memory to fill."""
 
 
 def _idle_connector(config: Any, role: Any, kv_cache_config: Any) -> Any:

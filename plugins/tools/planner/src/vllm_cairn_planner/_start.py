@@ -6,6 +6,7 @@ import operator
 import os
 import traceback
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from copy import deepcopy
@@ -25,9 +26,10 @@ from vllm_cairn_planner._cards import kind_of
 from vllm_cairn_planner._executor import Ranks
 from vllm_cairn_planner._forks import as_refusal
 from vllm_cairn_planner._log import Warnings
+from vllm_cairn_planner._meter import Tally
 from vllm_cairn_planner._rank import Report
 from vllm_cairn_planner._weights import Declaration, declaration_of
-from vllm_cairn_planner.results import GB, Cache, Launch, Plan, Step, Workload
+from vllm_cairn_planner.results import GB, Cache, Launch, Plan, Share, Step, Workload
 
 _USUAL_TOKENS = 2048
 _NO_EFFECT = "no effect"
@@ -165,7 +167,7 @@ class Start:
             )
 
     def _run(self, config: VllmConfig) -> None:
-        with closing(Ranks(config, self._kind, self._scratch)) as ranks:
+        with closing(Ranks(config, self._kind, self._scratch, self._launch.profile)) as ranks:
             config.kv_transfer_config = None  # The scheduler's connector would look for its peers.
             try:
                 EngineCore(config, ranks.executor_class(), False)
@@ -179,7 +181,8 @@ class Start:
                     round(cache.kv_cache_max_concurrency or 0, 2),
                 )
             workloads = self._workloads(config)
-            self._note(workloads, ranks.reports(workloads))
+            layers = config.model_config.get_total_num_hidden_layers()
+            self._note(workloads, ranks.reports(workloads), layers)
 
     def _workloads(self, config: VllmConfig) -> list[Workload]:
         """Each is cut to what the engine would take in one batch."""
@@ -212,7 +215,7 @@ class Start:
                 )
             )
 
-    def _note(self, workloads: Sequence[Workload], reports: Sequence[Report]) -> None:
+    def _note(self, workloads: Sequence[Workload], reports: Sequence[Report], layers: int) -> None:
         made = self._plan
         made.memory = [each.memory for each in reports]
         self._note_shortfall([each.excess for each in reports], _GIVEN_SIZE)
@@ -223,15 +226,29 @@ class Start:
                 made.kernels[operation] = sorted({*made.kernels.get(operation, ()), *names})
         made.portable = sorted(made.why_portable)
         for workload, *stages in zip(workloads, *(each.tallies for each in reports), strict=True):
-            seconds = [each.seconds for each in stages]
-            # The chunks of a prompt follow each other down a pipeline.
-            total = max(seconds) + (sum(seconds) - max(seconds)) / stages[0].steps
-            counts: dict[str, Any] = {
-                name: round(sum(getattr(each, name) for each in stages))
-                for name in attrs.fields_dict(Step)
-                if hasattr(stages[0], name)
-            }
-            made.steps.append(Step(**attrs.asdict(workload), **counts, estimated_seconds=total))
+            made.steps.append(_summed(workload, stages, layers))
+
+
+def _summed(workload: Workload, stages: Sequence[Tally], layers: int) -> Step:
+    seconds = [each.seconds for each in stages]
+    counts: dict[str, Any] = {
+        name: round(sum(getattr(each, name) for each in stages))
+        for name in attrs.fields_dict(Step)
+        if hasattr(stages[0], name) and name != "host_seconds"
+    }
+    launched = sum((each.launched for each in stages), Counter[tuple[str, str]]())
+    return Step(
+        **attrs.asdict(workload),
+        **counts,
+        # The chunks of a prompt follow each other down a pipeline.
+        estimated_seconds=max(seconds) + (sum(seconds) - max(seconds)) / stages[0].steps,
+        launches_per_layer=round(counts["launches"] / max(1, layers), 1),
+        host_seconds=sum(each.host_seconds or 0 for each in stages) or None,
+        profile=[
+            Share(*key, count, sum(each.moved[key] for each in stages))
+            for key, count in launched.most_common()
+        ],
+    )
 
 
 @contextmanager

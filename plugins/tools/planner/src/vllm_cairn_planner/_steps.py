@@ -1,7 +1,8 @@
 """Running a workload through the worker's runner, as the scheduler would order it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vllm import SamplingParams
@@ -12,19 +13,36 @@ from vllm_cairn.step import Batch, Extent
 from vllm_cairn_planner._meter import Meter, Tally
 from vllm_cairn_planner.results import Workload
 
+_TIMED_STEPS = 8
+
 
 def run_workload(worker: Worker, workload: Workload, meter: Meter) -> Tally:
     names, tokens = [str(number) for number in range(workload.requests)], workload.tokens
-    if workload.kind == "decode":
+    decodes = workload.kind == "decode"
+    if decodes:
         # The context is taken to be cached, but for the token after which the first is drawn.
         arrivals = _arrivals(worker, names, tokens, tokens - 1)
         _step(worker, dict.fromkeys(names, 1), arrivals=arrivals)
     replays = _replays(worker)
     with meter.measuring() as tally:
-        tally.steps = (_decode if workload.kind == "decode" else _prefill)(worker, names, tokens)
+        started = meter.host_clock()
+        tally.steps = (_decode if decodes else _prefill)(worker, names, tokens)
+        seconds = [meter.host_clock() - started]
     tally.graph_replays = _replays(worker) - replays
+    if decodes and meter.card_seconds:
+        tally.host_seconds = min(*seconds, math.inf, *_timed(worker, names, tokens, meter))
     _step(worker, {}, departures=names)
     return tally
+
+
+def _timed(worker: Worker, names: Sequence[str], tokens: int, meter: Meter) -> Iterator[float]:
+    """The host's time in further decode steps. The scheduler takes all drafts to stand."""
+    settings = worker.device.settings
+    row = 1 + settings.max_drafts
+    for _ in range(min(_TIMED_STEPS, (settings.max_length - tokens) // row - 3)):
+        tokens, started = worker.ledger[names[0]].computed + row, meter.host_clock()
+        _decode(worker, names, tokens)
+        yield meter.host_clock() - started
 
 
 def _decode(worker: Worker, names: Sequence[str], tokens: int) -> int:
@@ -59,7 +77,8 @@ def _arrivals(worker: Worker, names: Sequence[str], tokens: int, computed: int) 
     """Blocks hold no data, so requests may share them where the cache is too small."""
     plan, row = worker.cache_plan, 1 + worker.device.settings.max_drafts
     free = itertools.cycle(range(1, max(2, plan.num_blocks)))
-    counts = [(tokens + 3 * row) // group.block_size + row for group in plan.kv_cache_groups]
+    longest = min(tokens + (3 + _TIMED_STEPS) * row, worker.device.settings.max_length)
+    counts = [longest // group.block_size + row for group in plan.kv_cache_groups]
     return [
         NewRequest(
             *(name, SamplingParams(), [0] * tokens, tokens, computed),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-__all__ = ["Cache", "Launch", "Memory", "Plan", "Step", "Workload"]
+__all__ = ["Cache", "Launch", "Memory", "Plan", "Share", "Step", "Workload"]
 
 GB = 10**9
 
@@ -30,6 +30,8 @@ class Launch:
     environment: Mapping[str, str] = attrs.Factory(dict)
     workloads: Sequence[Workload] | None = None
     """By default one request and a full batch decode, and one prompt is read."""
+    profile: bool = False
+    """Whether each step gets its `profile`."""
 
 
 @attrs.frozen
@@ -59,6 +61,16 @@ class Cache:
 
 
 @attrs.frozen
+class Share:
+    """What one source `line` launches of one `operator` in a step."""
+
+    operator: str
+    line: str
+    launches: int
+    memory_bytes: int
+
+
+@attrs.frozen
 class Step:
     """A workload, counted on one card of each pipeline stage, and summed over those."""
 
@@ -74,6 +86,14 @@ class Step:
     arithmetic: int
     estimated_seconds: float
     """No card has confirmed this."""
+    launches_per_layer: float
+    least_bytes: int
+    """The weights, caches and states that it must read, whatever the kernels."""
+    state_bytes: int
+    """What it must write back of recurrent states."""
+    host_seconds: float | None
+    """Measured of Cairn's own code, for a decode step on Ascend."""
+    profile: Sequence[Share] = ()
 
 
 @attrs.define

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -15,6 +16,7 @@ from vllm_cairn.device import Device
 from vllm_cairn_ascend_emulator import counters, dry_run
 from vllm_cairn_planner._cards import Card, Use, aten
 from vllm_cairn_planner._cards.aten import attended, bytes_in
+from vllm_cairn_planner._lines import calling_line
 from vllm_cairn_planner._meter import Meter, Work
 
 # What torch_npu reports as the total of a card of 64 GiB.
@@ -29,7 +31,8 @@ class AscendCard(Card):
         options: Any = config.additional_config
         options.update(kernel_trial=False, enable_cpu_binding=False)  # Both need a real card.
         meter.waits = lambda: sum(counters()["waits"].values())
-        dry_run.start(self.size, self._observe)
+        meter.card_seconds = dry_run.own_seconds
+        dry_run.start(self.size, self._observe, calling_line if meter.profiles else str)
 
     def start(self, device: Device) -> None:
         """The dry run began before the device measured the card."""
@@ -45,20 +48,29 @@ class AscendCard(Card):
 
     def _observe(self, launch: dry_run.Launch) -> None:
         if not launch.name.endswith("_get_max_workspace"):  # The host answers that.
-            self._meter.launch(partial(self._work_of, launch))
+            self._meter.launch(partial(self._work_of, launch), launch.name, launch.line)
 
     def _work_of(self, launch: dry_run.Launch) -> Work:
         namespace, _, name = launch.name.partition("::")
         if namespace == "aten":
             work = aten.work_of(name, launch.args, launch.result)
         elif launch.declared:
-            work = Work(*map(launch.declared().__getitem__, ("bytes", "flops")))
+            declared = launch.declared(**self._likely_counts(launch.kwargs))
+            work = Work(declared["bytes"], declared["flops"])
         elif rule := getattr(self, f"_{name}", None):
             work = rule(launch.result, *launch.args, **launch.kwargs)
         else:
             work = Work(bytes_in(launch.args, launch.kwargs, launch.result))
         copies = 0 if name == "copy_" else 2 * launch.copied_bytes
         return attrs.evolve(work, memory_bytes=work.memory_bytes + copies)
+
+    def _likely_counts(self, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+        """For a kernel with `expert_counts` and `rows`: the expected ones, which are fractions."""
+        if (counts := arguments.get("expert_counts")) is None:
+            return {}
+        rows, matrices = self._meter.grouped(arguments["rows"], len(counts))
+        shares = (matrices - torch.arange(len(counts), device="cpu")).clamp(0, 1)
+        return {"expert_counts": shares + (shares == 1) * (rows - matrices) / max(1, int(matrices))}
 
     # An operator that is not listed reads its arguments whole, and has no products.
 
@@ -75,10 +87,6 @@ class AscendCard(Card):
     def _npu_mla_prolog_v3(self, outs: Any, x: Tensor, *inputs: Tensor, **_: Any) -> Work:
         matrices = inputs[:4]
         return Work(bytes_in(outs, x, matrices), 2 * len(x) * sum(map(torch.numel, matrices)))
-
-    def _npu_moe_gating_top_k(self, outs: Any, logits: Tensor, *_: Any, **__: Any) -> Work:
-        self._meter.note_routing(logits.shape[1])
-        return Work(bytes_in(outs, logits))
 
     def _npu_grouped_matmul(self, outs: Any, xs: Any, stacks: Any, **given: Any) -> Work:
         (out,), (x,), (stack,) = outs, xs, stacks
@@ -161,7 +169,6 @@ class AscendCard(Card):
     def _npu_moe_distribute_dispatch_v2(
         self, _: Any, x: Tensor, chosen: Tensor, group: str, *a: Any, **k: Any
     ) -> Work:
-        self._meter.note_sending(chosen.numel())
         return self._exchanging(x.nbytes * chosen.shape[1], group)
 
     def _npu_moe_distribute_combine_v2(

@@ -70,7 +70,7 @@ class CpuCard(Card):
             result = kernel.run(*args)
             with _disable_current_modes():  # A capture would give these memory of its own.
                 forms = tree_map_only(Tensor, _meta, (result, *args))
-            outside_graph(self._meter.launch, partial(rule, *forms))
+            outside_graph(self._meter.launch, partial(rule, *forms), kernel.target.name)
             return result
 
         return attrs.evolve(kernel, run=run)
@@ -84,10 +84,6 @@ class CpuCard(Card):
 
     def _per_head(self, _: None, x: Tensor, weight: Any, out: Tensor) -> Work:
         return self._linear(out, x, weight)
-
-    def _route(self, outs: Any, logits: Tensor, _: Any) -> Work:
-        self._meter.note_routing(logits.shape[1])
-        return Work(bytes_in(outs, logits))
 
     def _grouped_linear(self, out: Tensor, x: Tensor, weight: Any, counts: Tensor) -> Work:
         stored, (rows, matrices) = _stored(weight), self._meter.grouped(len(x), len(counts))
@@ -169,7 +165,7 @@ class _Untouched(TorchDispatchMode):
             result = _zeros(func(*_metas(args), **kwargs | {"device": "meta"}))
         else:
             result = self._compute(func, inputs, args, kwargs)
-            self._meter.launch(partial(aten.work_of, name, args, result))
+            self._meter.launch(partial(aten.work_of, name, args, result), name)
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and tensor.is_cpu:
                 self._count(tensor.untyped_storage())

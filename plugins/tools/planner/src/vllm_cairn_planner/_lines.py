@@ -1,0 +1,26 @@
+"""The source line that a launch comes from."""
+
+import sys
+from functools import cache
+from types import FrameType
+
+_PASSING = "torch", "triton", "vllm_cairn_ascend_emulator", "vllm_cairn_planner", "contextlib"
+_PLUMBING = "vllm_cairn.kernels", "vllm_cairn.capture", "vllm.ir", "vllm.model_executor.custom_op"
+
+
+def calling_line() -> str:
+    """The innermost line that is no plumbing, and then the nearest in another package."""
+    frame: FrameType | None = sys._getframe(1)
+    lines: dict[str, str] = {}
+    while frame and len(lines) < 2:
+        if not _passes(module := frame.f_globals.get("__name__", "")):
+            package, *_, file = *module.split("."), frame.f_code.co_filename.rpartition("/")[2]
+            line = f"{package.removeprefix('vllm_cairn_')}/{file}:{frame.f_lineno}"
+            lines.setdefault(package, line)
+        frame = frame.f_back
+    return " from ".join(lines.values())
+
+
+@cache
+def _passes(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{each}.") for each in (*_PASSING, *_PLUMBING))
