@@ -13,7 +13,8 @@ def calling_line() -> str:
     frame: FrameType | None = sys._getframe(1)
     lines: dict[str, str] = {}
     while frame and len(lines) < 2:
-        if not _passes(module := frame.f_globals.get("__name__", "")):
+        module = frame.f_globals.get("__name__", "")
+        if not _passes(module) and frame.f_code.co_name != "__torch_function__":
             package, *_, file = *module.split("."), frame.f_code.co_filename.rpartition("/")[2]
             line = f"{package.removeprefix('vllm_cairn_')}/{file}:{frame.f_lineno}"
             lines.setdefault(package, line)

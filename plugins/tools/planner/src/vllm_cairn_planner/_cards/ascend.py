@@ -88,6 +88,10 @@ class AscendCard(Card):
         matrices = inputs[:4]
         return Work(bytes_in(outs, x, matrices), 2 * len(x) * sum(map(torch.numel, matrices)))
 
+    def _npu_mrope(self, outs: Any, positions: Tensor, *given: Any, **_: Any) -> Work:
+        query, key, table = given[:3]
+        return Work(bytes_in(outs, positions, query, key) + len(positions) * table[0].nbytes)
+
     def _npu_grouped_matmul(self, outs: Any, xs: Any, stacks: Any, **given: Any) -> Work:
         (out,), (x,), (stack,) = outs, xs, stacks
         rows, matrices = self._meter.grouped(len(x), len(stack))
