@@ -104,6 +104,18 @@ def agrees(card):
 
 
 @pytest.fixture
+def on_card(card):
+    """What a function of host `arguments` gives with the Triton kernels, and their launches."""
+
+    def run(function, *arguments):
+        given = moved(arguments, "npu", {})
+        with other_kernels(kernels_of(card)), scrutinized() as reports:
+            return function(*given), reports
+
+    return run
+
+
+@pytest.fixture
 def passes(card):
     """Check an `Example`, for an operation whose arguments have to be made on their device."""
 
