@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from vllm_cairn.capture import outside_graph
 from vllm_cairn.kernels import Composite, Operation
+from vllm_cairn.ops import rms_norm
 from vllm_cairn.states import read_blocks, write_blocks
 from vllm_cairn_mamba import _chunks
 from vllm_cairn_mamba.states import StateIndex
@@ -26,11 +27,14 @@ __all__ = [
     "Forgetting",
     "Gating",
     "causal_conv1d",
+    "delta_rule",
     "gated_norm",
     "gates",
     "recur",
     "recur_rows",
     "recur_tokens",
+    "selective_scan",
+    "unit_scales",
 ]
 
 Gating = Literal["silu", "sigmoid", "silu_first"]
@@ -101,6 +105,49 @@ def gates(
     if forgetting.floor is None:
         return -forgetting.rate * step, strength
     return forgetting.floor * (forgetting.rate * z).sigmoid(), strength
+
+
+def unit_scales(width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """With these scales, an RMS norm gives a query the length 1 / sqrt(width), and a key 1."""
+    scale = torch.full((width,), width**-0.5, dtype=torch.float32, device=device)
+    return scale.square(), scale
+
+
+@Composite
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    forget: Tensor,
+    write: Tensor,
+    forgetting: Forgetting,
+    write_scale: float,
+    scales: tuple[Tensor, Tensor],
+    states: Tensor,
+    index: StateIndex,
+) -> Tensor:
+    """`recur` that corrects, after its `gates` and after norms by the `unit_scales`."""
+    epsilon = 1e-6 / key.shape[2]
+    query, key = rms_norm(query, scales[0], epsilon), rms_norm(key, scales[1], epsilon)
+    log_decay, strength = gates(forget, forgetting, write, write_scale)
+    log_decay = log_decay.unflatten(1, (value.shape[1], -1))
+    return recur(query, key, value, log_decay, strength, True, None, states, index)
+
+
+@Composite
+def selective_scan(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    step: Tensor,
+    forgetting: Forgetting,
+    skip: Tensor,
+    states: Tensor,
+    index: StateIndex,
+) -> Tensor:
+    """`recur` that does not correct, after the `gates` of a `step` for each head."""
+    log_decay, strength = gates(step, forgetting, None, 1.0)
+    return recur(query, key, value, log_decay[..., None], strength, False, skip, states, index)
 
 
 @Composite

@@ -6,7 +6,6 @@ import attrs
 import torch
 from torch import Tensor, nn
 
-from vllm_cairn.ops import rms_norm
 from vllm_cairn.states import RecurrentLayer, StatePart
 from vllm_cairn_mamba import ops
 from vllm_cairn_mamba.states import StateIndex, States
@@ -66,26 +65,19 @@ class _Recurrence(_Windowed):
     def __init__(self, shape: RecurrenceShape) -> None:
         super().__init__()
         self._shape = shape
-        self._keys = shape.key_heads * shape.key_width
-        self._values = shape.heads * shape.value_width
-        inputs = (self._keys, self._keys, self._values)[:: -1 if self._values_come_first else 1]
+        keys, values = shape.key_heads * shape.key_width, shape.heads * shape.value_width
+        inputs = (keys, keys, values)[:: -1 if self._values_come_first else 1]
         self.state_parts = (
             StatePart((shape.heads, shape.value_width, shape.key_width), shape.state_dtype, 0),
             StatePart((shape.convolution_width - 1, sum(inputs)), shape.window_dtype, 1, inputs),
         )
 
-    def _recur(
-        self,
-        vectors: tuple[Tensor, Tensor, Tensor],
-        gates: tuple[Tensor, Tensor],
-        corrects: bool,
-        skip: Tensor | None,
-    ) -> Tensor:
-        heads = self._shape.heads
-        states: States = self.states
-        log_decay = gates[0].unflatten(1, (heads, -1))
-        memory, index = states.parts[0], states.index
-        return index.own(ops.recur(*vectors, log_decay, gates[1], corrects, skip, memory, index))
+    def _vectors(self, x: Tensor) -> list[Tensor]:
+        """The convolved queries, keys and values, each as [tokens, heads, width]."""
+        shape, order = self._shape, -1 if self._values_come_first else 1
+        parts = self._convolve(x).split(list(self.state_parts[-1].sections), dim=1)[::order]
+        heads = shape.key_heads, shape.key_heads, shape.heads
+        return [part.unflatten(1, (count, -1)) for part, count in zip(parts, heads, strict=True)]
 
 
 class DeltaRule(_Recurrence):
@@ -97,22 +89,16 @@ class DeltaRule(_Recurrence):
         """Call it once they are loaded. `filters` is the convolution's [channels, 1, width]."""
         self._take_filters(filters, None)
         self._forgetting, self._write_scale = forgetting, write_scale
-        # Keys get length 1, and queries 1 / sqrt(width): an RMS norm does that with these scales.
-        width = self._shape.key_width
-        self._key_scale = filters.new_full((width,), width**-0.5, dtype=torch.float32)
-        self._query_scale = self._key_scale.square()
+        self._query_scale, self._key_scale = ops.unit_scales(self._shape.key_width, filters.device)
 
     def forward(self, x: Tensor, forget: Tensor, write: Tensor) -> Tensor:
         """`x` has the queries, keys and values side by side. Returns [tokens, heads, width]."""
-        shape = self._shape
-        x, forget, write = self.states.index.joined(x, forget, write)
-        query, key, value = self._convolve(x).split([self._keys, self._keys, self._values], dim=1)
-        query, key = (
-            rms_norm(each.unflatten(1, (shape.key_heads, -1)), scale, 1e-6 / shape.key_width)
-            for each, scale in ((query, self._query_scale), (key, self._key_scale))
-        )
-        gates = ops.gates(forget, self._forgetting, write, self._write_scale)
-        return self._recur((query, key, value.unflatten(1, (shape.heads, -1))), gates, True, None)
+        states: States = self.states
+        x, forget, write = states.index.joined(x, forget, write)
+        query, key, value = self._vectors(x)
+        rule = self._forgetting, self._write_scale, (self._query_scale, self._key_scale)
+        out = ops.delta_rule(query, key, value, forget, write, *rule, states.parts[0], states.index)
+        return states.index.own(out)
 
 
 class SelectiveScan(_Recurrence):
@@ -129,9 +115,9 @@ class SelectiveScan(_Recurrence):
 
     def forward(self, x: Tensor, step: Tensor) -> Tensor:
         """`x` has the values, keys and queries side by side. Returns [tokens, heads, width]."""
-        shape = self._shape
-        x, step = self.states.index.joined(x, step)
-        value, key, query = self._convolve(x).split([self._values, self._keys, self._keys], dim=1)
-        query, key = (each.unflatten(1, (shape.key_heads, -1)) for each in (query, key))
-        vectors = query, key, value.unflatten(1, (shape.heads, -1))
-        return self._recur(vectors, ops.gates(step, self._forgetting, None, 1.0), False, self._skip)
+        states: States = self.states
+        x, step = states.index.joined(x, step)
+        query, key, value = self._vectors(x)
+        rule = self._forgetting, self._skip
+        out = ops.selective_scan(query, key, value, step, *rule, states.parts[0], states.index)
+        return states.index.own(out)

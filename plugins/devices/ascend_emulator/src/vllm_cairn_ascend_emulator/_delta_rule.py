@@ -21,18 +21,24 @@ class _Sequences:
     beta: Tensor
     scale: float
     actual_seq_lengths: Tensor
-    g: Tensor
+    g: Tensor | None = None
+    gk: Tensor | None = None
+    """A log decay for each key channel. The manual has supported it since 2026-03-31."""
 
     def __attrs_post_init__(self) -> None:
         # The manual allows an fp32 state on Ascend 950 alone.
         halves = self.query, self.key, self.value, self.state, self.beta
-        require(all(x.dtype is torch.bfloat16 for x in halves), "all but g must be bf16")
-        require(self.g.dtype is torch.float32, "g must be fp32")
-        require(all(x.is_contiguous() for x in (*halves, self.g)), "all must be contiguous")
+        require(all(x.dtype is torch.bfloat16 for x in halves), "all but g and gk must be bf16")
+        decays = [x for x in (self.g, self.gk) if x is not None]
+        require(all(x.dtype is torch.float32 for x in decays), "g and gk must be fp32")
+        require(all(x.is_contiguous() for x in (*halves, *decays)), "all must be contiguous")
         tokens, heads, width = self.value.shape
         alike = self.query.shape == self.key.shape and len(self.key) == tokens
         require(alike and heads % self.key.shape[1] == 0, "query and key must be [T,Nk,Dk]")
-        require(self.beta.shape == self.g.shape == (tokens, heads), "beta and g must be [T,Nv]")
+        by_head = (x.shape == (tokens, heads) for x in (self.beta, self.g) if x is not None)
+        require(all(by_head), "beta and g must be [T,Nv]")
+        by_channel = self.gk is None or self.gk.shape == (tokens, heads, self.key.shape[2])
+        require(by_channel, "gk must be [T,Nv,Dk]")
         fits = self.state.shape[1:] == (heads, width, self.key.shape[2])
         require(fits, "the state must be [blocks,Nv,Dv,Dk]")
         lengths = self.actual_seq_lengths
@@ -45,21 +51,25 @@ class _Sequences:
         return [range(start, end) for start, end in pairwise(ends)]
 
     def advance(self, state: Tensor, token: int, out: Tensor) -> Tensor:
-        """S = a S (I - b k k') + b v k', and then out = S q scale."""
+        """S = a S diag(ak) (I - b k k') + b v k', and then out = S q scale."""
         repeats = self.value.shape[1] // self.key.shape[1]
         q, k = (
             x[token, :, :, None].float().repeat_interleave(repeats, 0)
             for x in (self.query, self.key)
         )
-        a, b = self.g[token, :, None, None].exp(), self.beta[token, :, None, None].float()
-        state = a * (state - b * (state @ k) @ k.mT) + b * self.value[token, :, :, None] * k.mT
+        if self.g is not None:
+            state = state * self.g[token, :, None, None].exp()
+        if self.gk is not None:
+            state = state * self.gk[token, :, None].exp()
+        b = self.beta[token, :, None, None].float()
+        state = state - b * (state @ k) @ k.mT + b * self.value[token, :, :, None] * k.mT
         out[token] = (state @ q)[..., 0] * self.scale
         return state
 
 
 @operator(
     "npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) state, *,"
-    f" {_SHARED}, Tensor? ssm_state_indices=None) -> Tensor"
+    f" {_SHARED}, Tensor? ssm_state_indices=None, Tensor? gk=None) -> Tensor"
 )
 def recurrent(*args: Any, ssm_state_indices: Tensor, **kwargs: Any) -> Tensor:
     call, slots = _Sequences(*args, **kwargs), ssm_state_indices

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Trial
     from vllm_cairn.settings import Settings
 
 
@@ -41,3 +41,10 @@ def cairn_examples() -> list[Example]:
     from vllm_cairn_kimi_k3._examples import EXAMPLES
 
     return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_kimi_k3._examples import TRIALS
+
+    return TRIALS

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 
 from vllm_cairn.parts import vector
 from vllm_cairn_kimi_k3._config import KimiConfig
-from vllm_cairn_kimi_k3.ops import mix_residuals
+from vllm_cairn_kimi_k3.ops import mix_and_norm, mix_residuals
 
 
 @attrs.define
@@ -49,9 +49,12 @@ class Entrance(nn.Module):
         assert running is not None
         normed: Tensor
         if self._attends:
-            bank = stream.bank[: stream.banked]
-            mixed, running = mix_residuals(bank, running, update, self._probe, self._epsilon)
-            normed = self.norm(mixed)
+            mixing = stream.bank[: stream.banked], running, update, self._probe, self._epsilon
+            if self.norm._forward_pre_hooks or self.norm._forward_hooks:  # A tap, or a bias.
+                mixed, running = mix_residuals(*mixing)
+                normed = self.norm(mixed)
+            else:
+                normed, running = mix_and_norm(*mixing, self.norm.weight)
         elif update is None:
             normed = self.norm(running)
         else:

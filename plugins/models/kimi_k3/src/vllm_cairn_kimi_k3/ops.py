@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from vllm_cairn.kernels import Operation
+from vllm_cairn.kernels import Composite, Operation
+from vllm_cairn.ops import rms_norm
 
-__all__ = ["mix_residuals", "situ"]
+__all__ = ["mix_and_norm", "mix_residuals", "situ"]
 
 
 @Operation
@@ -33,3 +34,17 @@ def mix_residuals(
     sums = torch.cat([bank, total[None]]).float()
     scores = (sums * probe).sum(-1) * torch.rsqrt(sums.square().mean(-1) + epsilon)
     return (scores.softmax(0)[..., None] * sums).sum(0).to(total.dtype), total
+
+
+@Composite
+def mix_and_norm(
+    bank: Tensor,
+    running: Tensor,
+    update: Tensor | None,
+    probe: Tensor,
+    epsilon: float,
+    scale: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """`mix_residuals`, with the `rms_norm` of its mean in place of that."""
+    mixed, total = mix_residuals(bank, running, update, probe, epsilon)
+    return rms_norm(mixed, scale, epsilon), total

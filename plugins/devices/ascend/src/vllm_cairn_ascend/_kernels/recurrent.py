@@ -1,4 +1,4 @@
-"""Gated DeltaNet. Its operators read and write states in bf16 alone on A2 and A3."""
+"""The delta rule. Its operators read and write states in bf16 alone on A2 and A3."""
 
 from functools import partial
 from itertools import pairwise
@@ -13,7 +13,7 @@ from vllm_cairn.states import read_blocks, write_blocks
 from vllm_cairn_ascend._kernels import _objections
 
 _WIDTH = 128
-_MOST_HEADS = 64
+_MOST_HEADS, _MOST_HEADS_IN_CHUNKS = 256, 64
 
 
 def _single_tokens(
@@ -21,11 +21,12 @@ def _single_tokens(
 ) -> Tensor:
     query, key, value, log_decay, strength = inputs
     live = blocks[:, None] > 0  # With no decay and no strength, padding keeps block 0 as it is.
+    decays = log_decay * live[..., None]
     advance = partial(
         torch_npu.npu_recurrent_gated_delta_rule,
         *(x.contiguous() for x in (query, key, value)),
         beta=strength.bfloat16() * live,
-        g=log_decay[..., 0] * live,
+        **({"g": decays[..., 0]} if decays.shape[2] == 1 else {"gk": decays}),
         scale=1.0,
         actual_seq_lengths=torch.ones_like(blocks),
     )
@@ -92,12 +93,15 @@ def _state_in_fp32(
     return before * log_lasting[0, :, None].exp() + updates.permute(1, 2, 0) @ keys.transpose(0, 1)
 
 
-def _takes(corrects: bool, skip: Tensor | None, states: Tensor, *others: Tensor) -> bool:
-    one_decay = others[-2].shape[2] == 1
+def _takes_tokens(corrects: bool, skip: Tensor | None, states: Tensor, *_: Tensor) -> bool:
     heads, *widths = states.shape[1:]
-    return (
-        corrects and skip is None and one_decay and widths == [_WIDTH] * 2 and heads <= _MOST_HEADS
-    )
+    return corrects and skip is None and widths == [_WIDTH] * 2 and heads <= _MOST_HEADS
+
+
+def _takes_rows(corrects: bool, skip: Tensor | None, states: Tensor, *others: Tensor) -> bool:
+    one_decay = others[-2].shape[2] == 1
+    fits = states.shape[1] <= _MOST_HEADS_IN_CHUNKS
+    return one_decay and fits and _takes_tokens(corrects, skip, states)
 
 
 def _to_tokens(_: bool, __: None, states: Tensor, *others: Tensor) -> str | None:
@@ -118,6 +122,8 @@ def _to_rows(_: bool, __: None, states: Tensor, *others: Tensor) -> str | None:
 
 
 KERNELS = [
-    Kernel("vllm_cairn_mamba.ops:recur_tokens", "ascend", _single_tokens, _takes, _to_tokens),
-    Kernel("vllm_cairn_mamba.ops:recur_rows", "ascend", _long_rows, _takes, _to_rows),
+    Kernel(
+        "vllm_cairn_mamba.ops:recur_tokens", "ascend", _single_tokens, _takes_tokens, _to_tokens
+    ),
+    Kernel("vllm_cairn_mamba.ops:recur_rows", "ascend", _long_rows, _takes_rows, _to_rows),
 ]
