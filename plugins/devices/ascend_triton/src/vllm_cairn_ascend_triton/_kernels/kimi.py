@@ -120,6 +120,7 @@ def _mix(
     mix_residuals[on_vector_cores(cdiv(tokens, rows))](
         *(bank if len(bank) else running, running, update, probe, scale, out, total),
         *(len(bank), tokens, float(epsilon), width, rows, tile),
+        multibuffer=False,  # Whole rows leave no room for it.
     )
     return out, running if total is None else total
 
