@@ -16,3 +16,9 @@ def wide_heads(tmp_path_factory):
     from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 
     return tiny_checkpoint(tmp_path_factory.mktemp("wide"), "qwen3", head_dim=64)
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    """Leaves to torch_npu's operators and the portable path what Triton kernels would take."""
+    monkeypatch.setenv("CAIRN_PLUGINS", "-ascend-triton")

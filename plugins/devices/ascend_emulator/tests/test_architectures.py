@@ -48,7 +48,7 @@ FAMILIES = {
     "qwen3_5_moe_text": (
         DELTA_NET,
         "bfloat16",
-        MOE | RECURRENT | {"paged_attention", "start_shared"},
+        MOE | {"delta_rule", "paged_attention", "start_shared"},
     ),
     "kimi_k3": (K3, "float16", MOE | MLA | {"start_shared"}),
 }
@@ -116,7 +116,7 @@ def test_the_fused_preprocessing_shares_the_cache_with_the_plain_one(tmp_path, m
 
 
 @pytest.mark.slow
-def test_qwen3_5_with_its_published_head_size_and_fp32_state(tmp_path):
+def test_qwen3_5_with_its_published_head_size_and_fp32_state(tmp_path, without_triton):
     sizes = DELTA_NET | {"head_dim": 256, "mamba_ssm_dtype": "float32"}
     path, reference = tiny_architecture(tmp_path, "qwen3_5_moe_text", **sizes)
     with serving(path, "FULL_DECODE_ONLY", dtype="bfloat16") as llm:
@@ -128,7 +128,7 @@ def test_qwen3_5_with_its_published_head_size_and_fp32_state(tmp_path):
 
 
 @pytest.mark.slow
-def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path):
+def test_fp32_with_grouped_routing_and_the_portable_paths_in_graphs(tmp_path, without_triton):
     sizes = SHALLOW_K3 | {"num_expert_group": 2, "topk_group": 1}
     model = tiny_architecture(tmp_path, "kimi_k3", mxfp4=True, **sizes)
     graphs = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [8]}

@@ -54,7 +54,9 @@ def qwen3_5(tmp_path_factory):
 
 
 @pytest.mark.parametrize("card", [pytest.param("a2", marks=pytest.mark.slow), "a3"])
-def test_qwen3_5_with_prefix_caching_and_mtp(qwen3_5, objections, monkeypatch, card):
+def test_qwen3_5_with_prefix_caching_and_mtp(
+    qwen3_5, objections, monkeypatch, without_triton, card
+):
     monkeypatch.setenv("CAIRN_EMULATOR_CARD", card)
     draft, reference = qwen3_5
     sizes = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 4}
@@ -122,7 +124,9 @@ def slow(*values):
         ),
     ],
 )
-def test_a_flag_that_costs_a_kernel(tmp_path, objections, family, sizes, flags, operations, remedy):
+def test_a_flag_that_costs_a_kernel(
+    tmp_path, objections, without_triton, family, sizes, flags, operations, remedy
+):
     path, _ = tiny_architecture(tmp_path, family, **sizes)
     fixed = {"dtype": "bfloat16", "enforce_eager": True, "tokenizer_mode": "hf"}
     fixed["additional_config"] = {"enable_mlapo": sizes is FUSABLE}

@@ -45,8 +45,7 @@ def test_the_form_of_its_decays(gk, rule):
 
 
 @pytest.mark.slow
-def test_k3_without_triton(tmp_path, monkeypatch):
-    monkeypatch.setenv("CAIRN_PLUGINS", "-ascend-triton")
+def test_k3_without_triton(tmp_path, without_triton):
     kda = {"num_heads": 2, "head_dim": 128, "use_full_rank_gate": True, "gate_lower_bound": -5}
     layers = {"kda_layers": [1], "full_attn_layers": [2], "short_conv_kernel_size": 4}
     sizes = {"num_hidden_layers": 2, "num_experts": 4, "num_experts_per_token": 4}
