@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from vllm_cairn.deferred import settled
+
 __all__ = ["Graph", "GraphPool", "outside_graph"]
 
 _pool: ContextVar[GraphPool | None] = ContextVar("capturing_pool", default=None)
@@ -49,7 +51,7 @@ def outside_graph(function: Callable[..., Any], *arguments: object) -> None:
     This is for work whose control flow depends on host values. The function writes its results
     into tensors among `arguments`, and reads what changes from objects that persist.
     """
-    pool = _pool.get()
+    pool, arguments = _pool.get(), tuple(map(settled, arguments))
     if pool is None:
         function(*arguments)
         return

@@ -61,6 +61,10 @@ class RowIndex(ABC):
         counts = np.diff(self.host_query_starts)
         return int(np.argmax(counts > limit)) if self.longest_row > limit else len(counts)
 
+    def upload(self, values: np.ndarray) -> Tensor:
+        """A tensor of these on the index's device."""
+        return self._device.upload(values)
+
     def _take_rows(self, view: Batch, rows: Batch) -> None:
         self.view = view
         self._device.upload(rows.query_starts, self.query_starts)
@@ -180,6 +184,19 @@ class PageIndex(RowIndex):
         """A `PagedCache`'s keys and values of a row's positions, in any order if it is sharded."""
         held: Sequence[Tensor] = cache.held(row, start, stop)
         return held
+
+    def read_all(self, cache: Any, spans: Sequence[tuple[int, int, int]]) -> Sequence[Tensor]:
+        """What `read` gives for each row, start and stop, one span after another."""
+        if len(spans) == 1:
+            return self.read(cache, *spans[0])
+        if self.is_sharded:
+            parts = zip(*(self.read(cache, *each) for each in spans), strict=True)
+            return [torch.cat(part) for part in parts]
+        width = self.blocks.shape[1] * self.block_size
+        places = np.concatenate([row * width + np.arange(*ends) for row, *ends in spans])
+        columns, offsets = self.upload(np.stack(np.divmod(places, self.block_size)))
+        found: Sequence[Tensor] = cache.at(self.blocks.view(-1)[columns].long(), offsets)
+        return found
 
     def _owned(self, batch: Batch) -> np.ndarray:
         """[rows, blocks]: the scheduler's blocks."""

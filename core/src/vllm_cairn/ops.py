@@ -10,21 +10,27 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from vllm_cairn.kernels import Operation
+from vllm_cairn.kernels import Composite, Operation
 
 __all__ = [
     "Activation",
     "Cutoffs",
+    "HeadNorm",
+    "Penalties",
+    "Rotary",
     "Weight",
     "act_and_mul",
     "add_rms_norm",
     "embed",
     "gumbel_sample",
     "linear",
+    "mask_tokens",
     "noise_keys",
     "pack_weight",
+    "penalize",
     "rms_norm",
     "rope",
+    "rope_pair",
     "top_k_top_p",
 ]
 
@@ -108,6 +114,46 @@ def rope(
     return torch.cat([turned, x[..., span:]], dim=-1).contiguous()
 
 
+@attrs.frozen
+class Rotary:
+    """The last arguments of `rope`. With `axes`, column i of the angles is for axis `axes[i]`."""
+
+    angles: torch.Tensor
+    adjacent: bool
+    axes: torch.Tensor | None = None
+
+    def at(self, positions: torch.Tensor) -> torch.Tensor:
+        """Each token's angles, for positions that are [tokens], or with `axes` [axes, tokens]."""
+        if self.axes is None:
+            return self.angles.index_select(0, positions)
+        return self.angles.gather(0, positions.T.index_select(1, self.axes))
+
+
+HeadNorm = tuple[torch.Tensor, float]
+"""The scale and the epsilon of an `rms_norm` of each head."""
+
+
+@Composite
+def rope_pair(
+    query: torch.Tensor,
+    key: torch.Tensor | None,
+    positions: torch.Tensor,
+    rotary: Rotary,
+    query_norm: HeadNorm | None,
+    key_norm: HeadNorm | None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The `rope` of a query and of a key with heads of one width, each after its norm."""
+    angles = rotary.angles
+    if rotary.axes is not None:
+        angles = rotary.at(positions)
+        positions = torch.arange(len(angles), device=angles.device)
+
+    def turned(x: torch.Tensor, norm: HeadNorm | None) -> torch.Tensor:
+        return rope(rms_norm(x, *norm) if norm else x, positions, angles, rotary.adjacent)
+
+    return turned(query, query_norm), None if key is None else turned(key, key_norm)
+
+
 @Operation
 def act_and_mul(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     """The activation of the first half of the last dimension, times the second half."""
@@ -115,6 +161,60 @@ def act_and_mul(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     if activation == "silu":
         return (functional.silu(control) * value).to(x.dtype)
     return (functional.gelu(control, approximate="tanh") * value).to(x.dtype)
+
+
+# Testing against these spares a shift for each token, which not every vector unit can do.
+_SINGLE_BITS = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
+
+
+@Operation
+def mask_tokens(
+    logits: torch.Tensor,
+    rows: np.ndarray,
+    words: np.ndarray,
+    upload: Callable[[np.ndarray], torch.Tensor],
+) -> None:
+    """In the int64 `rows` of fp32 `logits`, mask each token whose bit in int32 `words` is clear."""
+    bits, bound = upload(words)[:, :, None] & upload(_SINGLE_BITS), upload(rows)
+    barred = (bits == 0).flatten(1)[:, : logits.shape[1]]
+    logits[bound] = logits[bound].masked_fill_(barred, -torch.inf)
+
+
+@attrs.frozen
+class Penalties:
+    """On the host, a row for each row of logits that has any. `upload` is the device's."""
+
+    places: np.ndarray
+    """int64: its row of the logits, its row of the tokens, its prompt's length, and its length."""
+    factors: np.ndarray
+    """fp32: for repetition, frequency and presence."""
+    upload: Callable[[np.ndarray], torch.Tensor] = torch.from_numpy
+
+
+@Operation
+def penalize(logits: torch.Tensor, tokens: torch.Tensor, penalties: Penalties) -> None:
+    """Lower fp32 `logits` in place, for the tokens of the int32 texts.
+
+    Repetition comes first and counts the prompt too. Frequency and presence count only the output.
+    """
+    upload, (indexes, rows, prompts, lengths) = penalties.upload, penalties.places.T
+
+    def history(starts: np.ndarray) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
+        """For each token from `starts` on: its row's factors, and its cell of the logits."""
+        owners = upload(np.repeat(np.arange(len(starts)), lengths - starts))
+        positions = upload(np.concatenate(list(map(np.arange, starts, lengths))))
+        own, text = upload(np.column_stack([indexes, rows]))[owners].unbind(1)
+        return upload(penalties.factors)[owners].T, (own, tokens[text, positions].long())
+
+    # A token that occurs twice names its cell twice. Assignment then writes the same value
+    # twice, which is right for repetition and presence; frequency accumulates.
+    if (repeats := penalties.factors[:, 0] != 1).any():
+        factors, cells = history(np.where(repeats, 0, lengths))
+        seen = logits[cells]
+        logits[cells] = torch.where(seen > 0, seen / factors[0], seen * factors[0])
+    factors, cells = history(prompts)
+    logits.index_put_(cells, -factors[1], accumulate=True)
+    logits[cells] = logits[cells] - factors[2]
 
 
 @attrs.frozen

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from vllm import ir
@@ -17,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from vllm_cairn import ops
+from vllm_cairn import deferred, ops
 from vllm_cairn.loading import plain_tables
 
 PROVIDER = "cairn"
@@ -31,7 +31,7 @@ def register_norms() -> None:
         epsilon: float,
         variance_size: int | None = None,
     ) -> torch.Tensor:
-        return ops.rms_norm(x, weight, epsilon)
+        return cast(torch.Tensor, deferred.rms_norm(x, None, weight, epsilon))
 
     def add_rms_norm(
         x: torch.Tensor,
@@ -40,7 +40,8 @@ def register_norms() -> None:
         epsilon: float,
         variance_size: int | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return ops.add_rms_norm(x, x_residual, weight, epsilon)
+        normed, total = deferred.rms_norm(x, x_residual, weight, epsilon)
+        return normed, total
 
     ir.ops.rms_norm.register_impl(
         PROVIDER, supports_args=lambda x, weight, epsilon, variance_size=None: not variance_size
@@ -72,7 +73,7 @@ def _family(layer: Any) -> Iterator[Any]:
 
 
 def _silu_gate(layer: SiluAndMul, x: torch.Tensor) -> torch.Tensor:
-    return ops.act_and_mul(x, "silu")
+    return deferred.silu_gate(layer, x)
 
 
 def _gelu_gate(layer: GeluAndMul, x: torch.Tensor) -> torch.Tensor:
@@ -88,16 +89,24 @@ def _rotate(
     positions: torch.Tensor,
     query: torch.Tensor,
     key: torch.Tensor | None = None,
-    angles: torch.Tensor | None = None,
+    axes: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    positions, table = positions.flatten(), layer.cos_sin_cache if angles is None else angles
+    positions = positions.flatten() if axes is None else positions
 
-    def turn(x: torch.Tensor) -> torch.Tensor:
-        heads = x.reshape(len(positions), -1, layer.head_size)
-        turned = ops.rope(heads, positions, table, not layer.is_neox_style)
-        return turned.view(x.shape)
+    def by_head(x: torch.Tensor) -> tuple[torch.Tensor, ops.HeadNorm | None]:
+        shape, norm = (positions.shape[-1], -1, layer.head_size), None
+        work = deferred.pending(x)
+        is_norm = work and work.residual is None and work.x.shape[-1] == layer.head_size
+        if work and is_norm and work.scale is not None and work.scale.dim() == 1:
+            work.take()
+            x, norm = work.x, (work.scale, work.epsilon)
+        return deferred.settled(x).reshape(shape), norm
 
-    return turn(query), None if key is None else turn(key)
+    queries, query_norm = by_head(query)
+    keys, key_norm = (None, None) if key is None else by_head(key)
+    rotary = ops.Rotary(layer.cos_sin_cache, not layer.is_neox_style, axes)
+    queries, keys = ops.rope_pair(queries, keys, positions, rotary, query_norm, key_norm)
+    return queries.view(query.shape), None if key is None or keys is None else keys.view(key.shape)
 
 
 class _RotaryOfAxes(MRotaryEmbedding):
@@ -113,10 +122,7 @@ class _RotaryOfAxes(MRotaryEmbedding):
         self._axes = torch.tensor(axes * 2)
 
     def forward_oot(self, positions: torch.Tensor, query: torch.Tensor, key: Any = None) -> Any:
-        if positions.dim() == 1:
-            return _rotate(self, positions, query, key)
-        angles = self.cos_sin_cache.gather(0, positions.T.index_select(1, self._axes))
-        return _rotate(self, torch.arange(len(angles), device=angles.device), query, key, angles)
+        return _rotate(self, positions, query, key, None if positions.dim() == 1 else self._axes)
 
 
 class _OffsetNorm(GemmaRMSNorm):
@@ -126,9 +132,7 @@ class _OffsetNorm(GemmaRMSNorm):
         self._scale = self.weight.float() + 1
 
     def forward_oot(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-        if residual is None:
-            return ops.rms_norm(x, self._scale, self.variance_epsilon)
-        return ops.add_rms_norm(x, residual, self._scale, self.variance_epsilon)
+        return deferred.rms_norm(x, residual, self._scale, self.variance_epsilon)
 
 
 class _FloatLinear(UnquantizedLinearMethod):

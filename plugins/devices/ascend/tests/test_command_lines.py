@@ -7,13 +7,11 @@ import pytest
 
 from vllm_cairn import StartupError, startup
 from vllm_cairn_ascend import _options
-from vllm_cairn_ascend._options import INERT_KEYS, INERT_VARIABLES, AscendOptions
+from vllm_cairn_ascend._options import FUSIONS, INERT_KEYS, INERT_VARIABLES, AscendOptions
 
 # Keys that vllm-ascend's tutorials launch with, and that have no effect here.
 TUTORIALS = {
-    "ascend_compilation_config": {"enable_npugraph_ex": True, "fuse_norm_quant": False},
     "enable_fused_mc2": 1,
-    "ascend_fusion_config": {},
     "enable_balance_scheduling": True,
     "scheduler_config": {"enable_balance_scheduling": True},
     "pa_shape_list": [48, 64],
@@ -47,6 +45,17 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
     said = dict(line.split(" has no effect: ") for line in warnings_for(TUTORIALS))
     assert set(said) == {*TUTORIALS, *variables}
     assert "dispatch and combine" in said["enable_fused_mc2"]
+
+
+def test_the_switches_of_fusions_work_and_their_neighbours_warn(warnings_for):
+    given = {"ascend_compilation_config": {"enable_npugraph_ex": True, "fuse_norm_quant": False}}
+    (said,) = warnings_for(given)
+    assert said.startswith("ascend_compilation_config.enable_npugraph_ex has no effect")
+    assert list(map(settings_for(given).options(AscendOptions).fuses, FUSIONS)) == [
+        False,
+        True,
+        True,
+    ]
 
 
 def test_every_key_of_vllm_ascends_reference_is_accepted_at_its_default():
@@ -107,4 +116,6 @@ def test_a_bad_variable(monkeypatch):
 
 def test_the_migration_table_has_every_name():
     page = (Path(__file__).parents[4] / "docs" / "migrating.md").read_text()
-    assert [name for name in (*INERT_KEYS, *INERT_VARIABLES) if f"`{name}`" not in page] == []
+    assert [
+        name for name in (*INERT_KEYS, *INERT_VARIABLES, *FUSIONS) if f"`{name}`" not in page
+    ] == []

@@ -39,7 +39,7 @@ SHALLOW_K3 = {
 K3 = LATENT | SHALLOW_K3 | {"num_experts": 4, "num_experts_per_token": 4}
 
 MOE = {"route", "dispatch", "grouped_linear", "combine"}
-MLA = {"per_head", "latent_attention", "attention_with_lse", "cache_write"}
+MLA = {"per_head", "latent_attention", "attention_by_runs", "cache_write"}
 RECURRENT = {"recur_tokens", "recur_rows"}
 # By architecture: its sizes, a dtype, and the operations that torch_npu must serve.
 FAMILIES = {
@@ -112,7 +112,7 @@ def test_the_fused_preprocessing_shares_the_cache_with_the_plain_one(tmp_path, m
         kernels = statistics(llm)["kernels"]
     print(mode, error := reference.worst_error(outputs))
     assert error < TOLERANCES["bfloat16"]
-    assert list(kernels["preprocess"]) == list(kernels["attention_with_lse"]) == ["ascend"]
+    assert list(kernels["preprocess"]) == list(kernels["attention_by_runs"]) == ["ascend"]
 
 
 @pytest.mark.slow

@@ -82,8 +82,9 @@ def test_smollm2_in_bf16_is_about_as_close_as_transformers_own_bf16(smollm2, mod
     assert mean[0] < 1.5 * mean[1]
     assert worst[0] < 2 * worst[1]
 
-    for name in "paged_attention", "cache_write", "rms_norm", "add_rms_norm", "rope", "act_and_mul":
-        assert list(counted["kernels"][name]) == ["ascend"]
+    for name in "paged_attention", "cache_write", "rms_norm", "add_rms_norm", "act_and_mul":
+        assert "portable" not in counted["kernels"][name]
+    assert counted["kernels"]["rope_pair"]
     steps = calls["npu_swiglu"] / 30
     assert calls[ATTENTION] + calls[f"{ATTENTION}.out"] == 30 * steps > 30 * 15
     assert bool(calls[f"{ATTENTION}.out"]) == mode.startswith("FULL")

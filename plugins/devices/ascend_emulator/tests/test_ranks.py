@@ -48,7 +48,7 @@ def slow(*values):
         slow(TP2 | {"additional_config": {"enable_matmul_allreduce": True}}, {"linear_sum"}),
         slow(TP2 | {"additional_config": {"enable_flashcomm1": True}}, {"linear_scatter"}),
         slow(TP2 | {"additional_config": {"enable_flashcomm2_parallel_size": 1}}, {"all_to_all"}),
-        slow(TP2 | {"decode_context_parallel_size": 2}, {"merge_attention", "attention_with_lse"}),
+        slow(TP2 | {"decode_context_parallel_size": 2}, {"merge_attention", "attention_by_runs"}),
         slow({"prefill_context_parallel_size": 2}, {"all_gather"}),
     ],
     ids=["PP2", "PP2+TP2", "fused sums", "SP", "FlashComm2", "DCP2", "PCP2"],
@@ -152,7 +152,7 @@ def test_deepseek_v3_in_steps_of_every_size(deepseek, monkeypatch, card, buffer)
     assert reference.worst_error(together) < 0.06
     for counted, before in zip(counters, at_start, strict=True):
         served = set(counted["kernels"]) - set(portable_operations(counted))
-        assert {"route", "grouped_linear", "latent_attention", "attention_with_lse"} <= served
+        assert {"route", "grouped_linear", "latent_attention", "attention_by_runs"} <= served
         assert ("exchange_on_device" in served) == (card == "a3")
         grown = {n for n in counted if n.endswith("_exchanges") and counted[n] > before.get(n, 0)}
         assert "all_to_all_exchanges" in grown

@@ -20,7 +20,7 @@ def parameters_of(folder):
 
 
 def test_memory_and_a_decode_step(plan, shallow):
-    made = plan(shallow, *QUICK, "-tp", 2, workloads=[Workload("decode", 4, 1000)])
+    made = plan(shallow, *QUICK, "-tp", 2, workloads=[Workload("decode", 4, 1000)], profile=True)
     assert made.starts
     assert made.cards == 2
     (memory,), (step,) = made.memory, made.steps
@@ -33,7 +33,14 @@ def test_memory_and_a_decode_step(plan, shallow):
     assert (step.exchanges, step.host_waits, step.graph_replays) == (6, 1, 1)
     read = memory.weights - 151936 * 4096  # All but this rank's half of the embedding.
     assert step.arithmetic == pytest.approx(4 * read, rel=0.02)
-    assert read < step.memory_bytes < 1.5 * read
+    least = parameters_of(shallow) - 151936 * 4096 + 4 * 1001 * a_token
+    assert step.least_bytes == pytest.approx(least, rel=1e-4)
+    assert least < step.memory_bytes < 1.1 * least
+    assert (step.state_bytes, step.launches_per_layer) == (0, step.launches / 2)
+    assert 1e-5 < step.host_seconds < 0.1
+    assert sum(each.launches for each in step.profile) == step.launches
+    products = {each.line.split(":")[0] for each in step.profile if each.operator == "aten::mm"}
+    assert products == {"ascend/linear.py"}
 
 
 def test_weights_stand_for_a_checkpoint(plan, shallow, folder_with):

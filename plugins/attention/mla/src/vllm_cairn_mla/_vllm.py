@@ -7,7 +7,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 
 from vllm_cairn import StartupError
-from vllm_cairn.ops import rope
+from vllm_cairn.ops import Rotary, rope_pair
 from vllm_cairn.slots import filled
 from vllm_cairn_mla import ops
 from vllm_cairn_mla.attention import LatentAttention, LatentShape, SelectiveAttention
@@ -118,15 +118,10 @@ class Wrapper(MultiHeadLatentAttentionWrapper):
         query = query.unflatten(1, (shape.heads, -1))
         if scaling is not None:
             query = (query * scaling).to(query.dtype)
-        return (
-            query[..., : shape.plain_width],
-            self._rotate(query[..., shape.plain_width :], positions),
-            layers.kv_a_layernorm(compressed[:, : shape.latent_width])[:, None],
-            self._rotate(compressed[:, None, shape.latent_width :], positions),
-        )
-
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        if self._layers.rotary_emb is None:
-            return x
-        turned = rope(x, positions, self._layers.rotary_emb.cos_sin_cache, self._adjacent)
-        return ops.unpaired(turned) if self._unpairs else turned
+        rotary, key = query[..., shape.plain_width :], compressed[:, None, shape.latent_width :]
+        if layers.rotary_emb is not None:
+            table = Rotary(layers.rotary_emb.cos_sin_cache, self._adjacent)
+            turned: Any = rope_pair(rotary, key, positions, table, None, None)
+            rotary, key = map(ops.unpaired, turned) if self._unpairs else turned
+        latent = layers.kv_a_layernorm(compressed[:, : shape.latent_width])[:, None]
+        return query[..., : shape.plain_width], rotary, latent, key

@@ -27,8 +27,10 @@ def _empty_cache(device: Device, kv_heads: int, widths: tuple[int, int]) -> Page
 
 def _step(device: Device, cache: PagedCache, spans: Spans) -> Sequence[Tensor]:
     """Index the rows and one of padding, and make up their keys and values."""
-    view, widths = step_over(cache, spans), [cache.keys.shape[3], cache.values.shape[3]]
-    return torch.split(noise(device, view.size, cache.keys.shape[2], sum(widths)), widths, dim=2)
+    view, parts = step_over(cache, spans), (cache.keys[0, 0], cache.values[0, 0])
+    both = noise(device, view.size, sum(each.numel() for each in parts))
+    halves = both.tensor_split([parts[0].numel()], dim=1)  # As a projection leaves them.
+    return [half.unflatten(1, part.shape) for half, part in zip(halves, parts, strict=True)]
 
 
 def _write(device: Device, kv_heads: int = 2, widths: tuple[int, int] = (128, 128)) -> Run:
@@ -102,10 +104,24 @@ def _span(device: Device, heads: tuple[int, int], widths: tuple[int, int], causa
     return run
 
 
-def _span_like(query: Tensor, key: Tensor, value: Tensor, *_: object) -> list[Example]:
+def _span_like(
+    name: str, prepare: Callable[..., Run], query: Tensor, key: Tensor, value: Tensor, *_: object
+) -> list[Example]:
     sizes = {"heads": (query.shape[1], key.shape[1]), "widths": (key.shape[2], value.shape[2])}
-    like = partial(sized, "attention_with_lse", _span, query.dtype, **sizes)
+    like = partial(sized, name, prepare, query.dtype, **sizes)
     return [like(causal=True), like(causal=False)]
+
+
+def _runs(device: Device, heads: tuple[int, int], widths: tuple[int, int], causal: bool) -> Run:
+    runs = (19, 70), (1, 1), (33, 33)
+    query, key = noise(device, 53, heads[0], widths[0]), noise(device, 104, heads[1], widths[0])
+    value = noise(device, 104, heads[1], widths[1])
+
+    def run() -> Tensor:
+        out, lse = ops.attention_by_runs(query, key, value, 0.1, causal, runs)
+        return torch.cat([out.float(), lse[..., None] / 4], dim=-1)
+
+    return run
 
 
 def _attention(case: str, step: str, width: int = 128, **others: Any) -> Example:
@@ -128,10 +144,16 @@ EXAMPLES = [
     _spanning("causal, latent widths", 6, (192, 128), True),
     _spanning("earlier tokens, latent widths", 6, (192, 128), False),
     _spanning("causal, grouped", 2, (64, 64), True),
+    Example(
+        "attention_by_runs",
+        "three prompts, latent widths",
+        partial(_runs, heads=(16, 16), widths=(192, 128), causal=True),
+    ),
 ]
 
 TRIALS = [
     Trial(ops.cache_write, _write_like),
     Trial(ops.paged_attention, _attend_like),
-    Trial(ops.attention_with_lse, _span_like),
+    Trial(ops.attention_with_lse, partial(_span_like, "attention_with_lse", _span)),
+    Trial(ops.attention_by_runs, partial(_span_like, "attention_by_runs", _runs)),
 ]

@@ -1,5 +1,6 @@
 """The portable definitions of paged attention. Tensors are [tokens, heads, width]."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 from vllm_cairn.attention import AttentionShape
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.capture import outside_graph
-from vllm_cairn.kernels import Operation
+from vllm_cairn.kernels import Composite, Operation
 from vllm_cairn_paged.coding import CacheOperation
 
-__all__ = ["attention_with_lse", "cache_write", "paged_attention"]
+__all__ = ["attention_by_runs", "attention_with_lse", "cache_write", "paged_attention"]
 
 # These bound the scores and the gathered keys, for which no rehearsal leaves room.
 _QUERIES_AT_ONCE = 256
@@ -124,3 +125,21 @@ def attention_with_lse(
         results.append((shares @ values).view(heads, -1, values.shape[2]).transpose(0, 1))
         sums.append(scores.logsumexp(-1).T)
     return torch.cat(results).to(query.dtype), torch.cat(sums)
+
+
+@Composite
+def attention_by_runs(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    causal: bool,
+    runs: Sequence[tuple[int, int]],
+) -> tuple[Tensor, Tensor]:
+    """`attention_with_lse` for each of the `runs`, which has the next so many queries and keys."""
+    queries, keys = map(list, zip(*runs, strict=True))
+    parts = zip(query.split(queries), key.split(keys), value.split(keys), strict=True)
+    results = [attention_with_lse(*each, scale, causal) for each in parts]
+    if len(results) == 1:
+        return results[0]
+    return torch.cat([out for out, _ in results]), torch.cat([lse for _, lse in results])

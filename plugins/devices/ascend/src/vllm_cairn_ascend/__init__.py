@@ -10,6 +10,7 @@ from vllm_cairn_ascend import _installation, _options
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
     from vllm_cairn.kernels import Kernel
+    from vllm_cairn.loading import ModelEdit
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
@@ -46,6 +47,15 @@ def cairn_kernels(device: Device) -> list[Kernel]:
     from vllm_cairn_ascend._kernels import kernels_of
 
     return kernels_of(device)
+
+
+@hookimpl
+def cairn_model_edits(settings: Settings, device: Device) -> list[ModelEdit]:
+    if device.torch_type != "npu":
+        return []
+    from vllm_cairn_ascend._deferring import Deferring
+
+    return [Deferring(settings)]
 
 
 @hookimpl

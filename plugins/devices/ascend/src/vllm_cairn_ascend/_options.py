@@ -24,6 +24,9 @@ class WeightPrefetch:
 
 @attrs.frozen
 class AscendOptions:
+    ascend_compilation_config: dict[str, object] = attrs.Factory(dict)
+    """Of its keys, only the `FUSIONS` have an effect."""
+    ascend_fusion_config: dict[str, object] = attrs.Factory(dict)
     enable_cpu_binding: bool = False
     enable_mlapo: bool = attrs.field(
         default=True, metadata={"variable": "VLLM_ASCEND_ENABLE_MLAPO"}
@@ -39,16 +42,25 @@ class AscendOptions:
     """Which weights get the NZ format: 0 none, 1 quantized ones, 2 16-bit ones too."""
     weight_prefetch_config: WeightPrefetch = WeightPrefetch()
 
+    def fuses(self, name: str) -> bool:
+        """Whether one of the `FUSIONS` is on, as each is by default."""
+        return bool(getattr(self, FUSIONS[name]).get(name, True))
 
-_NO_COMPILER = "Cairn replays captured graphs and compiles nothing"
+
+FUSIONS = {
+    "fuse_norm_quant": "ascend_compilation_config",
+    "fuse_qknorm_rope": "ascend_compilation_config",
+    "fusion_ops_gmmswigluquant": "ascend_fusion_config",
+}
+"""Each switch, and the key that it stands under."""
+
+_NO_COMPILER = "Cairn replays captured graphs, and compiles no model"
 _NO_FUSED_MC2 = "it is vllm-ascend's own operator, and Cairn uses torch_npu's dispatch and combine"
 _NO_DUMPS = "Cairn drives neither msprobe nor msMonitor, but --profiler-config works"
 _PLAIN_CACHE = "caches have one layout"
 _STOCK_SCHEDULER = "Cairn uses vLLM's own scheduler"
 
 INERT_KEYS = {
-    "ascend_compilation_config": _NO_COMPILER,
-    "ascend_fusion_config": _NO_COMPILER,
     "enable_npu_graph_ex": _NO_COMPILER,
     "enable_fused_mc2": _NO_FUSED_MC2,
     "c8_enable_reshape_optim": "it is vllm-ascend's own operator for writing an int8 cache",
@@ -105,6 +117,10 @@ def review(settings: Settings, on_ascend: bool) -> None:
     if options.weight_prefetch_config.enable is not None:
         given.append(misspelt := "weight_prefetch_config.enable")
         reasons[misspelt] = "vllm-ascend does not read it either; the key is enabled"
+    for key in dict.fromkeys(FUSIONS.values()) if on_ascend else ():
+        for name in (each for each in getattr(options, key) if FUSIONS.get(each) != key):
+            given.append(f"{key}.{name}")
+            reasons[given[-1]] = _NO_COMPILER
     for name in given:
         if name in reasons:
             _log.warning("%s has no effect: %s.", name, reasons[name])

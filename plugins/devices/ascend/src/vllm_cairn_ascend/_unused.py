@@ -7,9 +7,15 @@ from collections.abc import Callable
 from vllm_cairn.kernels import kernel_calls
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch, Stage
-from vllm_cairn_ascend._options import AscendOptions
+from vllm_cairn_ascend._options import FUSIONS, AscendOptions
 
 _log = logging.getLogger("vllm.cairn.ascend")
+
+_FUSED = {
+    "fuse_norm_quant": ("round_norm", "no kernel rounds a norm's result for this model's weights"),
+    "fuse_qknorm_rope": ("rope_pair", "no kernel rotates this model's queries and keys together"),
+    "fusion_ops_gmmswigluquant": ("round_gate", "no kernel rounds a gate for this model's weights"),
+}
 
 
 class FusionReport(Stage):
@@ -28,6 +34,10 @@ class FusionReport(Stage):
                 "attention, in bfloat16, with a float cache and a --block-size that is a multiple "
                 "of 128."
             )
+        for name, key in FUSIONS.items():
+            if getattr(options, key).get(name):
+                operation, cause = _FUSED[name]
+                self.warnings[operation] = f"{key}.{name} has no effect: {cause}."
 
     def warm_up(self, dummy_run: Callable[[Batch], object]) -> None:
         dummy_run(Batch().padded([1]))

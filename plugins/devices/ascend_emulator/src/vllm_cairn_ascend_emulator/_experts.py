@@ -69,14 +69,17 @@ def init_routing(
     require(expert_idx.dim() == 2 and len(expert_idx) == len(x), "expert_idx must be [tokens, k]")
     require(0 < expert_num <= 10240, "expert_num must be from 1 to 10240")
     require(expert_tokens_num_flag and expert_tokens_num_type == 1, "only counts are supported")
-    require(active_expert_range == [0, expert_num], "only the whole range of experts is emulated")
+    first, stop = active_expert_range or (0, expert_num)
+    require(0 <= first < stop <= expert_num, "the active experts must be among expert_num")
     require(active_num in (-1, expert_idx.numel()), "dropping rows is not emulated")
     require(((expert_idx >= 0) & (expert_idx < expert_num)).all(), "an expert is out of range")
-    sources = expert_idx.flatten().sort(stable=True).indices
+    is_idle = ((expert_idx < first) | (expert_idx >= stop)).flatten()
+    sources = expert_idx.flatten().masked_fill(is_idle, stop).sort(stable=True).indices
     expanded = x.repeat_interleave(expert_idx.shape[1], 0)[sources]
+    expanded.masked_fill_(is_idle[sources, None], torch.nan)  # Those rows are not written.
     no_scales = torch.full_like(sources, torch.nan, dtype=torch.float32)
-    counts = (expert_idx.reshape(-1, 1) == torch.arange(expert_num, device=x.device)).sum(0)
-    return expanded, sources.argsort().int(), counts, no_scales
+    counts = (expert_idx.reshape(-1, 1) == torch.arange(first, stop, device=x.device)).sum(0)
+    return expanded, sources.argsort().int().masked_fill(is_idle, -1), counts, no_scales
 
 
 @operator(

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from vllm_cairn_ascend_emulator._narrow_weights import dense_a8w4
-from vllm_cairn_ascend_emulator._operators import FLOATS, HALVES, operator, require
+from vllm_cairn_ascend_emulator._operators import (
+    FLOATS,
+    HALVES,
+    operator,
+    require,
+    rms_norm,
+    swiglu,
+)
 
 # By the output's dtype and whether tokens have scales: the dtypes of the scale, and of the bias.
 _PRODUCTS = {
@@ -20,6 +27,10 @@ _PRODUCTS = {
 @operator("npu_dynamic_quant(Tensor input) -> (Tensor, Tensor)")
 def dynamic_quant(x: Tensor) -> tuple[Tensor, Tensor]:
     require(x.dim() > 1 and x.dtype in HALVES, "the input must be fp16 or bf16, of rank 2 or more")
+    return _by_token(x)
+
+
+def _by_token(x: Tensor) -> tuple[Tensor, Tensor]:
     scale = x.float().abs().max(-1).values / 127
     y = (x.float() / scale[..., None]).nan_to_num(0).round()
     return y.to(torch.int8).contiguous(), scale
@@ -40,6 +51,54 @@ def quantize(x: Tensor, scales: Tensor, zero_points: Tensor, dtype: torch.dtype)
     require(scales.shape == zero_points.shape == x.shape[1:], "each channel needs its own values")
     y = x.float() / scales + zero_points
     return y.nan_to_num(0).round().clip(-128, 127).to(torch.int8).contiguous()
+
+
+def _added_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    require(x1.dtype in HALVES and x1.dtype is x2.dtype is gamma.dtype, "all must be fp16 or bf16")
+    require(x1.shape == x2.shape and x1.numel(), "x1 and x2 must be alike, and not empty")
+    total = x1.float() + x2.float()
+    return rms_norm(total, gamma.float(), epsilon)[0], total.to(x1.dtype).contiguous()
+
+
+@operator(
+    "npu_add_rms_norm_dynamic_quant(Tensor x1, Tensor x2, Tensor gamma, *, float epsilon=1e-06,"
+    " bool[2]? output_mask=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+def add_rms_norm_dynamic_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6, output_mask: object = None
+) -> tuple[Tensor, ...]:
+    require(output_mask == [True, False], "only the first of the two results is emulated")
+    require(2 <= x1.dim() <= 8, "the inputs must have 2 to 8 dimensions")
+    normed, total = _added_norm(x1, x2, gamma, epsilon)
+    y, scale = _by_token(normed)
+    return y, y.new_empty(0), total, scale, scale.new_empty(0)
+
+
+@operator(
+    "npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1,"
+    " Tensor? zero_points1, *, float epsilon=1e-06) -> (Tensor, Tensor, Tensor)"
+)
+def add_rms_norm_quant(
+    x1: Tensor, x2: Tensor, gamma: Tensor, scales: Tensor, zeros: Tensor, epsilon: float = 1e-6
+) -> tuple[Tensor, ...]:
+    kinds = (torch.float32, torch.int32) if x1.dtype is torch.float16 else (x1.dtype,) * 2
+    require((scales.dtype, zeros.dtype) == kinds, "fp16 takes fp32 and int32, and bf16 only bf16")
+    require(scales.shape == zeros.shape == gamma.shape, "each channel needs its own values")
+    normed, total = _added_norm(x1, x2, gamma, epsilon)
+    y = (normed / scales + zeros).nan_to_num(0).round().clip(-128, 127).to(torch.int8)
+    return y, torch.full_like(y, 127), total  # Without second scales, the second holds nothing.
+
+
+@operator(
+    "npu_dequant_swiglu_quant(Tensor x, *, bool activate_left=False, int quant_mode=0)"
+    " -> (Tensor, Tensor)"
+)
+def dequant_swiglu_quant(
+    x: Tensor, activate_left: bool = False, quant_mode: int = 0
+) -> tuple[Tensor, Tensor]:
+    require(x.dim() == 2 and x.dtype in HALVES, "only a matrix of fp16 or bf16 is emulated")
+    require(activate_left and quant_mode == 1, "only a left gate and dynamic scales are emulated")
+    return _by_token(swiglu(x.float()))
 
 
 @operator(

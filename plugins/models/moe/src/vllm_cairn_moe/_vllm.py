@@ -17,14 +17,13 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
-from vllm_cairn import StartupError
+from vllm_cairn import StartupError, deferred
 from vllm_cairn.collectives import tensor_group
-from vllm_cairn.ops import Activation, act_and_mul
+from vllm_cairn.ops import act_and_mul
 from vllm_cairn_moe import ops
 from vllm_cairn_moe.experts import Experts
 from vllm_cairn_moe.placement import Shared
 
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_tanh": "gelu_tanh"}
 _UNGATED: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2_no_mul": lambda x: x.relu().square(),
     "silu_no_mul": functional.silu,
@@ -111,7 +110,14 @@ def _activation(name: str, options: Mapping[str, Any]) -> Callable[[Tensor], Ten
         return _UNGATED[name]
     if limit:
         return (lambda x: ops.clipped_gate(x, limit, 1.0, 0.0)) if name == "silu" else None
-    return (lambda x: act_and_mul(x, _ACTIVATIONS[name])) if name in _ACTIVATIONS else None
+    if name == "silu":
+        return _SiluGate()
+    return (lambda x: act_and_mul(x, "gelu_tanh")) if name == "gelu_tanh" else None
+
+
+class _SiluGate:
+    def __call__(self, x: Tensor) -> Tensor:
+        return deferred.silu_gate(self, x)
 
 
 class Layer(MoERunner):

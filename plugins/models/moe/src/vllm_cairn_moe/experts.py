@@ -200,7 +200,7 @@ class Experts(nn.Module):
         product = self._products[stack] = self._formats[stack].pack(stacks)
         if (biases := self.biases.get(stack)) is None:
             return product
-        return lambda x, counts: ops.add_by_expert(product(x, counts), biases, counts)
+        return lambda x, counts: ops.biased_product(x, product, biases, counts)
 
     def _load_all(self, shards: tuple[str, ...], last: str, tensor: Tensor) -> None:
         if len(tensor) != self.placement.count:

@@ -1,6 +1,6 @@
 """The portable definitions of an expert layer's steps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import attrs
@@ -14,6 +14,8 @@ from vllm_cairn.ops import Weight, act_and_mul
 __all__ = [
     "Routing",
     "add_by_expert",
+    "answer_held",
+    "biased_product",
     "clipped_gate",
     "combine",
     "dispatch",
@@ -130,6 +132,17 @@ def add_by_expert(x: torch.Tensor, biases: torch.Tensor, counts: torch.Tensor) -
 
 
 @Composite
+def biased_product(
+    x: torch.Tensor,
+    product: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    biases: torch.Tensor,
+    counts: torch.Tensor,
+) -> torch.Tensor:
+    """A grouped `product` in any format, and then `add_by_expert`."""
+    return add_by_expert(product(x, counts), biases, counts)
+
+
+@Composite
 def clipped_gate(x: torch.Tensor, limit: float, alpha: float, beta: float) -> torch.Tensor:
     """control * sigmoid(`alpha` * control) * (value + `beta`), of the two halves of `x`.
 
@@ -148,6 +161,28 @@ def combine(
     answers = rows[places.long()].view(*weights.shape, -1)
     total = (answers.float() * weights[..., None]).sum(1)
     return (total if shared is None else total + shared).to(rows.dtype)
+
+
+@Composite
+def answer_held(
+    choices: Sequence[torch.Tensor],
+    run: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    held: range,
+    experts: int,
+    shared: Callable[[], torch.Tensor] | None,
+) -> torch.Tensor:
+    """`dispatch`, `run` and `combine`, with only the `held` ones of the `experts`.
+
+    `choices` has the tokens, their weights and their experts, of which padding's is `experts`.
+    """
+    (x, weights, chosen), count = choices, len(held)
+    # The others count as one more, whose rows are left out and give zeros.
+    local = chosen - held.start
+    local = local.masked_fill((local < 0) | (local >= count), count)
+    rows, places, counts = dispatch(x, local, count + 1)
+    left_out = torch.arange(len(rows), 0, -1, device=x.device) <= counts[count:]
+    rows = run(rows, counts[:count]).masked_fill(left_out[:, None], 0)
+    return combine(rows, places, weights, shared() if shared else None)
 
 
 @Composite

@@ -81,22 +81,16 @@ class SpreadExperts(Placement):
         wanted = self._ranks.exchange
         if not self._sources and wanted != "all_to_all":
             return self.answer_here(choices, run, shared)  # Every rank has all the tokens.
-        total = None if wanted == "all_gather" else self._by_sending(choices, run)
-        if total is None:
-            total = self._by_gathering(choices, run)
+        total = None if wanted == "all_gather" else self._by_sending(choices, run, shared)
+        if total is not None:
+            return total
+        total = self._by_gathering(choices, run)
         return total + shared() if shared else total
 
     def answer_here(
         self, choices: Sequence[Tensor], run: GroupedProduct, shared: Shared = None
     ) -> Tensor:
-        """Other ranks' experts count as one more, whose rows are left out and give zeros."""
-        (x, weights, chosen), held = choices, len(self.own)
-        local = chosen - self.own.start
-        local = local.masked_fill((local < 0) | (local >= held), held)
-        rows, places, counts = ops.dispatch(x, local, held + 1)
-        left_out = torch.arange(len(rows), 0, -1, device=x.device) <= counts[held:]
-        rows = run(rows, counts[:held]).masked_fill(left_out[:, None], 0)
-        return ops.combine(rows, places, weights, shared() if shared else None)
+        return ops.answer_held(choices, run, self.own, self.places, shared)
 
     def _by_gathering(self, choices: Sequence[Tensor], run: GroupedProduct) -> Tensor:
         self.exchanges["all_gather_exchanges"] += 1
@@ -109,7 +103,9 @@ class SpreadExperts(Placement):
             total = group.reduce_scatter(total)
         return total[: len(x)]
 
-    def _by_sending(self, choices: Sequence[Tensor], run: GroupedProduct) -> Tensor | None:
+    def _by_sending(
+        self, choices: Sequence[Tensor], run: GroupedProduct, shared: Shared
+    ) -> Tensor | None:
         """Each token goes to its own experts alone. None if gathering is the better way."""
         tokens = len(choices[0])
         # Tensor-parallel ranks that have the same tokens each send a run of them.
@@ -128,10 +124,10 @@ class SpreadExperts(Placement):
             self.exchanges["all_to_all_exchanges"] += 1
             outside_graph(self._all_to_all, run, sums := torch.empty_like(own[0]), *own)
         if alike.size == 1:
-            return sums
-        part = torch.zeros_like(choices[0])
+            return sums + shared() if shared else sums
+        part = shared() if shared else torch.zeros_like(choices[0])
         if first < tokens:
-            part[first : first + each] = sums
+            part[first : first + each].add_(sums)
         return part
 
     def _all_to_all(

@@ -28,12 +28,12 @@ class Int8Format(MatrixFormat):
         self, tensors: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> Linear:
         weight = self._packed(tensors, dtype)
-        return lambda x, bias: ops.int8_linear(x, weight, bias, x.dtype)
+        return lambda x, bias: ops.product(x, weight, bias, x.dtype)
 
     def grouped(
         self, stacks: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> GroupedProduct:
-        return PackedProduct(ops.int8_grouped_linear, self._packed(stacks, dtype))
+        return PackedProduct(ops.grouped_product, self._packed(stacks, dtype))
 
     def _packed(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> ops.Int8Weight:
         _tell()

@@ -71,7 +71,72 @@ def _like(weight: ops.Int8Weight, embeds: bool) -> list[Example]:
     return [product(biased=False), product(biased=True)]
 
 
+def _round(
+    device: Device,
+    after: str,
+    columns: int = 4096,
+    mixing: int = 1,
+    step: float | None = None,
+    added: bool = False,
+    scale: torch.dtype | None = None,
+    grouped: bool = False,
+) -> Run:
+    """It gives the values that the codes stand for, with the sum if there is one."""
+    fixed: Any = {"input_scale": step, "input_offset": -11 * bool(step)}
+    weight = ops.Int8Weight(
+        None, noise(device, 1), 1, columns, device.settings.dtype, mixing, **fixed
+    )
+    x = noise(device, _TOKENS, columns * (1 + (after == "gate")))
+    residual, factors = noise(device, *x.shape), noise(device, columns).to(scale or x.dtype)
+    counts = torch.tensor([0, _TOKENS - 9, 9]).to(device.torch_device) if grouped else None
+
+    def run() -> torch.Tensor:
+        total = None
+        if after == "norm":
+            made, total = ops.round_norm(x, residual if added else None, factors, 1e-6, weight)
+        else:
+            made = (ops.round_gate if after == "gate" else ops.round_inputs)(x, weight, counts)
+        codes, own = ops.codes_of(made, weight) if isinstance(made, torch.Tensor) else made
+        values = codes.float() * (step or own.view(-1, 1)) * mixing**0.5
+        return values if total is None else torch.stack([values, total.float()])
+
+    return run
+
+
+def _rounding(after: str, weight: ops.Int8Weight, **others: Any) -> list[Example]:
+    # An operator may hold the step in 16 bits, and take only one that fits.
+    is_short = (
+        float(torch.tensor(step := weight.input_scale or 0, device="cpu").to(weight.dtype)) == step
+    )
+    sizes = {"columns": weight.columns, "mixing": weight.mixing, **others}
+    sizes["step"] = weight.input_scale and (1 / 32 if is_short else 0.031)
+    made = sized(f"round_{after}", partial(_round, after=after), weight.dtype, **sizes)
+    return [attrs.evolve(made, tolerance=2e-2)]
+
+
+def _norm_like(x: Any, residual: Any, scale: Any, _: float, weight: Any) -> list[Example]:
+    return _rounding(
+        "norm", weight, added=residual is not None, scale=getattr(scale, "dtype", None)
+    )
+
+
+def _rows_like(after: str, x: Any, weight: Any, counts: Any) -> list[Example]:
+    return _rounding(after, weight, grouped=counts is not None)
+
+
+_ROUNDINGS: dict[tuple[str, str], dict[str, Any]] = {
+    ("norm", "with a residual"): {"added": True},
+    ("norm", "with a residual, static"): {"added": True, "step": 1 / 32},
+    ("norm", "mixed"): {"mixing": 64},
+    ("gate", "dynamic"): {"columns": 2048},
+    ("inputs", "mixed, for experts"): {"mixing": 64, "grouped": True},
+}
+
 EXAMPLES = [
+    *(
+        Example(f"round_{after}", case, partial(_round, after=after, **sizes), tolerance=2e-2)
+        for (after, case), sizes in _ROUNDINGS.items()
+    ),
     Example("int8_linear", "dynamic, with a bias", partial(_linear, biased=True)),
     Example("int8_linear", "static", partial(_linear, static=True)),
     Example("int8_linear", "static, with a bias", partial(_linear, static=True, biased=True)),
@@ -82,5 +147,8 @@ EXAMPLES = [
 ]
 
 TRIALS = [
-    Trial(ops.pack_int8, _like, readers=(ops.int8_linear, ops.int8_grouped_linear, ops.int8_embed))
+    Trial(ops.pack_int8, _like, readers=(ops.int8_linear, ops.int8_grouped_linear, ops.int8_embed)),
+    Trial(ops.round_inputs, partial(_rows_like, "inputs")),
+    Trial(ops.round_gate, partial(_rows_like, "gate")),
+    Trial(ops.round_norm, _norm_like),
 ]

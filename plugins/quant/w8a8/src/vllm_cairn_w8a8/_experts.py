@@ -53,7 +53,7 @@ class Int8Experts(ExpertFormat):
         codes, scales = stacks["weight"], stacks["weight_scale"]
         _, rows, columns = codes.shape
         plain = ops.Int8Weight(codes, scales, rows, columns, self._dtype, self._mixing(columns))
-        return PackedProduct(ops.int8_grouped_linear, ops.pack_int8(plain, False))
+        return PackedProduct(ops.grouped_product, ops.pack_int8(plain, False))
 
     def _mixing(self, columns: int) -> int:
         return ops.mixing_for(columns) if self._quantizes else 1

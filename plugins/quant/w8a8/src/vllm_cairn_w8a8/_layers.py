@@ -46,7 +46,7 @@ class Int8Linear(LinearMethodBase):
         layer.weight.data = layer.weight.new_empty(0)
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.int8_linear(x, self._weight, bias, x.dtype)
+        return ops.product(x, self._weight, bias, x.dtype)
 
     def _dummy(self, layer: Any) -> ops.Int8Weight:
         blank, inputs = self.blank(layer), self.format and self.format.inputs
@@ -59,4 +59,4 @@ class Int8Head(Int8Linear):
     """Logits keep the fp32 of their sums."""
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.int8_linear(x, self._weight, bias, torch.float32)
+        return ops.product(x, self._weight, bias, torch.float32)

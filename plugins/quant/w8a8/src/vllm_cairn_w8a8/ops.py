@@ -10,19 +10,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from vllm_cairn import deferred
 from vllm_cairn.capture import outside_graph
-from vllm_cairn.kernels import Operation
+from vllm_cairn.kernels import Composite, Operation
+from vllm_cairn.ops import act_and_mul, add_rms_norm, rms_norm
 from vllm_cairn_moe.ops import multiply_by_expert
 
 __all__ = [
+    "Inputs",
     "Int8Weight",
+    "codes_of",
+    "grouped_product",
     "int8_embed",
     "int8_grouped_linear",
     "int8_linear",
     "mixed",
     "mixing_for",
     "pack_int8",
+    "product",
     "quantized",
+    "round_gate",
+    "round_inputs",
+    "round_norm",
     "rounded",
 ]
 
@@ -97,7 +106,7 @@ def pack_int8(weight: Int8Weight, embeds: bool) -> Int8Weight:
 @Operation
 def int8_linear(x: Tensor, weight: Int8Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The outputs of a matrix, plus `bias`, as `dtype`."""
-    codes, own_scales = _inputs(x, weight)
+    codes, own_scales = codes_of(x, weight)
     sums = functional.linear(codes, weight.codes.float())
     out = (sums if weight.offsets is None else sums + weight.offsets) * weight.scales * own_scales
     return (out if bias is None else out + bias).to(dtype)
@@ -106,7 +115,7 @@ def int8_linear(x: Tensor, weight: Int8Weight, bias: Tensor | None, dtype: torch
 @Operation
 def int8_grouped_linear(x: Tensor, weight: Int8Weight, counts: Tensor) -> Tensor:
     """The same for each expert's rows of `x`, with their own scales. Any later rows get junk."""
-    codes, own_scales = _inputs(x, weight)
+    codes, own_scales = codes_of(x, weight)
     out = codes.new_empty(len(x), weight.rows)
 
     def matrix_of(expert: int) -> Tensor:
@@ -124,7 +133,61 @@ def int8_embed(tokens: Tensor, weight: Int8Weight) -> Tensor:
     return mixed(rows, weight.mixing).to(weight.dtype)
 
 
-def _inputs(x: Tensor, weight: Int8Weight) -> tuple[Tensor, Tensor | float]:
+Inputs = Any
+"""Floats, or the int8 codes and any fp32 scales by token that a kernel has made of them.
+
+A device that has kernels for the next operations takes such a pair in its products.
+"""
+
+
+@Composite
+def round_inputs(x: Tensor, weight: Int8Weight, counts: Tensor | None) -> Inputs:
+    """`x` for a product with `weight`. With experts' `counts`, any later rows get junk."""
+    return x
+
+
+@Composite
+def round_gate(x: Tensor, weight: Int8Weight, counts: Tensor | None) -> Inputs:
+    """The same for the SiLU gate of `x`."""
+    return act_and_mul(x, "silu")
+
+
+@Composite
+def round_norm(
+    x: Tensor, residual: Tensor | None, scale: Tensor | None, epsilon: float, weight: Int8Weight
+) -> tuple[Inputs, Tensor | None]:
+    """The same for the `rms_norm` of `x` plus any `residual`, and then that sum."""
+    if residual is None:
+        return rms_norm(x, scale, epsilon), None
+    return add_rms_norm(x, residual, scale, epsilon)
+
+
+def product(x: Tensor, weight: Int8Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`int8_linear`, whose rounding a device may fuse with a norm or a gate that was put off."""
+    return int8_linear(_prepared(x, weight, None), weight, bias, dtype)
+
+
+def grouped_product(x: Tensor, weight: Int8Weight, counts: Tensor) -> Tensor:
+    """The same for `int8_grouped_linear`."""
+    return int8_grouped_linear(_prepared(x, weight, counts), weight, counts)
+
+
+def _prepared(x: Tensor, weight: Int8Weight, counts: Tensor | None) -> Inputs:
+    if weight.format == "plain":
+        return deferred.settled(x)
+    work, total = deferred.pending(x), None
+    if work is None or x.shape[:-1] != work.x.shape[:-1]:
+        return round_inputs(deferred.settled(x), weight, counts)
+    if work.is_gate:
+        made = round_gate(work.x, weight, counts)
+    else:
+        made, total = round_norm(work.x, work.residual, work.scale, work.epsilon, weight)
+    work.take(total, made if isinstance(made, Tensor) else None)
+    return made
+
+
+def codes_of(x: Tensor, weight: Int8Weight) -> tuple[Tensor, Any]:
+    """The whole numbers that `weight` multiplies for `x`, in fp32, and each token's own scale."""
     x = mixed(x, weight.mixing)
     if weight.input_scale is None:
         return rounded(x)

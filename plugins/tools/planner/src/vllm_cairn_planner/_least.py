@@ -50,7 +50,8 @@ class Least:
         def unseen(module: nn.Module) -> int:
             own = {each for each in module.parameters() if not each.is_meta} - seen
             seen.update(own)
-            return sum(each.nbytes for each in own)
+            # Wide integers are a table, such as of each token's experts.
+            return sum(x.nbytes for x in own if x.is_floating_point() or x.itemsize == 1)
 
         modules: list[Any] = list(model.modules())
         heads = [each for each in modules if isinstance(each, ParallelLMHead)]

@@ -4,8 +4,12 @@ import sys
 from functools import cache
 from types import FrameType
 
-_PASSING = "torch", "triton", "vllm_cairn_ascend_emulator", "vllm_cairn_planner", "contextlib"
-_PLUMBING = "vllm_cairn.kernels", "vllm_cairn.capture", "vllm.ir", "vllm.model_executor.custom_op"
+_PLUMBING = (
+    *("contextlib", "multiprocessing", "torch", "triton", "typing_extensions"),
+    *("vllm.ir", "vllm.model_executor.custom_op"),
+    *("vllm_cairn.capture", "vllm_cairn.deferred", "vllm_cairn.kernels"),
+    *("vllm_cairn_ascend_emulator", "vllm_cairn_planner"),
+)
 
 
 def calling_line() -> str:
@@ -24,4 +28,4 @@ def calling_line() -> str:
 
 @cache
 def _passes(module: str) -> bool:
-    return any(f"{module}.".startswith(f"{each}.") for each in (*_PASSING, *_PLUMBING))
+    return any(f"{module}.".startswith(f"{each}.") for each in _PLUMBING)

@@ -8,6 +8,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_cairn import deferred
 from vllm_cairn.kernels import Kernel
 from vllm_cairn.ops import Weight
 from vllm_cairn_ascend._kernels import _objections
@@ -29,6 +30,7 @@ def kernels(nz: bool, overlap: bool) -> list[Kernel]:
             "vllm_cairn_moe.ops:grouped_linear", "ascend", _multiply, _takes_product, _to_product
         ),
         Kernel("vllm_cairn_moe.ops:combine", "ascend", _combine),
+        Kernel("vllm_cairn_moe.ops:clipped_gate", "ascend", _clip, lambda x, *_: x.dim() > 1),
     ]
     if overlap:
         made.append(
@@ -128,12 +130,20 @@ def expert_of_rows(counts: Tensor, rows: int) -> Tensor:
     return (torch.arange(rows, dtype=torch.int32, device=counts.device)[:, None] >= ends).sum(1)
 
 
+def _clip(x: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
+    gated: Tensor = torch_npu.npu_clipped_swiglu(
+        x.contiguous(), alpha=alpha, limit=limit, bias=beta, interleaved=False
+    )
+    return gated
+
+
 def _combine(rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
     total: Tensor = torch_npu.npu_moe_token_unpermute(rows, places, weights.to(rows.dtype))
     return total if shared is None else total + shared
 
 
 def _start_shared(stream: SideStream, work: Callable[[], torch.Tensor]) -> Callable[[], Tensor]:
+    deferred.settle_all()  # Or the side stream could compute what the main one reads too.
     with stream.fork():
         result = work()
 
