@@ -179,6 +179,14 @@ def test_a_pipeline_with_a_draft_records_a_map_from_which_others_start(deepseek,
 
 
 @host
+def test_two_engines_with_a_draft(deepseek, tmp_path):
+    draft = tiny_draft(tmp_path / "mtp", "mtp", deepseek, Reference(deepseek))
+    arguments = arguments_for("DP2+EP") | {"additional_config": restless()}
+    counters = check_drafts(draft.target, draft.spec, **arguments)
+    assert min(counters["experts_moved"], counters["draft_experts_moved"]) > 0
+
+
+@host
 @pytest.mark.parametrize(("name", "layout"), [("gpt_oss", "TP2+A2A"), ("deepseek_v4", "PCP2")])
 def test_moves_among_chunks_prefix_hits_and_preemptions(tmp_path, name, layout):
     made = tiny_gpt_oss(tmp_path) if name == "gpt_oss" else tiny_architecture(tmp_path, name)

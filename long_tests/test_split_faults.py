@@ -93,6 +93,10 @@ def test_several_choices_and_several_prompts(pair, expected):
     assert [each["token_ids"] for each in choices] == [expected[22]] * 3
     choices = d.ask(p.prefill(body(0) | {"prompt": PROMPTS[23:26]}))["choices"]
     assert [each["token_ids"] for each in choices] == expected[23:26]
+    loads = d.counted("loads")  # Equal prompts could be on two engines, so only one may load.
+    choices = d.ask(p.prefill(body(0) | {"prompt": [PROMPTS[19]] * 3}))["choices"]
+    assert [each["token_ids"] for each in choices] == [expected[19]] * 3
+    assert d.counted("loads") <= loads + 1
     scored = d.ask(p.prefill(body(26, prompt_logprobs=1)))["choices"][0]
     assert (scored["token_ids"], len(scored["prompt_logprobs"])) == (expected[26], len(PROMPTS[26]))
     p.wait_until_empty(3 + 5)
@@ -212,9 +216,6 @@ def test_a_prefiller_that_is_suspended_and_then_killed(tiny_qwen3, expected, con
         hits = d.prompt_tokens("local_cache_hit")
         assert [tokens_of(d.ask(each)) for each in kept[::-1]] == expected[57:]
         assert d.prompt_tokens("local_cache_hit") - hits > 700
-        if connector == "NixlConnector":  # UCX aborts a process whose TCP reply has no reader.
-            d.wait_until_empty()
-            return
         assert tokens_of(d.ask(p.prefill(body(34)))) == expected[34]
         assert d.counted("failed_loads") == 3
         p.wait_until_empty()

@@ -21,7 +21,7 @@ from vllm_cairn_mooncake._store_config import read_config
 from vllm_cairn_testkit.adapters import tiny_adapter
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.drafts import recorded_drafting, tiny_draft, worst_logit_error
-from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
+from vllm_cairn_testkit.engines import engine, engines, generate, refusal, statistics
 from vllm_cairn_testkit.images import picture, tiny_seeing
 from vllm_cairn_testkit.offloading import afresh, check_loads, forget
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
@@ -128,6 +128,21 @@ def test_a_dense_model_as_vllm_ascend_launches_it(store, tiny_qwen3):
 def test_sparse_caches(store, tiny, name):
     store.lend()
     check_second_engine(tiny(name)[0])
+
+
+@host
+def test_data_parallel_engines(store, tiny):
+    store.lend()
+    path, reference = tiny("deepseek_v3")
+    prompts = [random_prompt(290, 256, seed) for seed in range(4)]
+    with stored(path) as first:
+        afresh(first, prompts, PARAMS)
+    ranks = {"data_parallel_size": 2, "enable_expert_parallel": True}
+    with engines(path, **EAGER, **ranks, kv_transfer_config=connector()) as both:
+        outputs = both.generate(prompts, [PARAMS] * 4)
+        assert all(each["store_load_blocks"] for each in both.statistics())
+    assert all(each.num_cached_tokens >= 256 for each in outputs)
+    assert reference.worst_error(outputs) < TOLERANCE
 
 
 @host

@@ -2,6 +2,8 @@
 
 import math
 import os
+import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +17,10 @@ from vllm_cairn import StartupError
 from vllm_cairn.device import Device
 from vllm_cairn_kv_transfer.handover import Handover, Options, TransferError, Transport
 
+_PIECES_AT_ONCE = 1024  # In one batch.
 # Mooncake's TCP transport queues 1,024 for a peer, and fails what does not fit.
-_PIECES_AT_ONCE = 1024
+_IN_FLIGHT = 64
+_POLL_SECONDS = 0.0002
 
 
 def _lease() -> float:
@@ -42,9 +46,8 @@ class MooncakeConnector(Handover):
         return get_ip(), self._kv_transfer_config.kv_port
 
     def connect(self, device: Device, memory: Sequence[Tensor]) -> Transport:
-        return _Engine(
-            self.options.mooncake_protocol or device.fabric or "tcp", memory, self.options
-        )
+        protocol = self.options.mooncake_protocol or device.fabric or "tcp"
+        return (_TcpEngine if protocol == "tcp" else _Engine)(protocol, memory, self.options)
 
 
 class MooncakeLayerwiseConnector(MooncakeConnector):
@@ -55,9 +58,6 @@ class _Engine(Transport):
     def __init__(self, protocol: str, memory: Sequence[Tensor], options: MooncakeOptions) -> None:
         # Mooncake takes these from the environment alone.
         os.environ.setdefault("MC_TRANSFER_TIMEOUT", str(math.ceil(options.timeout)))
-        if protocol == "tcp":
-            os.environ.setdefault("MC_FORCE_TCP", "1")
-            os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
         try:
             from mooncake.engine import TransferEngine
         except ImportError as error:
@@ -84,3 +84,30 @@ class _Engine(Transport):
             columns = pieces[first : first + _PIECES_AT_ONCE].T.tolist()
             if self._engine.batch_transfer_sync_read(peer.decode(), *columns):
                 raise TransferError(f"Mooncake could not read from {peer.decode()}.")
+
+
+class _TcpEngine(_Engine):
+    """Mooncake's own wait spins, on a core that both the transfer and the model need."""
+
+    def __init__(self, protocol: str, memory: Sequence[Tensor], options: MooncakeOptions) -> None:
+        os.environ.setdefault("MC_FORCE_TCP", "1")
+        os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
+        super().__init__(protocol, memory, options)
+        self._patience = options.timeout
+
+    def read(self, peer: bytes, pieces: np.ndarray) -> None:
+        # Only a batch's first piece can be asked after, so each is a batch.
+        batches, name = deque[int](), peer.decode()
+        for local, remote, size in pieces.tolist():
+            if len(batches) == _IN_FLIGHT:
+                self._await(batches.popleft(), name)
+            batches.append(self._engine.batch_transfer_async_read(name, [local], [remote], [size]))
+        for batch in batches:
+            self._await(batch, name)
+
+    def _await(self, batch: int, peer: str) -> None:
+        deadline = time.monotonic() + self._patience
+        while (status := self._engine.transfer_check_status(batch) if batch else -1) != 1:
+            if status or time.monotonic() > deadline:
+                raise TransferError(f"Mooncake could not read from {peer}.")
+            time.sleep(_POLL_SECONDS)

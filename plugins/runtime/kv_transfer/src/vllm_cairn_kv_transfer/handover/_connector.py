@@ -92,6 +92,8 @@ class Handover(PlaneConnector):
         buffer = device.allocate(BUFFER_BYTES if transfer.is_kv_consumer else 1)
         memory = [each for each in (*worker.cache_memory(), buffer) if len(each)]
         self._readers = Readers(partial(self.connect, device), memory)
+        if transfer.is_kv_producer:
+            self._readers.served.serve()
         me = this_rank(worker, planes, self._readers.served.address)
         ranks, self._caches = from_every_rank(me), caches
         self._ranks = Ranks(msgspec.msgpack.encode(ranks))

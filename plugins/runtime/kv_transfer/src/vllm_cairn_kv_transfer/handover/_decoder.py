@@ -151,7 +151,7 @@ class Decoder:
         _log.warning("A prompt is computed here, because %s.", reason)
 
     def _let_go(self, name: str) -> None:
-        """The choices of one call share a lease, and so do its prompts if they are equal."""
+        """The choices of one call share a lease."""
         handle = self._handles.pop(name)
         self._starts.pop(name, None)
         if handle in self._handles.values():

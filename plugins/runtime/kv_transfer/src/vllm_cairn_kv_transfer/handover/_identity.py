@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,8 @@ from vllm.v1.request import Request
 from vllm_cairn_kv_transfer.files import folder_of, weights_digest
 
 _ORIGINAL = "original_max_position_embeddings"
+# Which prompt of a call it is, by vLLM's name for a completion.
+_PLACE = re.compile(r"(?:\d+_)?cmpl-.*?-(\d+)(?:-[0-9a-f]{8})?")
 
 
 def _digest(*values: Any) -> str:
@@ -20,7 +23,11 @@ def _digest(*values: Any) -> str:
 
 
 def prompt_digest(request: Request) -> str:
-    """Media count by their content: vLLM's names for them may hold a path or a request's id."""
+    """Media count by their content: vLLM's names for them may hold a path or a request's id.
+
+    Equal prompts of one call differ, as they may go to engines that cannot share a lease.
+    """
+    place = (named := _PLACE.fullmatch(request.request_id)) and int(named[1])
     embeddings = list(_contents(request.prompt_embeds))
     media = [
         [part for _, field in sorted((item.data or {}).items()) for part in _contents(field.data)]
@@ -28,7 +35,8 @@ def prompt_digest(request: Request) -> str:
         for item in request.mm_features
     ]
     adapter = request.lora_request and request.lora_request.lora_name
-    return _digest(request.prompt_token_ids, embeddings, media, adapter, request.cache_salt)
+    given = request.prompt_token_ids, embeddings, media, adapter, request.cache_salt
+    return _digest(*given, place or 0)
 
 
 def _contents(data: object) -> Iterator[str]:

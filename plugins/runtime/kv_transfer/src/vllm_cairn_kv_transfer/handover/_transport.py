@@ -18,6 +18,9 @@ class Transport(ABC):
     stops_on_failure = False
     """Whether nothing more is written after a `read` has failed, and threads may share it."""
 
+    def serve(self) -> None:  # noqa: B027
+        """Called once on the endpoint that others read from, if that takes any work here."""
+
     @abstractmethod
     def read(self, peer: bytes, pieces: np.ndarray) -> None:
         """Copy each int64 row's (local address, peer's address, bytes), or raise in due time."""
