@@ -1,4 +1,4 @@
-"""What ./run installs with on a host with an Ascend card: the CPU build of torch, and torch_npu.
+"""What ./run installs with on a host with an Ascend card: the CPU build of torch, and Huawei's.
 
 The arguments are those of `uv pip install` on any other host. This runs in the project's
 environment while that may have only uv, so it needs nothing but the standard library.
@@ -16,6 +16,7 @@ from pathlib import Path
 COMPANIONS = "torchaudio", "torchcodec", "torchvision"
 # xgrammar asks for triton, which torch_npu would take for Huawei's fork of it.
 EXCLUDED = *COMPANIONS, "triton"
+TRITON = "pybind11", "triton-ascend"
 _CUDA_ONLY = re.compile(r"triton|(nvidia|cuda)[-_].*")
 _SOURCE = "CAIRN_TORCH_WHEELS"
 
@@ -87,7 +88,13 @@ def main() -> int:
             "installed. Qwen3.5 needs torchvision, and images, audio and video may need each. "
             f"{_remedy(*missing)} Then delete .venv/fingerprint to try again."
         )
-    return subprocess.call(_uv_pip("install", *sys.argv[1:], *additions(excludes)))
+    if status := subprocess.call(_uv_pip("install", *sys.argv[1:], *additions(excludes))):
+        return status
+    # Apart, since it is optional. It is a whole Triton, and the one that it asks for stays out.
+    limits = "--constraints", "constraints.txt", "--excludes", str(excludes)
+    if subprocess.call(_uv_pip("install", *limits, *TRITON)):
+        print("run: going on without Triton-Ascend, so some models will be slower.")
+    return 0
 
 
 if __name__ == "__main__":

@@ -33,6 +33,9 @@ class Device(ABC):
     fabric: ClassVar[str | None] = None
     """What other hosts reach its memory by, as Mooncake names it. None if that is the host's."""
 
+    queues_work: ClassVar[bool] = False
+    """Whether the host goes on while it works, so that it stands idle after a wait for all work."""
+
     block_size: ClassVar[int]
     """Tokens per scheduler block, unless the user gives `--block-size`."""
 

@@ -14,7 +14,7 @@ from vllm_cairn.ledger import Ledger, Request
 from vllm_cairn.passes import Pass
 from vllm_cairn.sampling import Sampler
 from vllm_cairn.settings import Settings
-from vllm_cairn.step import Row
+from vllm_cairn.step import Batch, Row
 
 __all__ = ["Advance", "Borrowing", "Drafter", "Drafts", "Taps", "Workshop"]
 
@@ -69,6 +69,9 @@ class Drafts:
     confidences: Tensor | None = None
     """fp32 [requests with drafts, depth]: a draft's chance of acceptance, given those before."""
 
+    tokens: Sequence[Sequence[int]] | None = None
+    """The drafts that `counts` counts, if the host has them. That spares a wait for the device."""
+
 
 class Workshop(ABC):
     """What a `Drafter` is made with: the worker's parts, and a way to load a draft model."""
@@ -109,6 +112,13 @@ class Drafter(ABC):
 
     @abstractmethod
     def __init__(self, workshop: Workshop) -> None: ...
+
+    def anticipate(self, batch: Batch, features: Tensor) -> None:  # noqa: B027
+        """Launch what `draft` would do first, before it is known which drafts stand.
+
+        It is called only on a device that queues work, which is then busy during the step's wait.
+        The ledger has a drawn token after each of the step's.
+        """
 
     @abstractmethod
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:

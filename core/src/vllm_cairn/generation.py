@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -95,10 +95,13 @@ class GenerationRunner(Runner):
         settings, ledger = self.parts.device.settings, self.parts.ledger
         logits = self._model.logits(hidden[: settings.max_requests * (1 + settings.max_drafts)])
         # A top-k this large makes any device sort the vocabulary.
-        params = SamplingParams(top_p=0.9, top_k=logits.shape[1] - 1, logprobs=1)
-        nobody = Request("", ledger.spare_row, params, 0, 1, 1, 1, 0, [])
+        asked: dict[str, Any] = {"top_p": 0.9, "top_k": logits.shape[1] - 1, "logprobs": 1}
+        nobody = Request("", ledger.spare_row, SamplingParams(**asked), 0, 1, 1, 1, 0, [])
         draws = [Draw(index, nobody, 1) for index in range(len(logits))]
-        self.parts.sampler.sample(logits, draws, ledger.tokens)
+        # A device may have kernels to try or to compile for these.
+        penalized = attrs.evolve(nobody, params=SamplingParams(repetition_penalty=2, **asked))
+        apply_grammars(logits, [0], np.full((1, 1), -1, np.int32), self.parts.device)
+        self.parts.sampler.sample(logits, [Draw(0, penalized, 1), *draws[1:]], ledger.tokens)
 
     def tasks(self) -> Sequence[str]:
         module = self._model.module

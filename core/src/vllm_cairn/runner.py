@@ -146,7 +146,10 @@ class Runner(ABC):
         return ("generate",)
 
     def drafts(self) -> Mapping[str, list[int]]:
-        """The draft tokens of the latest step's requests, by id. It may wait for the device."""
+        """The draft tokens of the latest step's requests, by id. It may wait for the device.
+
+        Only a grammar needs their values, so any other request's may be -1.
+        """
         return {}
 
     def statistics(self) -> Mapping[str, int]:

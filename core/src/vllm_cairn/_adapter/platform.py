@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Set
+from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +19,16 @@ from vllm_cairn.errors import StartupError
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
+
+
+def _hide_triton() -> None:
+    """vLLM's kernels are for GPUs, and with Triton-Ascend's driver it fails to import."""
+    # Both hide every GPU, but with an empty list vLLM needs no driver.
+    if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    with suppress(Exception):  # vLLM does without a Triton that is absent or broken.
+        # Triton's own modules have the real table by now.
+        vars(import_module("triton.backends"))["backends"] = {}
 
 
 class CairnPlatform(Platform):
@@ -32,9 +44,7 @@ class CairnPlatform(Platform):
     _features: Set[str] = frozenset()
 
     def __init__(self) -> None:
-        # Both hide every GPU, but an empty list makes vLLM take Triton for usable.
-        if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
-            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        _hide_triton()
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         try:
             device = startup.device_class(startup.compose())

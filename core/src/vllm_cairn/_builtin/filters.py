@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from vllm_cairn import ops
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Request
 from vllm_cairn.sampling import Draw, LogitsFilter
@@ -40,9 +41,6 @@ class OwnFilter(LogitsFilter):
 
     def _integers(self, values: object) -> torch.Tensor:
         return self._upload(np.array(values, np.int64))
-
-    def _floats(self, values: object) -> torch.Tensor:
-        return self._upload(np.array(values, np.float32))
 
     def _cells(
         self, draws: Sequence[Draw], columns: Sequence[Sequence[int] | np.ndarray]
@@ -107,28 +105,11 @@ class Penalties(OwnFilter):
         )
 
     def apply(self, logits: torch.Tensor, draws: Sequence[Draw], tokens: torch.Tensor) -> None:
-        # A token that occurs twice names its cell twice. Assignment then writes the same value
-        # twice, which is right for repetition and presence; frequency accumulates.
-        if repeating := [d for d in draws if d.request.params.repetition_penalty != 1]:
-            owners, cells = self._history(repeating, [0] * len(repeating), tokens)
-            factor = self._floats([d.request.params.repetition_penalty for d in repeating])[owners]
-            seen = logits[cells]
-            logits[cells] = torch.where(seen > 0, seen / factor, seen * factor)
-
-        owners, cells = self._history(draws, [d.request.prompt_length for d in draws], tokens)
-        frequency = self._floats([d.request.params.frequency_penalty for d in draws])
-        presence = self._floats([d.request.params.presence_penalty for d in draws])
-        logits.index_put_(cells, -frequency[owners], accumulate=True)
-        logits[cells] = logits[cells] - presence[owners]
-
-    def _history(
-        self, draws: Sequence[Draw], starts: Sequence[int], tokens: torch.Tensor
-    ) -> tuple[torch.Tensor, tuple[torch.Tensor, torch.Tensor]]:
-        """For each token from `starts` on: which of `draws` it precedes, and its cell of logits."""
-        spans = [np.arange(s, draw.position) for draw, s in zip(draws, starts, strict=True)]
-        owners = self._integers(np.repeat(np.arange(len(draws)), [len(span) for span in spans]))
-        indexes, rows = self._integers([(d.index, d.request.row) for d in draws])[owners].unbind(1)
-        return owners, (indexes, tokens[rows, self._integers(np.concatenate(spans))].long())
+        places = [(d.index, d.request.row, d.request.prompt_length, d.position) for d in draws]
+        params = (draw.request.params for draw in draws)
+        factors = [(p.repetition_penalty, p.frequency_penalty, p.presence_penalty) for p in params]
+        arrays = np.array(places, np.int64), np.array(factors, np.float32)
+        ops.penalize(logits, tokens, ops.Penalties(*arrays, self._upload))
 
 
 class BadWords(OwnFilter):
@@ -160,16 +141,10 @@ class BadWords(OwnFilter):
         logits.index_put_((indexes, last), torch.where(begun, -torch.inf, 0.0), accumulate=True)
 
 
-# Testing against these spares a shift for each token, which not every vector unit can do.
-_SINGLE_BITS = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
-
-
 def apply_grammars(
     logits: torch.Tensor, rows: Sequence[int], words: np.ndarray, device: Device
 ) -> None:
     """In `rows` of `logits`, mask each token whose bit in the int32 `words` is clear or absent."""
     vocabulary = logits.shape[1]
     words = np.pad(words, ((0, 0), (0, max(0, -(-vocabulary // 32) - words.shape[1]))))
-    bits = device.upload(words)[:, :, None] & device.upload(_SINGLE_BITS)
-    bound = device.upload(np.array(rows, np.int64))
-    logits[bound] = logits[bound].masked_fill_((bits == 0).flatten(1)[:, :vocabulary], -torch.inf)
+    ops.mask_tokens(logits, np.array(rows, np.int64), words, device.upload)

@@ -51,5 +51,7 @@ def test_everything_has_a_wheel_and_nothing_is_for_cuda(cpu_torch, tmp_path, pla
     assert TORCH in pins
     assert {"vllm", "torch-npu", "decorator", "scipy"} <= names
     assert [name for name in names if re.search("cuda|nvidia|triton|flashinfer", name)] == []
+    pins = resolve([*pins, *STACK["TRITON"]], *host, *options, "--no-deps")
+    assert any(pin.startswith("triton-ascend==") for pin in pins)
     # Apart, because Cairn's own packages are built from source.
     assert resolve(pins, *host, "--no-deps", "--only-binary", ":all:") == pins

@@ -46,7 +46,8 @@ def test_the_stack_gets_as_far_as_asking_cann_for_a_card(clone, tmp_path, stub_c
 
     program = "import torch, torch_npu; print('Imported', torch.__version__, torch.version.cuda)"
     assert f"Imported {version('torch')} None" in run("python", "-c", program)
-    assert not re.search("(?m)^(nvidia|cuda|triton)", run("uv", "pip", "freeze"))
+    installed = run("uv", "pip", "freeze")
+    assert re.findall(r"(?m)^(?:nvidia|cuda|triton)[\w-]*", installed) == ["triton-ascend"]
     (clone / "model").mkdir()
     (clone / "model/config.json").write_text(
         '{"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"]}'

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
 
 from vllm_cairn_ascend_emulator import counters
 from vllm_cairn_testkit.architectures import tiny_architecture
@@ -131,7 +132,49 @@ def test_a_step_is_all_in_graphs_and_waits_once(tmp_path, wide_heads, kind):
     assert "paged_attention" not in portable_operations(counted)
 
 
-def test_the_delta_rule_operator_keeps_a_state_for_each_draft(tmp_path):
+SCHEMA = {"type": "array", "items": {"enum": ["stone", "moss"]}, "minItems": 30}
+ADAPTIVE = {"enable_adaptive_verification": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "scheduling", "grammar", "waits", "stalls"),
+    [
+        ("dspark", {}, True, False, 1, 0),
+        ("dspark", ADAPTIVE, True, False, 1, 0),
+        ("eagle3", {}, True, False, 1, 0),
+        ("eagle3", {}, False, False, 1, 0),
+        ("eagle3", {}, True, True, 2, 0),  # The masks need the drafts, which need the last masks.
+        ("dspark", ADAPTIVE, True, True, 2, 0),
+        ("ngram", {}, False, True, 1, 1),  # The host makes these drafts.
+    ],
+)
+def test_the_card_has_work_while_the_host_waits(
+    tmp_path, wide_heads, kind, fields, scheduling, grammar, waits, stalls
+):
+    spec = {"method": kind, "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    if kind != "ngram":
+        spec = tiny_draft(tmp_path, kind, wide_heads, Reference(wide_heads)).spec | fields
+    bound = StructuredOutputsParams(json=SCHEMA) if grammar else None
+    params = SamplingParams(max_tokens=40, min_tokens=40, temperature=0, structured_outputs=bound)
+    with engine(wide_heads, **serving("TP1")) as llm:
+        (expected,) = generate(llm, PROMPTS[:1], params.clone())
+    arguments = serving("TP1") | {"async_scheduling": scheduling, "speculative_config": spec}
+    with engine(wide_heads, **arguments) as llm:
+        (output,) = generate(llm, PROMPTS[:1], params.clone())
+        core = llm.llm_engine
+        core.add_request("0", {"prompt_token_ids": PROMPTS[0]}, params)
+        while not core.step():  # The grammar is being compiled.
+            assert core.has_unfinished_requests()
+        core.step()
+        before = counters()
+        assert all(core.step() for _ in range(4))
+        seen = [Counter(counters()[key]) - Counter(before[key]) for key in ("waits", "stalls")]
+        assert statistics(llm)["drafts_verified"] > 0
+    assert output.outputs[0].token_ids == expected.outputs[0].token_ids
+    assert [each.total() for each in seen] == [4 * waits, 4 * stalls]
+
+
+def test_the_delta_rule_operator_keeps_a_state_for_each_draft(tmp_path, without_triton):
     sizes = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 128}
     path, reference = tiny_architecture(tmp_path, "qwen3_5_text", **sizes)

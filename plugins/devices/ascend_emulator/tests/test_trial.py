@@ -107,24 +107,25 @@ def with_kernels(counted):
 
 
 def test_faulty_kernels_are_dropped_and_a_later_start_tries_nothing(
-    wide_heads, plant, warnings, verdicts, monkeypatch
+    wide_heads, plant, warnings, verdicts, monkeypatch, without_triton
 ):
     spoilt = plant("npu_swiglu", too_large), plant("npu_mrope", raises)
     (first,) = serve(wide_heads)
     assert first["kernel_trials"] > 10
     assert with_kernels(first) & {"act_and_mul", "rope", "paged_attention"} == {"paged_attention"}
-    rotation, gate = warnings()
+    pair, rotation, gate = warnings()
+    assert "rope_pair (float16, heads (4, 2), width 64," in pair
     assert "rope (float16, heads 4, width 64," in rotation
     assert "raised RuntimeError: call aclnn failed, error code is 161002." in rotation
     assert "act_and_mul (float16, width 208, activation silu) is off by 1.0e-01" in gate
     (file,) = verdicts.glob("*.json")
     assert all(words in gate for words in ("report", "torch_npu", "vllm-cairn", str(file)))
 
-    monkeypatch.delattr(_trial.KernelTrial, "_run_padding")
+    monkeypatch.delattr(_trial, "rehearse")
     (second,) = serve(wide_heads)
     assert (second["kernel_trials"], with_kernels(second)) == (0, with_kernels(first))
-    assert [len(each) for each in spoilt] == [1, 1]
-    assert warnings()[2:] == [rotation, gate]
+    assert [len(each) for each in spoilt] == [1, 2]
+    assert warnings()[3:] == [pair, rotation, gate]
 
 
 @slow
@@ -182,13 +183,15 @@ def test_verdicts_that_cannot_be_saved_still_count(wide_heads, plant, verdicts, 
 @pytest.mark.parametrize(
     "layout", ["tensor_parallel_size", pytest.param("pipeline_parallel_size", marks=slow)]
 )
-def test_faults_that_one_rank_sees_are_dropped_on_all(wide_heads, plant, warnings, layout):
+def test_faults_that_one_rank_sees_are_dropped_on_all(
+    wide_heads, plant, warnings, without_triton, layout
+):
     plant("npu_swiglu", too_large, rank=1)
     plant("npu_mrope", raises, rank=0)
     for counted in serve(wide_heads, **{layout: 2}):
         assert with_kernels(counted) & {"act_and_mul", "rope", "rms_norm"} == {"rms_norm"}
-        assert counted["kernels_dropped"] == 2
-    assert len(warnings()) == 2
+        assert counted["kernels_dropped"] == 3  # The rotation of one tensor, and that of two.
+    assert len(warnings()) == 3
 
 
 @slow
@@ -320,8 +323,8 @@ FUSED_SUMS = TP2 | {"additional_config": {"enable_matmul_allreduce": True}}
             {},
             "select_entries",
         ),
-        ("qwen3_5_moe_text", DELTA_NET, {}, "recur_rows"),
-        ("qwen3_moe", ONE_KV_HEAD, DCP2, "attention_with_lse"),
+        ("qwen3_5_moe_text", DELTA_NET, {}, "delta_rule"),
+        ("qwen3_moe", ONE_KV_HEAD, DCP2, "attention_by_runs"),
         ("qwen3_moe", ONE_KV_HEAD, FUSED_SUMS, "linear_sum"),
     ],
 )

@@ -112,4 +112,4 @@ def test_adaptive_verification_without_a_confidence_head(tiny_qwen3):
 def test_the_budget_goes_to_the_likeliest_drafts(cost_of_a_token, counts):
     confidences = torch.tensor([[0.9, 0.9, 0.9], [0.5, 0.3, 0.9]])
     costs = 1 + cost_of_a_token * torch.arange(9.0)
-    assert best_counts(confidences, 2, costs).tolist() == counts
+    assert best_counts(confidences.numpy(), 2, costs.numpy()).tolist() == counts

@@ -3,6 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+from vllm import SamplingParams
+
+from vllm_cairn_testkit.engines import engine, generate, refusal, statistics
+
 
 def test_a_wrong_kernel_fails_its_own_lines_even_behind_a_right_one(install_plugin):
     install_plugin(
@@ -22,7 +27,8 @@ def test_a_wrong_kernel_fails_its_own_lines_even_behind_a_right_one(install_plug
 
         @hookimpl
         def cairn_kernels():
-            right = Kernel(double, "right", lambda x: x + x, priority=1)
+            slowly = lambda x: 2 * x.expand(10**7, 3).amax(0)
+            right = Kernel(double, "right", slowly, priority=1)
             return [right, Kernel(double, "wrong", lambda x: 3 * x)]
         """,
     )
@@ -38,3 +44,21 @@ def test_a_wrong_kernel_fails_its_own_lines_even_behind_a_right_one(install_plug
     graphs = "FULL_DECODE_ONLY", "FULL", "PIECEWISE"
     assert [served.pop(mode) for mode in graphs] == [["11", "replays"]] * 3
     assert set(served) == {"sampling", "grammar", "hybrid", "drafts"}
+    assert lines[-2].split()[:2] + lines[-2].split()[-2:] == ["double", "ones", "right", "portable"]
+    assert lines[-1].endswith("""'{"preferred_kernels": {"double": "portable"}}'""")
+
+
+def test_a_preference(tiny_qwen3):
+    wishes = {"preferred_kernels": {"rms_norm": "portable", "act_and_mul": "cpu"}}
+    with engine(tiny_qwen3, enforce_eager=True, additional_config=wishes) as llm:
+        generate(llm, [[1, 2]], SamplingParams(max_tokens=1))
+        calls = statistics(llm)["kernels"]
+    assert (list(calls["rms_norm"]), list(calls["act_and_mul"])) == (["portable"], ["cpu"])
+
+
+@pytest.mark.parametrize(
+    ("wish", "words"),
+    [({"rms_nrom": "cpu"}, "rms_norm"), ({"linear": "portable"}, "Name one of cpu.")],
+)
+def test_a_preference_that_cannot_be_met(tiny_qwen3, wish, words):
+    assert words in refusal(tiny_qwen3, additional_config={"preferred_kernels": wish})

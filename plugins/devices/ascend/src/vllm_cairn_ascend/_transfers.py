@@ -40,7 +40,8 @@ class Transfers:
 
         @functools.cache
         def wait() -> list[np.ndarray]:
-            arrival.synchronize()
+            if not arrival.query():
+                arrival.synchronize()
             sources.clear()  # Only now may their memory be given to the main stream again.
             return [target.numpy() for target in staged]
 

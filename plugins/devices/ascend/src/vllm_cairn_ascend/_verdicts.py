@@ -7,6 +7,7 @@ import os
 import sys
 import zlib
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -31,7 +32,7 @@ class Verdicts:
     """The fault of each case that was tried here, which is empty if it passed."""
 
     dropped: dict[str, str]
-    """The operations that lose their kernels in this start, each with the fault."""
+    """The kernels that this start does without, each with the fault."""
 
     conclusive = True
     """Whether every case of this start could be tried."""
@@ -79,8 +80,9 @@ class Verdicts:
 def _stack(device: Device) -> str:
     """The card and the versions, as a report of a fault needs them."""
     below = [each for each in _installation.findings() if each.subject in ("CANN", "Ascend driver")]
-    own = "vllm-cairn", "vllm-cairn-ascend", "vllm", "torch"
-    versions = (f"{package} {metadata.version(package)}" for package in own)
+    own = "vllm-cairn", "vllm-cairn-ascend", "vllm", "torch", "triton-ascend"
+    found = ((name, each) for name in own for each in islice(metadata.distributions(name=name), 1))
+    versions = (f"{name} {each.version}" for name, each in found)
     return "; ".join([device.describe(), *(f"{f.subject} {f.found}" for f in below), *versions])
 
 

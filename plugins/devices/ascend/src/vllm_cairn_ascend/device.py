@@ -39,6 +39,7 @@ class AscendDevice(Device):
     dispatch_key = "PrivateUse1"
     collectives = "hccl"
     fabric = "ascend"
+    queues_work = True
     block_size = BLOCK
     # Few, because each graph takes streams, of which a card has about 2,000.
     graph_sizes = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)

@@ -22,17 +22,19 @@ def install() -> None:
 def counters() -> dict[str, Any]:
     """This process's totals, each by operator or cause.
 
-    They are the `calls` of torch_npu's operators, the `waits` for the device, the elements sent to
-    the `aicpu`, the bytes of `copies` on the device, the `fallbacks` to the host, and the
-    `compilations` of Triton kernels, whose calls are counted as "triton.NAME".
+    They are the `calls` of torch_npu's operators, the `waits` for the device, the `stalls` among
+    those that leave it without work, the elements sent to the `aicpu`, the bytes of `copies` on the
+    device, the `fallbacks` to the host, and the `compilations` of Triton kernels, whose calls are
+    counted as "triton.NAME".
     """
     from vllm_cairn_ascend_emulator._costs import aicpu, copies, fallbacks
-    from vllm_cairn_ascend_emulator._streams import calls, waits
+    from vllm_cairn_ascend_emulator._streams import calls, stalls, waits
     from vllm_cairn_ascend_emulator.triton_ascend import compilations
 
     return {
         "calls": dict(calls),
         "waits": dict(waits),
+        "stalls": dict(stalls),
         "aicpu": dict(aicpu),
         "copies": dict(copies),
         "fallbacks": dict(fallbacks),

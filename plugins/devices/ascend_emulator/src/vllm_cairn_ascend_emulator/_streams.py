@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 waits: Counter[str] = Counter()
+stalls: Counter[str] = Counter()
 calls: Counter[str] = Counter()
 
 Clocks = dict["Stream", int]
@@ -54,6 +55,10 @@ class Event:
 
     def synchronize(self) -> None:
         wait_on_host("Event.synchronize", self._clocks)
+
+    def query(self) -> bool:
+        """Work is taken to be done only once the host has waited for it, or for later work."""
+        return all(_known_to_host.get(each, 0) >= tick for each, tick in self._clocks.items())
 
 
 default_stream = Stream()
@@ -102,6 +107,8 @@ def wait_on_host(cause: str, clocks: Clocks | None = None) -> None:
     waits[cause] += 1
     with _delivering:
         _merge(_known_to_host, current_stream()._clocks if clocks is None else clocks)
+        if _known_to_host.get(default_stream, 0) >= _latest.get(default_stream, 0):
+            stalls[cause] += 1
         for copy in list(_undelivered):
             origin, when, deliver = copy
             if _known_to_host.get(origin, 0) >= when:

@@ -28,7 +28,8 @@ def kernel(
         return {key: rule(SimpleNamespace(**arguments)) for key, rule in rules.items() if rule}
 
     def define(function: Callable[..., None]) -> Any:
-        names = list(inspect.signature(function).parameters)
+        declared = inspect.signature(function).parameters.values()
+        names = [each.name for each in declared if "constexpr" not in str(each.annotation)]
         return triton.jit(function, do_not_specialize=names, launch_metadata=work)
 
     return define

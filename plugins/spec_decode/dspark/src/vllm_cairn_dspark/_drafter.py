@@ -14,6 +14,8 @@ from vllm_cairn_verify.drafts import Round, configured_taps
 
 
 class BlockDrafter(Drafter):
+    _has_context = False
+
     @classmethod
     def taps(cls, settings: Settings) -> Taps:
         # The published drafts for K3 differ in this: the latent one was trained on raw sums.
@@ -32,11 +34,17 @@ class BlockDrafter(Drafter):
             lambda tokens, positions, _: module(tokens, positions), row_length=self._config.block
         )
 
+    def anticipate(self, batch: Batch, features: Tensor) -> None:
+        """What it caches for a draft that fails, the block overwrites."""
+        self._context.run(batch, features)
+        self._has_context = True
+
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:
         this = Round(self._workshop, advances, depth)
-        if features is not None:
+        has_context, self._has_context = self._has_context, False
+        if features is not None and not has_context:
             self._context.run(*this.standing(features))
-        elif this.in_step:
+        elif features is None and this.in_step:
             self._context.idle()
         if not this.live:
             if this.in_step:

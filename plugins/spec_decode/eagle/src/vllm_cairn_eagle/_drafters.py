@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,7 @@ from vllm_cairn_verify.drafts import Round, configured_taps
 
 class _Autoregressive(Drafter):
     _pass: Pass
+    _anticipated: Tensor | None = None
 
     def __init__(self, workshop: Workshop) -> None:
         self._workshop = workshop
@@ -24,7 +26,8 @@ class _Autoregressive(Drafter):
 
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:
         this = Round(self._workshop, advances, depth)
-        if features is not None:
+        anticipated, self._anticipated = self._anticipated, None
+        if features is not None and anticipated is None:
             batch, given = self._first_inputs(this, advances, features)
             output = self._pass.run(batch, given)
         if not this.live:
@@ -32,7 +35,12 @@ class _Autoregressive(Drafter):
                 self._pass.idle()
             return this.result()
 
-        output, model = this.last_of_live(batch, output), self._pass.model
+        if anticipated is None:
+            output = this.last_of_live(batch, output)
+        else:
+            lasts = np.array([each.first + each.row.count - 1 for each in this.live])
+            output = anticipated[self._workshop.device.upload(lasts)]
+        model = self._pass.model
         for offset in range(depth):
             if offset:
                 back = 1 + model.token_shift - offset
@@ -92,7 +100,15 @@ class EagleDrafter(_Autoregressive):
     def _first_inputs(
         self, this: Round, advances: Sequence[Advance], features: Tensor
     ) -> tuple[Batch, Tensor]:
-        return this.standing(features)
+        batch, standing = this.standing(features)
+        return batch, self._combined(standing)
+
+    def anticipate(self, batch: Batch, features: Tensor) -> None:
+        """What it caches for a draft that fails lies beyond the request's length."""
+        self._anticipated = self._pass.run(batch, self._combined(features))
+
+    def _combined(self, features: Tensor) -> Tensor:
+        return features
 
 
 class MtpDrafter(EagleDrafter):
@@ -112,8 +128,6 @@ class Eagle3Drafter(EagleDrafter):
         depth = config.model_config.get_total_num_hidden_layers()
         return configured_taps(settings, (2, depth // 2, depth - 3), materialized=False)
 
-    def _first_inputs(
-        self, this: Round, advances: Sequence[Advance], features: Tensor
-    ) -> tuple[Batch, Tensor]:
-        batch, taps = this.standing(features)
-        return batch, self._module.combine_hidden_states(taps)
+    def _combined(self, features: Tensor) -> Tensor:
+        combined: Tensor = self._module.combine_hidden_states(features)
+        return combined

@@ -32,18 +32,18 @@ class _Lookup(Drafter):
         ledger = self._workshop.ledger
         for request in [each for each in self._texts if each not in ledger]:
             self._retire(request, self._texts.pop(request))
-        counts, cells = [], []
+        guesses, cells = [], []
         for advance in (each for each in advances if each.tokens):
             text = self._text_of(advance.request)
             text.extend(advance.tokens)
             ending = text.read(text.length - self._longest, self._longest)
             drafts = self._guess(advance.request, text, ending, depth)
-            counts.append(len(drafts))
+            guesses.append(drafts)
             cells += [(advance.request.row, *cell) for cell in enumerate(drafts, advance.length)]
         if cells:
             rows, positions, tokens = np.array(cells).T
             ledger.write(rows, positions, self._workshop.device.upload(tokens.copy()))
-        return Drafts(counts)
+        return Drafts(list(map(len, guesses)), tokens=guesses)
 
     @abstractmethod
     def _guess(

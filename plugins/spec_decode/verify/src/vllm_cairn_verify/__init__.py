@@ -8,6 +8,7 @@ from vllm_cairn import StartupError, hookimpl
 from vllm_cairn_verify._options import DraftOptions, review
 
 if TYPE_CHECKING:
+    from vllm_cairn.checks import Example, Trial
     from vllm_cairn.loading import ModelEdit, Tensors
     from vllm_cairn.runner import Runner, RunnerParts
     from vllm_cairn.settings import Settings
@@ -64,3 +65,17 @@ def cairn_runner(parts: RunnerParts) -> Runner | None:
     from vllm_cairn_verify._runner import VerifyingRunner
 
     return VerifyingRunner(parts)
+
+
+@hookimpl
+def cairn_examples() -> list[Example]:
+    from vllm_cairn_verify._examples import EXAMPLES
+
+    return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_verify._examples import TRIALS
+
+    return TRIALS

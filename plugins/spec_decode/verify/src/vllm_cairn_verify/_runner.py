@@ -7,6 +7,8 @@ without drafts, whoever made them and however.
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from weakref import WeakKeyDictionary
 
 import attrs
 import numpy as np
@@ -22,6 +24,7 @@ from vllm_cairn.sampling import Draw
 from vllm_cairn.step import Batch, Kind
 from vllm_cairn_verify._budget import Budget
 from vllm_cairn_verify._options import DraftOptions
+from vllm_cairn_verify.ops import verify_drafts
 
 
 class VerifyingRunner(GenerationRunner):
@@ -35,6 +38,7 @@ class VerifyingRunner(GenerationRunner):
         self._latest: list[Request] = []
         self._adaptive = settings.options(DraftOptions).adaptive_verification
         self._budget: Budget | None = None
+        self._values = WeakKeyDictionary[Request, Callable[[], Sequence[int]]]()
         self._counts: Counter[str] = Counter(drafts_verified=0, drafts_accepted=0)
 
     def plan(self, schedule: Schedule) -> Batch:
@@ -45,14 +49,20 @@ class VerifyingRunner(GenerationRunner):
     def accept(
         self, batch: Batch, draws: Sequence[Draw], sampled: Sampled
     ) -> Callable[[], StepOutput]:
-        output = self._verify(batch, draws, sampled)
-        return lambda: output
+        device, tokens = self.parts.device, self.parts.ledger.tokens
+        places = np.array([draw.request.row * tokens.shape[1] + draw.position for draw in draws])
+        agrees = verify_drafts(tokens, device.upload(places), sampled.tokens)
+        download = device.download(agrees, sampled.checks, sampled.tokens, *sampled.logprobs or ())
+        return cache(lambda: self._standing(batch, draws, *download()))
 
     def draft(self, batch: Batch, hidden: Tensor, outcome: Outcome) -> Drafts | None:
         if (drafter := self.parts.drafter) is None:
             return None
-        advances = _advances(batch, outcome.output().tokens)
-        return drafter.draft(advances, self.parts.target.model.features(hidden), self._depth)
+        features = self.parts.target.model.features(hidden)
+        if self.parts.device.queues_work:
+            drafter.anticipate(batch, features)
+        # The step's one wait for the device: the drafts' positions must be known on the host.
+        return drafter.draft(_advances(batch, outcome.output().tokens), features, self._depth)
 
     def commit(self, outcome: Outcome, drafts: Drafts | None) -> None:
         device, requests = self.parts.device, outcome.requests
@@ -60,28 +70,32 @@ class VerifyingRunner(GenerationRunner):
             shape = len(requests), 2 + len(self._window)
             self._send(requests, torch.empty(shape, dtype=torch.int64, device=device.torch_device))
             return
-        gained = (len(outcome.output().tokens[request.id]) for request in requests)
-        counts = list(zip(gained, drafts.counts, strict=True))
-        if self._alone and not self._adaptive:  # No other stage needs the tokens.
-            self.parts.ledger.commit(StepResult(requests, None, counts=lambda: counts))
-            return
-        known = device.upload(np.array(counts, np.int32))
-        message = torch.cat([known, self._following(requests)], dim=1).long()
+        gained = [len(outcome.output().tokens[request.id]) for request in requests]
+        counts = np.column_stack([gained, drafts.counts]).astype(np.int32)
         if self._budget and drafts.confidences is not None:
-            drafting = device.upload(np.flatnonzero(drafts.counts))
-            message[:, 1][drafting] = self._budget.trim(drafts.confidences, len(requests))
-            self._send(requests, message)
-        else:
-            self._send(requests, message, counts)
+            drafting = np.flatnonzero(drafts.counts)
+            own = [requests[number] for number in drafting]
+            counts[drafting, 1] = self._budget.trim(own, drafts.confidences, len(requests))
+        self._fetch_for_grammars(requests, gained, drafts)
+        if self._alone:  # No other stage needs the tokens.
+            self.parts.ledger.commit(StepResult(requests, None, counts=counts.tolist))
+            return
+        message = torch.cat([device.upload(counts), self._following(requests)], dim=1).long()
+        self._send(requests, message, counts.tolist())
 
     def drafts(self) -> dict[str, list[int]]:
         ledger = self.parts.ledger
         requests = [request for request in self._latest if request in ledger]
-        if self.parts.drafter is None or not requests:
+        if self.parts.drafter is None:
             return {}
         ledger.settle({request.id for request in requests})
-        (rows,) = self.parts.device.download(self._following(requests))()
-        return {r.id: row[: r.drafted] for r, row in zip(requests, rows.tolist(), strict=True)}
+        values = (self._values.get(each, lambda: [-1] * self._most)() for each in requests)
+        return {r.id: list(own[: r.drafted]) for r, own in zip(requests, values, strict=True)}
+
+    def rehearse_sample(self, hidden: Tensor) -> None:
+        super().rehearse_sample(hidden)
+        ledger, zero = self.parts.ledger, self.parts.device.upload(np.zeros(1, np.int64))
+        verify_drafts(ledger.tokens[ledger.spare_row :], zero, zero)
 
     def warm_up(self) -> None:
         super().warm_up()
@@ -96,39 +110,46 @@ class VerifyingRunner(GenerationRunner):
     def statistics(self) -> dict[str, int]:
         return dict(self._counts)
 
-    def _verify(self, batch: Batch, draws: Sequence[Draw], sampled: Sampled) -> StepOutput:
-        """The step's one wait for the device: drafting needs the lengths on the host."""
-        device, ledger, (chosen, reported, checks) = self.parts.device, self.parts.ledger, sampled
-        places = np.array([(draw.request.row, draw.position) for draw in draws]).T
+    def _standing(self, batch: Batch, draws: Sequence[Draw], *results: np.ndarray) -> StepOutput:
+        agrees, checks, tokens, *reported = results
         firsts = [draw for draw in draws if draw.position == draw.request.length]
-        verified = {
-            row.request.id: row.count - 1
-            for row in batch.rows
-            if row.request and row.kind is not Kind.PREFILL
-        }
-        results = [checks, chosen, *(reported or ())]
-        if has_drafts := len(firsts) < len(draws):
-            offsets, starts = np.arange(self._most), np.array([draw.index for draw in firsts])
-            counts = np.array([verified.get(draw.request.id, 0) for draw in firsts])
-            real = offsets < counts[:, None]
-            # A fault after a draft waits for the next step, since the request may end before it.
-            stands = (chosen == ledger.read(*places)) & checks.isfinite().all(0).roll(-1)
-            agrees = stands[device.upload((starts[:, None] + offsets) * real)]
-            misses = (~(agrees & device.upload(real))).cumsum(1, dtype=torch.int32)
-            results.append((misses == 0).sum(1))
-        ledger.write(places[0], places[1], chosen)
-        checked, *host = device.download(*results)()
-
-        accepted = host.pop().tolist() if has_drafts else [0] * len(firsts)
-        self._counts.update(drafts_verified=len(draws) - len(firsts), drafts_accepted=sum(accepted))
-        spans = [range(d.index, d.index + 1 + n) for d, n in zip(firsts, accepted, strict=True)]
-        tokens = host[0].tolist()
-        return StepOutput(
-            {d.request.id: tokens[s.start : s.stop] for d, s in zip(firsts, spans, strict=True)},
-            [values[[index for span in spans for index in span]] for values in host[1:]] or None,
-            verified=verified,
-            faults=faults_of(firsts, checked),
+        starts = np.array([draw.index for draw in firsts])
+        # A fault after a draft waits for the next step, since the request may end before it.
+        goes_on = agrees.astype(bool) & np.roll(np.isfinite(checks).all(0), -1)
+        goes_on[starts - 1] = False  # No draft lies in the place of a request's last draw.
+        (lasts,) = np.nonzero(~goes_on)
+        spans = list(map(range, starts, lasts[np.searchsorted(lasts, starts)] + 1))
+        kept, drawn = [index for span in spans for index in span], tokens.tolist()
+        self._counts.update(
+            drafts_verified=len(draws) - len(firsts), drafts_accepted=len(kept) - len(firsts)
         )
+        return StepOutput(
+            {d.request.id: drawn[s.start : s.stop] for d, s in zip(firsts, spans, strict=True)},
+            [values[kept] for values in reported] or None,
+            verified={
+                row.request.id: row.count - 1
+                for row in batch.rows
+                if row.request and row.kind is not Kind.PREFILL
+            },
+            faults=faults_of(firsts, checks),
+        )
+
+    def _fetch_for_grammars(
+        self, requests: Sequence[Request], gained: Sequence[int], drafts: Drafts
+    ) -> None:
+        """The copy starts now, so that it arrives while the next forward pass is running."""
+        bound = [n for n, request in enumerate(requests) if request.params.structured_outputs]
+        if (known := drafts.tokens) is not None:
+            self._values.update((requests[n], partial(list, known[n])) for n in bound)
+        elif bound:
+            download = self.parts.device.download(self._following([requests[n] for n in bound]))
+
+            def after(place: int, skipped: int) -> list[int]:
+                values: list[int] = download()[0][place, skipped:].tolist()
+                return values
+
+            for place, number in enumerate(bound):
+                self._values[requests[number]] = partial(after, place, gained[number])
 
     def _following(self, requests: Sequence[Request]) -> Tensor:
         """What the ledger has after each one's length."""

@@ -7,10 +7,20 @@ import json
 import os
 from typing import TYPE_CHECKING
 
+import attrs
+
 from vllm_cairn import Command, hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.checks import Trial
+    from vllm_cairn.services import Service
+    from vllm_cairn.settings import Settings
+
+
+@attrs.frozen
+class CheckOptions:
+    preferred_kernels: dict[str, str] = attrs.Factory(dict)
+    """By operation, the provider to ask first, or "portable"."""
 
 
 def _count(text: str) -> int:
@@ -44,6 +54,20 @@ def cairn_commands() -> list[Command]:
     return [
         Command("check", "test the device's kernels and tiny models on it", _run, _add_arguments)
     ]
+
+
+@hookimpl
+def cairn_options() -> list[type]:
+    return [CheckOptions]
+
+
+@hookimpl
+def cairn_services(settings: Settings) -> list[Service]:
+    if not (wishes := settings.options(CheckOptions).preferred_kernels):
+        return []
+    from vllm_cairn_check._preferences import Preferences
+
+    return [Preferences(settings, wishes)]
 
 
 @hookimpl

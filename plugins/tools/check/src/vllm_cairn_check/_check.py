@@ -1,9 +1,7 @@
 """`cairn check`: the device's kernels against their definitions, then tiny models on it."""
 
 import os
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from datetime import timedelta
@@ -23,6 +21,8 @@ from vllm_cairn.startup import Composition
 from vllm_cairn.tables import print_table
 from vllm_cairn_check import _examples as core_examples
 from vllm_cairn_check import _exchange_examples
+from vllm_cairn_check._contests import Contest, print_contests, providers_of, seconds_of
+from vllm_cairn_check._preferences import preferring
 from vllm_cairn_check._tiny_engines import Measurement, TinyEngine
 from vllm_cairn_check.running import all_ranks_arrive, error_of, limit_of, prepared
 
@@ -52,8 +52,10 @@ def check(dtype: str, additional_config: object, cards: int) -> bool:
         versions = (f"{p} {importlib_metadata.version(p)}" for p in ("vllm-cairn", "vllm", "torch"))
         name = startup.device_offer(plugins).name
         print(f"{name} ({device.describe()}), {dtype};", ", ".join(versions))
-        lines = [*_examples(device, exchanges=False), *_on_one(device, tiny), *shared]
+        contests: list[Contest] = []
+        lines = [*_examples(device, False, contests), *_on_one(device, tiny), *shared]
     print_table([("WHAT", "CASE", "RUN BY", "ERROR", "LIMIT", "MS", "RESULT"), *lines])
+    print_contests(contests, device)
     return all(line[-1] == "ok" for line in lines)
 
 
@@ -83,7 +85,7 @@ def _on_ranks(plugins: Composition, tiny: Callable[..., TinyEngine], cards: int)
 
 def _exchanges(worker: Any) -> list[Line]:
     lines = []
-    for line in _examples(worker._device, exchanges=True):
+    for line in _examples(worker._device, True, []):
         lines.append(line)
         if not all_ranks_arrive(None if line[-1] == "ok" else _PATIENCE):
             what, case, *_, result = line
@@ -108,18 +110,24 @@ def _served(
             yield _line(engine.name, case, engine.limit, partial(ask, engine))
 
 
-def _examples(device: Device, exchanges: bool) -> Iterator[Line]:
+def _examples(device: Device, exchanges: bool, contests: list[Contest]) -> Iterator[Line]:
     """A line for each example, and another for each provider that a higher one would hide."""
     others = (each for _, each in device.settings.plugins.offers("cairn_examples"))
-    priorities = sorted({0, *(each.priority for each in startup.kernels_of(device))}, reverse=True)
     for each in *core_examples.EXAMPLES, *_exchange_examples.examples(), *others:
-        shown, limit = set(), limit_of(each, device.settings)
-        for priority in priorities if bool(each.group) == exchanges else ():
-            kernels = [k for k in startup.kernels_of(device) if k.priority <= priority]
-            line = _line(each.operation, each.case, limit, partial(_compare, each, device, kernels))
-            if line[2] not in shown:
-                shown.add(line[2])
-                yield line
+        if bool(each.group) != exchanges:
+            continue
+        kernels, limit = startup.kernels_of(device), limit_of(each, device.settings)
+        providers, lines = providers_of(each, kernels), dict[str, Line]()
+        choices = [preferring(kernels, {each.operation: name}) for name in providers[1:]]
+        # Without the optional providers, other parts of it may run too.
+        own = [kernel for kernel in kernels if not kernel.priority]
+        for chosen in kernels, *choices, *[own] * (not providers and len(own) < len(kernels)):
+            line = _line(each.operation, each.case, limit, partial(_compare, each, device, chosen))
+            if line[2] not in lines:
+                yield lines.setdefault(line[2], line)
+        passed = [name for name, line in lines.items() if name in providers and line[-1] == "ok"]
+        if not {kernel.name for kernel in own}.issuperset(passed):
+            contests.append(Contest(each, passed))
 
 
 def _line(what: str, case: str, limit: float, measure: Callable[[], Measurement]) -> Line:
@@ -133,15 +141,10 @@ def _line(what: str, case: str, limit: float, measure: Callable[[], Measurement]
 
 
 def _compare(example: Example, device: Device, kernels: list[Kernel]) -> Measurement:
-    timings = []
     with prepared(example, device, kernels) as run:
         before, result = kernel_calls(), run().cpu().clone()
-        for _ in range(5):
-            started = time.perf_counter()
-            run()
-            device.synchronize()
-            timings.append(time.perf_counter() - started)
+        seconds = seconds_of(run, device)
         calls = {name: own for name, own in kernel_calls().items() if own != before.get(name)}
     parts = ", ".join(sorted({kernel for own in calls.values() for kernel in own})) or "portable"
     run_by = ", ".join(calls.get(example.operation, ())) or f"parts: {parts}"
-    return run_by, error_of(example, result, device.settings), statistics.median(timings)
+    return run_by, error_of(example, result, device.settings), seconds

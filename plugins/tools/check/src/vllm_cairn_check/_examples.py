@@ -82,6 +82,37 @@ def _rotate_like(x: Tensor, positions: Tensor, angles: Tensor, adjacent: bool) -
     return [sized("rope", _rotate, x.dtype, **sizes, adjacent=adjacent, table=angles.dtype)]
 
 
+def _pair(
+    device: Device,
+    heads: Sequence[int] = (32, 4),
+    width: int = 128,
+    span: int = 128,
+    adjacent: bool = False,
+    table: torch.dtype | None = None,
+    scales: Sequence[torch.dtype | None] = (None, None),
+    by_axes: bool = False,
+) -> Run:
+    query, key, _ = noise(device, _TOKENS, sum(heads) + 2, width).split([*heads, 2], dim=1)
+    angles = noise(device, 200, span).clamp(-1, 1).to(table or query.dtype)
+    axes = device.upload(np.arange(span) % (span // 2) % 3) if by_axes else None
+    positions = device.upload(torch.randint(200, (3, _TOKENS) if by_axes else (_TOKENS,)).numpy())
+    norms = [(noise(device, width).to(each), 1e-6) if each else None for each in scales]
+    given = query, key if heads[1] else None, positions, ops.Rotary(angles, adjacent, axes), *norms
+    return lambda: torch.cat([x for x in ops.rope_pair(*given) if x is not None], dim=1)
+
+
+def _pair_like(
+    query: Tensor, key: Tensor | None, _: Tensor, rotary: ops.Rotary, *norms: ops.HeadNorm | None
+) -> list[Example]:
+    sizes = {
+        "heads": (query.shape[1], 0 if key is None else key.shape[1]),
+        **{"width": query.shape[2], "span": rotary.angles.shape[1], "adjacent": rotary.adjacent},
+        **{"table": rotary.angles.dtype, "by_axes": rotary.axes is not None},
+        "scales": [each[0].dtype if each else None for each in norms],
+    }
+    return [sized("rope_pair", _pair, query.dtype, **sizes)]
+
+
 def _gate(device: Device, width: int = 2 * _WIDTH, activation: ops.Activation = "silu") -> Run:
     return partial(ops.act_and_mul, noise(device, _TOKENS, width), activation)
 
@@ -129,13 +160,11 @@ def _draw(device: Device, vocabulary: int = _VOCABULARY) -> Run:
     return partial(ops.gumbel_sample, _logits(device, vocabulary), device.upload(keys))
 
 
-def _draw_like(logits: Tensor, _: Tensor | None) -> list[Example]:
-    return [sized("gumbel_sample", _draw, logits.dtype, vocabulary=logits.shape[1])]
-
-
-def _grammar(device: Device) -> Run:
-    logits = _logits(device)
-    words = torch.randint(-(2**31), 2**31, (2, _VOCABULARY // 32 - 1), dtype=torch.int32).numpy()
+def _grammar(device: Device, vocabulary: int = _VOCABULARY) -> Run:
+    logits = _logits(device, vocabulary)
+    words = torch.randint(
+        -(2**31), 2**31, (2, max(1, vocabulary // 32 - 1)), dtype=torch.int32
+    ).numpy()
 
     def run() -> Tensor:
         masked = logits.clone()
@@ -143,6 +172,26 @@ def _grammar(device: Device) -> Run:
         return masked == -torch.inf
 
     return run
+
+
+def _penalize(device: Device, vocabulary: int = _VOCABULARY) -> Run:
+    logits = _logits(device, vocabulary)
+    tokens = device.upload(torch.randint(vocabulary, (3, 50)).repeat(1, 3).int().numpy())
+    places = np.array([(3, 0, 40, 150), (0, 2, 70, 70), (1, 1, 1, 66)])
+    factors = np.array([(1.5, 0.5, -1), (2, 1, 1), (1, 0, 2)], np.float32)
+
+    def run() -> Tensor:
+        lowered = logits.clone()
+        ops.penalize(lowered, tokens, ops.Penalties(places, factors, device.upload))
+        return lowered
+
+    return run
+
+
+def _by_vocabulary(
+    name: str, prepare: Callable[..., Run], logits: Tensor, *_: object
+) -> list[Example]:
+    return [sized(name, prepare, logits.dtype, vocabulary=logits.shape[1])]
 
 
 def _packed_like(matrix: Tensor, embeds: bool) -> list[Example]:
@@ -157,17 +206,23 @@ EXAMPLES = [
     Example("add_rms_norm", f"width {_WIDTH}", partial(_scaled_norm, _WIDTH, True)),
     Example("rope", "halves", partial(_rotate, span=128, adjacent=False)),
     Example("rope", "neighbours, partial", partial(_rotate, span=64, adjacent=True)),
+    Example("rope_pair", "32 and 4 heads", _pair),
+    Example("rope_pair", "after norms", lambda on: _pair(on, scales=[on.settings.dtype] * 2)),
     Example("act_and_mul", "silu", _gate),
     *(Example("top_k_top_p", by, partial(_truncate, by=by)) for by in _CUTOFFS),
     Example("gumbel_sample", "greedy and keyed", _draw),
-    Example("grammar", "two rows of four", _grammar),
+    Example("mask_tokens", "two rows of four", _grammar),
+    Example("penalize", "three rows of four", _penalize),
 ]
 
 TRIALS = [
     Trial(ops.pack_weight, _packed_like, readers=(ops.linear, ops.embed)),
     *(Trial(each, partial(_norm_like, each.name)) for each in (ops.rms_norm, ops.add_rms_norm)),
     Trial(ops.rope, _rotate_like),
+    Trial(ops.rope_pair, _pair_like),
     Trial(ops.act_and_mul, _gate_like),
     Trial(ops.top_k_top_p, _truncate_like),
-    Trial(ops.gumbel_sample, _draw_like),
+    Trial(ops.gumbel_sample, partial(_by_vocabulary, "gumbel_sample", _draw)),
+    Trial(ops.mask_tokens, partial(_by_vocabulary, "mask_tokens", _grammar)),
+    Trial(ops.penalize, partial(_by_vocabulary, "penalize", _penalize)),
 ]

@@ -12,7 +12,8 @@ _LARGEST_K = 1024
 
 def _truncate(logits: torch.Tensor, cutoffs: Cutoffs) -> None:
     upload = cutoffs.upload
-    logits /= upload(cutoffs.temperature)[:, None]
+    if (cutoffs.temperature != 1).any():
+        logits /= upload(cutoffs.temperature)[:, None]
     if cutoffs.min_p.any():
         floor = logits.amax(dim=-1, keepdim=True) + upload(cutoffs.min_p).log()[:, None]
         logits.masked_fill_(logits < floor, -torch.inf)

@@ -1,6 +1,7 @@
-"""The keyed draw."""
+"""The keyed draw, and the verification of drafts against it."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -43,6 +44,7 @@ def draw(
         for start in range(0, VOCABULARY, TILE):
             tokens = start + tl.arange(0, TILE)
             scores = tl.load(own + tokens, tokens < VOCABULARY, -float("inf"))
+            scores = tl.where(scores == scores, scores, float("inf"))  # A NaN must be found.
             if first >= 0:
                 scores += _noise(tokens, first.to(tl.int32), second.to(tl.int32))
             chosen = tl.where(scores > best, tokens.to(tl.float32), chosen)
@@ -53,7 +55,8 @@ def draw(
 
 def _draw(logits: Tensor, keys: Tensor) -> Tensor:
     out = logits.new_empty(len(logits), dtype=torch.int64)
-    draw[on_vector_cores(len(logits))](logits, keys, out, *logits.shape, _TILE)
+    tile = min(_TILE, triton.next_power_of_2(logits.shape[1]))
+    draw[on_vector_cores(len(logits))](logits, keys, out, *logits.shape, tile)
     return out
 
 
@@ -61,4 +64,23 @@ def _takes_draw(logits: Tensor, keys: Tensor | None) -> bool:
     return keys is not None and logits.is_contiguous() and keys.is_contiguous()
 
 
-KERNELS = [offer("gumbel_sample", _draw, _takes_draw)]
+@kernel(moves=lambda given: 28 * given.draws)
+def verify(
+    tokens: tl.tensor, places: tl.tensor, drawn: tl.tensor, agrees: tl.tensor, draws: int
+) -> None:
+    for number in range(tl.program_id(0), draws, tl.num_programs(0)):
+        place, new = tokens + tl.load(places + number), tl.load(drawn + number).to(tl.int32)
+        tl.store(agrees + number, (tl.load(place) == new).to(tl.int32))
+        tl.store(place, new)
+
+
+def _verify(tokens: Tensor, places: Tensor, drawn: Tensor) -> Tensor:
+    agrees = tokens.new_empty(len(drawn))
+    verify[on_vector_cores(len(drawn))](tokens, places, drawn, agrees, len(drawn))
+    return agrees
+
+
+KERNELS = [
+    offer("gumbel_sample", _draw, _takes_draw),
+    offer("vllm_cairn_verify.ops:verify_drafts", _verify, lambda *x: x[2].is_contiguous()),
+]
