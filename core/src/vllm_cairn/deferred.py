@@ -8,7 +8,7 @@ it first. So a model's class needs no changes, and fusing never depends on knowi
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import attrs
@@ -144,10 +144,17 @@ class _StandIn(Tensor):
         made.work, made.is_total = work, is_total
         return made
 
+    def computed(self) -> Tensor:
+        work = self.work
+        if self.is_total and work.residual is not None:
+            work._result()
+        value = work.x if self.is_total else work._result()  # The sum takes the place of `x`.
+        return value if value.shape == self.shape else value.reshape(self.shape)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func == Tensor.device.__get__:  # type: ignore[attr-defined]
+        if func == Tensor.device.__get__:
             return args[0].work.x.device
         if func in _FORM or func in _RESHAPING:
             with torch._C.DisableTorchFunctionSubclass():
@@ -191,13 +198,7 @@ def pending(x: Tensor) -> Work | None:
 
 def settled(x: _Value) -> _Value:
     """An ordinary tensor in place of a stand-in. Anything else is returned as it is."""
-    if type(x) is not _StandIn:
-        return x
-    if not x.is_total or x.work.residual is not None:
-        x.work._result()
-    value: Any = x.work.x if x.is_total else x.work._value
-    shaped: _Value = value if value.shape == x.shape else value.reshape(x.shape)
-    return shaped
+    return cast(_Value, x.computed()) if isinstance(x, _StandIn) else x
 
 
 def settle_all() -> None:

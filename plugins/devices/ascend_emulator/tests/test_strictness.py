@@ -173,6 +173,12 @@ def scatter(slots, **mode):
         (lambda: torch_npu.npu_rms_norm(ones(2, 4), ones(3)), "size"),
         (lambda: torch_npu.npu_rms_norm(ones(2, 4), ones(4).float()), "dtype"),
         (lambda: torch_npu.npu_swiglu(ones(2, 5)), "even"),
+        (lambda: torch_npu.npu_clipped_swiglu(ones(2, 6)[:, :4]), "contiguous"),
+        (lambda: torch_npu.npu_dequant_swiglu_quant(ones(1, 2, 4), activate_left=True), "matrix"),
+        (
+            lambda: torch_npu.npu_add_rms_norm_quant(*ones(3, 4).bfloat16(), *ones(2, 4).float()),
+            "bf16",
+        ),
         (lambda: torch_npu.npu_top_k_top_p(ones(1, 2000), None, ones(1).int() * 1025), "1024"),
         (lambda: torch_npu.npu_top_k_top_p(ones(1, 9), ones(1).int(), ones(1)), "int32"),
         (lambda: torch_npu.npu_prefetch(ones(2), None, 0), "positive"),

@@ -131,6 +131,19 @@ def test_mixed_inputs_beside_a_side_stream_and_piecewise_graphs(tmp_path):
     assert all("triton" in kernels[f"round_{each}"] for each in ("inputs", "norm", "gate"))
 
 
+def test_w4a8_rounds_within_norms_and_gates_too(tmp_path):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+    path, reference = tiny_architecture(tmp_path, "qwen3_moe", head_dim=64, **sizes)
+    errors = []
+    for fuses in True, False:
+        options = {"ascend_compilation_config": {"fuse_norm_quant": fuses}}
+        options |= {"ascend_fusion_config": {"fusion_ops_gmmswigluquant": fuses}}
+        with engine(path, **SERVING, quantization="w4a8", additional_config=options) as llm:
+            errors.append(typical_error(partial(generate, llm), reference))
+            assert ({"round_norm", "round_gate"} <= statistics(llm)["kernels"].keys()) == fuses
+    assert errors[0] < 1.3 * errors[1] < 2 * NOISE
+
+
 def test_an_adapter_reads_what_its_layer_has_fused(qwen3, tmp_path):
     adapter, adapted = tiny_adapter(tmp_path, qwen3, 1)
     with engine(qwen3, **SERVING, quantization="w8a8", enable_lora=True) as llm:

@@ -18,6 +18,7 @@ from vllm_cairn_quant_layers.matrices import (
 )
 from vllm_cairn_quant_layers.nibbles import packed
 from vllm_cairn_w4a8 import ops
+from vllm_cairn_w8a8.ops import prepared
 
 
 @attrs.frozen
@@ -39,17 +40,21 @@ class Int4Format(MatrixFormat):
         self, tensors: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> Linear:
         weight = self._packed(tensors, dtype)
-        return lambda x, bias: ops.int4_linear(x, weight, bias)
+        return lambda x, bias: ops.int4_linear(prepared(x, weight, None), weight, bias)
 
     def grouped(
         self, stacks: Mapping[str, Tensor], order: Tensor | None, dtype: torch.dtype
     ) -> GroupedProduct:
-        return PackedProduct(ops.int4_grouped_linear, self._packed(stacks, dtype))
+        return PackedProduct(_grouped, self._packed(stacks, dtype))
 
     def _packed(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> ops.Int4Weight:
         codes, scales = tensors["weight"], tensors["scales"].float()
         sizes = codes.shape[-2], self.columns, dtype, self.group, self.mixing
         return ops.pack_int4(ops.Int4Weight(codes, scales, *sizes))
+
+
+def _grouped(x: Tensor, weight: ops.Int4Weight, counts: Tensor) -> Tensor:
+    return ops.int4_grouped_linear(prepared(x, weight, counts), weight, counts)
 
 
 class Int4Matrix(Matrix):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -39,6 +39,8 @@ class Int4Weight:
     group: int
     mixing: int = 1
     format: str = "plain"
+
+    input_scale: ClassVar[None] = None  # Each token has its own.
 
 
 @Operation

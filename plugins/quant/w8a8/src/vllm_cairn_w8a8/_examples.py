@@ -96,6 +96,7 @@ def _round(
             made, total = ops.round_norm(x, residual if added else None, factors, 1e-6, weight)
         else:
             made = (ops.round_gate if after == "gate" else ops.round_inputs)(x, weight, counts)
+        own: Any
         codes, own = ops.codes_of(made, weight) if isinstance(made, torch.Tensor) else made
         values = codes.float() * (step or own.view(-1, 1)) * mixing**0.5
         return values if total is None else torch.stack([values, total.float()])

@@ -27,6 +27,7 @@ __all__ = [
     "mixed",
     "mixing_for",
     "pack_int8",
+    "prepared",
     "product",
     "quantized",
     "round_gate",
@@ -164,15 +165,16 @@ def round_norm(
 
 def product(x: Tensor, weight: Int8Weight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`int8_linear`, whose rounding a device may fuse with a norm or a gate that was put off."""
-    return int8_linear(_prepared(x, weight, None), weight, bias, dtype)
+    return int8_linear(prepared(x, weight, None), weight, bias, dtype)
 
 
 def grouped_product(x: Tensor, weight: Int8Weight, counts: Tensor) -> Tensor:
     """The same for `int8_grouped_linear`."""
-    return int8_grouped_linear(_prepared(x, weight, counts), weight, counts)
+    return int8_grouped_linear(prepared(x, weight, counts), weight, counts)
 
 
-def _prepared(x: Tensor, weight: Int8Weight, counts: Tensor | None) -> Inputs:
+def prepared(x: Tensor, weight: Any, counts: Tensor | None) -> Inputs:
+    """`x` for a product with an `Int8Weight`, or with another whose inputs are rounded alike."""
     if weight.format == "plain":
         return deferred.settled(x)
     work, total = deferred.pending(x), None
@@ -186,7 +188,7 @@ def _prepared(x: Tensor, weight: Int8Weight, counts: Tensor | None) -> Inputs:
     return made
 
 
-def codes_of(x: Tensor, weight: Int8Weight) -> tuple[Tensor, Any]:
+def codes_of(x: Tensor, weight: Int8Weight) -> tuple[Tensor, Tensor | float]:
     """The whole numbers that `weight` multiplies for `x`, in fp32, and each token's own scale."""
     x = mixed(x, weight.mixing)
     if weight.input_scale is None:

@@ -19,7 +19,7 @@ def calling_line() -> str:
     while frame and len(lines) < 2:
         module = frame.f_globals.get("__name__", "")
         if not _passes(module) and frame.f_code.co_name != "__torch_function__":
-            package, *_, file = *module.split("."), frame.f_code.co_filename.rpartition("/")[2]
+            package, file = module.partition(".")[0], frame.f_code.co_filename.rpartition("/")[2]
             line = f"{package.removeprefix('vllm_cairn_')}/{file}:{frame.f_lineno}"
             lines.setdefault(package, line)
         frame = frame.f_back

@@ -102,13 +102,30 @@ def _integers(weight: Any, rows: slice, group: int) -> _Integers:
     return _Integers(signed_nibbles(codes, 4, weight.columns), wide, excess, weight.dtype)
 
 
-def _linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+def _rounded(x: Any, weight: Any) -> tuple[Tensor, Tensor]:
+    """The codes and each token's scale, unless a kernel has made them already."""
+    if isinstance(x, tuple):
+        return x
     rows = mixed(x.reshape(-1, weight.columns).to(weight.dtype), weight.codes.mixer)
-    # For each part anew, as the operators may overwrite their input.
-    parts = [part(*torch_npu.npu_dynamic_quant(rows)) for part in weight.codes.parts]
-    return weight_only.joined(parts, x, weight.rows, bias)
+    codes, own = torch_npu.npu_dynamic_quant(rows)
+    return codes.view(x.shape), own
 
 
-def _grouped(x: Tensor, weight: Any, counts: Tensor) -> Tensor:
-    (stack,), inputs = weight.codes.parts, torch_npu.npu_dynamic_quant(mixed(x, weight.codes.mixer))
-    return weight_only.joined([stack(*inputs, counts)], x, weight.rows, None)
+def _linear(x: Any, weight: Any, bias: Tensor | None) -> Tensor:
+    (codes, own), (*others, last) = _rounded(x, weight), weight.codes.parts
+    rows, own = codes.view(-1, weight.columns), own.view(-1)
+    # The operators may overwrite their input.
+    parts = [*(part(rows.clone(), own) for part in others), last(rows, own)]
+    return weight_only.joined(parts, _like(x, weight), weight.rows, bias)
+
+
+def _grouped(x: Any, weight: Any, counts: Tensor) -> Tensor:
+    product = weight.codes.parts[0](*_rounded(x, weight), counts)
+    return weight_only.joined([product], _like(x, weight), weight.rows, None)
+
+
+def _like(x: Any, weight: Any) -> Tensor:
+    """A tensor of the form that the floats had."""
+    if isinstance(x, Tensor):
+        return x
+    return torch.empty(*x[0].shape[:-1], 0, dtype=weight.dtype, device="meta")

@@ -132,6 +132,8 @@ def launch(
         min(64, max(1, _TILE // tile >> mixes)),
         1 if counts is None else 2 * len(counts),
     )
+    if mixes and tile > MIXING:  # With more rows of several runs each, 3.2 overflows the buffer.
+        tile, together = max(tile, 4 * MIXING), min(together, 4)
     grid = (on_cube_cores if mixes else on_vector_cores)(triton.cdiv(rows, together) * heads)
     words = None if counts is None else counts.view(torch.int32)
     by_rows[grid](
