@@ -75,7 +75,7 @@ def test_sparse_attention_by_tokens(tmp_path, most_queries, name, layout, attend
 
 @pytest.mark.parametrize("cache", ["auto", "int8"])
 def test_each_split_call_gives_what_a_whole_one_does(tmp_path, monkeypatch, cache):
-    """At the widths of the device's kernels. In 16 bits, whole engines differ by tipped choices."""
+    """At the widths of the device's kernels."""
     sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64}
     sizes |= {"v_head_dim": 128, "index_head_dim": 128, "index_topk": 40, "num_hidden_layers": 2}
     path, _ = tiny_architecture(tmp_path, "deepseek_v32", **sizes)
@@ -99,7 +99,7 @@ def test_each_split_call_gives_what_a_whole_one_does(tmp_path, monkeypatch, cach
     common = CHUNKS | {"kv_cache_dtype": cache, "dtype": "float16" if EMULATED else "float32"}
     options = {"additional_config": {"enable_dsa_cp": True}, "tensor_parallel_size": 2}
     with engine(path, **common, **options, enforce_eager=True) as llm:
-        generate(llm, PROMPTS, PARAMS)
+        outputs = generate(llm, PROMPTS, PARAMS)
         gaps = [gap for own in llm.collective_rpc(lambda worker: runs.gaps) for gap in own]
         kernels = statistics(llm)["kernels"]
     print("largest difference:", max(gaps))
@@ -108,6 +108,11 @@ def test_each_split_call_gives_what_a_whole_one_does(tmp_path, monkeypatch, cach
     used = [calls for name, calls in kernels.items() if "select_" in name or "sparse_" in name]
     assert len(used) == 2
     assert not any("portable" in calls for calls in used)
+    if EMULATED and cache == "int8":
+        # Its sums do not depend on the heads. Where a last bit does, int8 lets a selection tip.
+        with engine(path, **common, tensor_parallel_size=2, enforce_eager=True) as llm:
+            whole = generate(llm, PROMPTS, PARAMS)
+        assert [o.outputs[0].logprobs for o in outputs] == [o.outputs[0].logprobs for o in whole]
 
 
 def test_whole_shared_experts_take_a_shard_of_the_tokens(tmp_path):

@@ -47,8 +47,9 @@ class Kernel:
     kernel of the next lower `priority`, and at last to the portable definition. A kernel must
     decline a weight format or an attention variant that it does not know.
 
-    An accepted call is passed on too if `objection` returns a reason for it, which is logged once.
-    That names a setting that the user can change, and the value that would do.
+    An accepted call is passed on too if `objection` returns a reason for it, which is logged once
+    if no other kernel takes the call. That names a setting that the user can change, and the value
+    that would do.
     """
 
     operation: str | Operation[..., Any]
@@ -96,15 +97,18 @@ class Operation(Generic[_Arguments, _Result]):
         _defined[self.qualified_name] = self
 
     def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        objection = None
         for kernel in _installed.get(self, ()):
             if not kernel.accepts(*args, **kwargs):
                 continue
             if kernel.objection and (reason := kernel.objection(*args, **kwargs)):
-                self._report(reason)
+                objection = objection or reason
                 continue
             _calls[self.name][kernel.name] += 1
             result: _Result = kernel.run(*args, **kwargs)
             return result
+        if objection:
+            self._report(objection)
         self._count_fall_back()
         return self.portable(*args, **kwargs)
 

@@ -46,4 +46,4 @@ def test_torch_npus_operators_serve_it_with_one_wait_a_step(tmp_path, name):
     assert errors.median() < 0.03
     assert waited == {"Event.synchronize"}
     assert list(kernels["select_entries"]) == ["ascend"]
-    assert list(kernels["sparse_attention"]) == ["ascend" if name == "deepseek_v32" else "portable"]
+    assert ("ascend" in kernels["sparse_attention"]) == (name == "deepseek_v32")

@@ -5,31 +5,64 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import Example, Trial, noise, sized
 from vllm_cairn.device import Device
-from vllm_cairn_paged.examples import DECODE, Spans
+from vllm_cairn_paged.examples import DECODE
 from vllm_cairn_sparse import ops
-from vllm_cairn_sparse.entries import compress_ratio_of, gather, index_of, store_entries
-from vllm_cairn_sparse.examples import MIXED, filled_cache
+from vllm_cairn_sparse.entries import (
+    LayerNorm,
+    compress_ratio_of,
+    gather,
+    index_of,
+    keep_index_keys,
+    store_entries,
+)
+from vllm_cairn_sparse.examples import MIXED, filled_cache, filled_source
 
 Run = Callable[[], Tensor]
 _COUNT = 24
 _STEPS = {"decode": DECODE, "mixed": MIXED}
 
 
-def _store(rate: int, device: Device) -> Run:
-    cache, tokens = filled_cache(device, MIXED, 128, rate=rate)
-    x = noise(device, tokens, 1, 128)
+def _store(device: Device, rate: int, width: int = 128) -> Run:
+    cache, tokens = filled_cache(device, MIXED, width, rate=rate)
+    x = noise(device, tokens, 1, width)
 
     def run() -> Tensor:
         store_entries(x, cache)
         return cache.keys[1:].clone()
 
     return run
+
+
+def _store_like(x: Tensor, cache: PagedCache) -> list[Example]:
+    sizes = {"rate": compress_ratio_of(cache), "width": x.shape[2]}
+    return [sized("store_entries", _store, x.dtype, **sizes)]
+
+
+def _keep(device: Device, adjacent: bool, width: int = 128, span: int = 64) -> Run:
+    cache, tokens = filled_cache(device, MIXED, width)
+    x = (1 + 3 * noise(device, tokens, 1, width + 64))[..., :width]
+    norm = LayerNorm(1 + noise(device, width).float() / 4, noise(device, width).float(), 1e-6)
+    positions, angles = device.upload(np.arange(tokens) * 2), noise(device, 2 * tokens, span)
+
+    def run() -> Tensor:
+        keep_index_keys(x, norm, positions, angles.clamp(-1, 1), adjacent, cache)
+        return cache.keys[1:].clone()
+
+    return run
+
+
+def _keep_like(
+    x: Tensor, _: LayerNorm, __: Tensor, angles: Tensor, adjacent: bool, cache: PagedCache
+) -> list[Example]:
+    sizes = {"adjacent": adjacent, "width": x.shape[2], "span": angles.shape[1]}
+    return [sized("keep_index_keys", _keep, x.dtype, **sizes)]
 
 
 def _select(
@@ -94,19 +127,6 @@ def _blocks_like(query: Tensor, cache: PagedCache, size: int, out: Tensor) -> li
     return [like(step=step, size=min(size, 16)) for step in _STEPS]
 
 
-def _source(
-    device: Device, spans: Spans, widths: Sequence[int], rate: int, count: int, window: int | None
-) -> ops.Source:
-    cache, _ = filled_cache(device, spans, widths[0], widths[1], rate)
-    if not count:
-        return ops.Source(cache, window=window)
-    visible = [(n + 1) // rate for start, size in spans for n in range(start, start + size)]
-    chosen = torch.full((len(visible) + 1, count), -1, dtype=torch.int32)
-    for row, size in zip(chosen, visible, strict=False):
-        row[: min(size, count)] = torch.randperm(size)[:count]
-    return ops.Source(cache, chosen.to(device.torch_device))
-
-
 def _attend(
     device: Device,
     heads: int,
@@ -117,7 +137,7 @@ def _attend(
     weighed: bool = False,
 ) -> Run:
     """Each of the `sources` is a rate, the number of entries chosen, and a window."""
-    made = [_source(device, _STEPS[step], widths, *each) for each in sources]
+    made = [filled_source(device, _STEPS[step], widths, *each) for each in sources]
     tokens = made[0].cache.index.host_query_starts[-1]
     query, rotary = (noise(device, tokens, heads, width) for width in widths)
     scores = 3 * noise(device, heads).float() if sinks else None
@@ -161,7 +181,9 @@ def _compressed(case: str, rate: int, count: int) -> Example:
 
 
 EXAMPLES = [
-    *(Example("store_entries", f"one in {rate}", partial(_store, rate)) for rate in (1, 4)),
+    *(Example("store_entries", f"one in {rate}", partial(_store, rate=rate)) for rate in (1, 4)),
+    Example("keep_index_keys", "in halves", partial(_keep, adjacent=False)),
+    Example("keep_index_keys", "in pairs", partial(_keep, adjacent=True)),
     *(Example("select_entries", step, partial(_select, step=step)) for step in _STEPS),
     Example("select_entries", "compressed", partial(_select, rate=4)),
     Example("select_entries", "shortlisted", partial(_select, rate=2, shortlisted=True)),
@@ -174,6 +196,8 @@ EXAMPLES = [
 ]
 
 TRIALS = [
+    Trial(store_entries, _store_like),
+    Trial(keep_index_keys, _keep_like),
     Trial(ops.select_blocks, _blocks_like),
     Trial(ops.select_entries, _select_like),
     Trial(ops.sparse_attention, _attend_like),

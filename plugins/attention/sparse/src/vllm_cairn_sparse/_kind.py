@@ -7,7 +7,7 @@ of a pipeline stage's caches with the same window are then one layer to it, side
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -43,9 +43,12 @@ class SparseKind(PagedKind):
         causal: bool = True,
         make: Any = None,
     ) -> PageIndex:
-        is_sharded = self._shards > 1 and allocation.pages[0].spec.may_be_sharded
-        whole = RunsIndex if causal and splits_tokens(self.device.settings) else TokenIndex
-        make = _by_token(filled(PageIndex)) if is_sharded else whole
+        spec = allocation.pages[0].spec
+        make = RunsIndex if causal and splits_tokens(self.device.settings) else TokenIndex
+        if self._shards > 1 and spec.may_be_sharded:
+            make = _by_token(filled(PageIndex))
+        elif isinstance(spec, PackedCacheGroup) and spec.window:
+            make = partial(make, window=spec.window)
         return super().page_index(allocation, kernel_block, causal, make)
 
     def regions(self, spec: CacheShape, block_size: int) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from vllm_cairn.ops import rope
 from vllm_cairn_mla.attention import LatentShape, SelectiveAttention
 from vllm_cairn_sparse import ops, runs
 from vllm_cairn_sparse.caches import SparseCache
-from vllm_cairn_sparse.entries import Entries, index_of
+from vllm_cairn_sparse.entries import Entries, LayerNorm, index_of, keep_index_keys
 
 
 class Unused(SparseAttnIndexer):
@@ -49,11 +49,10 @@ class IndexedAttention(SelectiveAttention):
         indexer, rotary = self._parts.indexer, self._parts.indexer_rotary_emb
         key, weights = indexer.wk_weights_proj(x)[0].tensor_split([indexer.head_dim], dim=1)
         query = indexer.wq_b(narrow_query)[0].unflatten(1, (indexer.n_head, -1))
-        query, key = (
-            rope(each, positions, rotary.cos_sin_cache, not rotary.is_neox_style)
-            for each in (query, indexer.k_norm(key)[:, None])
-        )
-        self.index_keys.keep(key)
+        turn, norm = (positions, rotary.cos_sin_cache, not rotary.is_neox_style), indexer.k_norm
+        norm = LayerNorm(norm.weight, norm.bias, norm.eps)
+        keep_index_keys(key[:, None], norm, *turn, self.index_keys.cache)
+        query = rope(query, *turn)
         chosen = self.chosen[: len(x)]
         as_attention(runs.select, query, weights, self.index_keys.cache, None, chosen)
 

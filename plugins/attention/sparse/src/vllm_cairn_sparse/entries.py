@@ -4,14 +4,27 @@ from __future__ import annotations
 
 from typing import cast
 
+import attrs
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from vllm_cairn.caches import PagedCache, contiguous_pieces
+from vllm_cairn.kernels import Composite
+from vllm_cairn.ops import rope
 from vllm_cairn_paged.coding import CacheOperation, CodableLayer, CodedCache, Content
 from vllm_cairn_sparse.caches import SparseCache, TokenIndex
 
-__all__ = ["Entries", "compress_ratio_of", "gather", "gather_from", "index_of", "store_entries"]
+__all__ = [
+    "Entries",
+    "LayerNorm",
+    "compress_ratio_of",
+    "gather",
+    "gather_from",
+    "index_of",
+    "keep_index_keys",
+    "store_entries",
+]
 
 
 class Entries(nn.Module, CodableLayer):
@@ -57,6 +70,25 @@ def store_entries(x: Tensor, cache: PagedCache) -> None:
     places = slots // rate * ((slots >= 0) & (slots % rate == rate - 1))
     pieces, numbers = contiguous_pieces(cache.keys, places // each, places % each)
     pieces[numbers] = x.reshape(*numbers.shape, -1)
+
+
+@attrs.frozen
+class LayerNorm:
+    """It is worked out in the dtype of its tensors."""
+
+    scale: Tensor
+    bias: Tensor
+    epsilon: float
+
+
+@Composite
+def keep_index_keys(
+    x: Tensor, norm: LayerNorm, positions: Tensor, angles: Tensor, adjacent: bool, cache: PagedCache
+) -> None:
+    """Take the `norm` of this rank's [tokens, 1, width], and `rope` and store it."""
+    wide = x.to(norm.scale.dtype)
+    x = functional.layer_norm(wide, x.shape[2:], norm.scale, norm.bias, norm.epsilon).to(x.dtype)
+    store_entries(cache.index.joined(rope(x, positions, angles, adjacent))[0], cache)
 
 
 def gather(pages: Tensor, index: TokenIndex, rows: Tensor, numbers: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.collectives import padded, tensor_group
 from vllm_cairn.step import SHORT_ROW, Batch
 from vllm_cairn_sparse.caches import TokenIndex
+from vllm_cairn_sparse.entries import index_of
 from vllm_cairn_sparse.ops import Shortlist, Source, select_entries, sparse_attention
 
 __all__ = ["attend", "select"]
@@ -23,9 +24,9 @@ __all__ = ["attend", "select"]
 class RunsIndex(TokenIndex):
     """The index of a causal cache that every rank has whole."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._run = TokenIndex(*arguments)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._run = TokenIndex(*arguments, **options)
 
     def update(self, view: Batch) -> None:
         super().update(view)
@@ -33,7 +34,7 @@ class RunsIndex(TokenIndex):
             run.update(_own_rows(view))
 
     def of_run(self, tokens: int) -> TokenIndex | None:
-        """That of this rank's run. A step of a few `tokens` is not worth the exchanges."""
+        """A step of a few `tokens` is not worth the exchanges."""
         return self._run if tokens > SHORT_ROW else None
 
 
@@ -82,7 +83,7 @@ def attend(
 
 
 def _own_cache(cache: PagedCache, tokens: int) -> PagedCache | None:
-    index = cache.index.of_run(tokens) if isinstance(cache.index, RunsIndex) else None
+    index = index_of(cache).of_run(tokens)
     return attrs.evolve(cache, index=index) if index else None
 
 

@@ -1,4 +1,8 @@
-"""The lightning indexer and sparse attention, from Huawei's documentation: TND over pages."""
+"""The lightning indexer and sparse attention, from Huawei's documentation: TND over pages.
+
+Attention sums in fp64. In fp32 the host's order of sums, and so a last bit, would vary with the
+number of heads, and a later layer's close selection would tip.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -97,10 +101,10 @@ def sparse_flash_attention(
         require(valid[0] and (valid[1:] <= valid[:-1]).all(), "the valid indices must come first")
         numbers = indices[token, 0, valid].long()
         keys, values, ropes = (
-            x.flatten(0, 2)[slots[numbers[numbers < len(slots)]]].float()
+            x.flatten(0, 2)[slots[numbers[numbers < len(slots)]]].double()
             for x in (key, value, key_rope)
         )
-        scores = query[token].float() @ keys.T + query_rope[token].float() @ ropes.T
+        scores = query[token].double() @ keys.T + query_rope[token].double() @ ropes.T
         out[token] = (scale * scores).softmax(-1) @ values
     return out, torch.empty(0), torch.empty(0)
 
@@ -172,7 +176,7 @@ def kv_quant_sparse_flash_attention(
         numbers = (indices[token, 0, valid, None].long() * run + torch.arange(run)).flatten()
         entries = key.flatten(0, 2)[slots[numbers[numbers < len(slots)]]]
         codes, rope, scales = (x.contiguous() for x in entries.split([512, 128, 16], dim=1))
-        latents = codes * scales.view(torch.float32).repeat_interleave(128, dim=1)
-        keys = torch.cat([latents, rope.view(query.dtype).float()], dim=1)
-        out[token] = (scale * query[token].float() @ keys.T).softmax(-1) @ latents
+        latents = codes.double() * scales.view(torch.float32).repeat_interleave(128, dim=1)
+        keys = torch.cat([latents, rope.view(query.dtype).double()], dim=1)
+        out[token] = (scale * query[token].double() @ keys.T).softmax(-1) @ latents
     return out

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
-    from vllm_cairn.checks import Example
+    from vllm_cairn.checks import Example, Trial
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
 
@@ -73,3 +73,10 @@ def cairn_examples() -> list[Example]:
     from vllm_cairn_deepseek_v4._examples import EXAMPLES
 
     return EXAMPLES
+
+
+@hookimpl
+def cairn_trials() -> list[Trial]:
+    from vllm_cairn_deepseek_v4._examples import TRIALS
+
+    return TRIALS

@@ -9,15 +9,20 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 
 from vllm_cairn.attention import as_attention
 from vllm_cairn.collectives import tensor_group
-from vllm_cairn.ops import rms_norm
 from vllm_cairn.parts import Linears, split_vector
 from vllm_cairn_deepseek_v4._compression import Compressor, Findings, Indexer
 from vllm_cairn_deepseek_v4._config import DeepseekConfig, LayerPlan
-from vllm_cairn_deepseek_v4.ops import turn_ends
+from vllm_cairn_deepseek_v4.ops import (
+    Finish,
+    Norm,
+    attend_entries,
+    finish_heads,
+    keep_entries,
+    turn_ends,
+)
 from vllm_cairn_mla.ops import pack_heads, per_head
 from vllm_cairn_sparse.entries import Entries
 from vllm_cairn_sparse.ops import Source
-from vllm_cairn_sparse.runs import attend
 
 
 class Attention(nn.Module):
@@ -57,15 +62,18 @@ class Attention(nn.Module):
 
     def remember(self, x: Tensor, positions: Tensor) -> None:
         """Put these tokens into the window."""
-        self._keep(self.recent, self.kv_norm(self.wkv(x)[0][:, None]), positions)
+        finish = Finish(Norm.of(self.kv_norm), positions, self.rotary_emb.cos_sin_cache)
+        keep_entries(self.wkv(x)[0][:, None], finish, self.recent.cache)
 
     def forward(self, x: Tensor, positions: Tensor, found: Findings) -> Any:
         config, angles = self._config, self.rotary_emb.cos_sin_cache
         narrow = self.q_norm(self.wq_a(x)[0])
         query = self.wq_b(narrow)[0].unflatten(1, (-1, config.head_dim))
-        if not config.is_v41:
-            query = rms_norm(query, self.get_buffer("ones"), config.rms_norm_eps)
-        turn_ends(query, positions, angles, 0, False)
+        if config.is_v41:
+            turn_ends(query, positions, angles, 0, False)
+        else:
+            unscaled = Norm(self.get_buffer("ones"), config.rms_norm_eps)
+            query = finish_heads(query, Finish(unscaled, positions, angles))
         self.remember(x, positions)
         if self._plan.compresses:
             self._compress(x, positions, found)
@@ -74,24 +82,22 @@ class Attention(nn.Module):
         sources = [Source(self.recent.cache, window=self.recent.cache_shape.window)]
         if self._plan.compress_ratio:
             sources.append(Source(found.entries, found.chosen))
-        out, scale = torch.empty_like(query), config.head_dim**-0.5
-        as_attention(attend, sources, scale, self.attn_sink.data, query, None, out)
-        turn_ends(out, positions, angles, 0, True)
+        out, scale, sinks = torch.empty_like(query), config.head_dim**-0.5, self.attn_sink.data
+        as_attention(attend_entries, sources, scale, sinks, query, positions, angles, out)
         narrowed = x.new_empty(len(x), self._groups, config.o_lora_rank)
         per_head(out.view(len(x), self._groups, -1), self._by_group, narrowed)
         return self.wo_b(narrowed.flatten(1))[0]
 
     def _compress(self, x: Tensor, positions: Tensor, found: Findings) -> None:
-        entries = self.compressor(x)
+        angles = self.rotary_emb.cos_sin_cache
+        if self._config.is_v41:  # Its indexer's keys are made of the entries.
+            entries, norm = self.compressor.pooled(x), Norm.of(self.compressor.norm)
+            self.indexer.keep_keys_of(norm(entries), positions, angles)
+            keep_entries(entries, Finish(norm, positions, angles), self.entries.cache)
+        else:
+            self.compressor(x, positions, angles, self.entries.cache)
+            if self._plan.selects:
+                self.indexer.compressor(x, positions, angles, self.indexer.keys.cache)
         if self._plan.selects:
-            self._keep(self.indexer.keys, self.indexer.keys_of(x, entries), positions)
             found.index_keys = self.indexer.keys.cache
-        self._keep(self.entries, entries, positions)
         found.entries, found.chosen = self.entries.cache, None
-
-    def _keep(self, cache: Entries, x: Tensor, positions: Tensor) -> None:
-        """An entry has the position of the first token in its run."""
-        turn_ends(
-            x, positions, self.rotary_emb.cos_sin_cache, cache.cache_shape.compress_ratio - 1, False
-        )
-        cache.keep(x)

@@ -14,7 +14,14 @@ from vllm_cairn.attention import as_attention
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.parts import Linears, vector
 from vllm_cairn_deepseek_v4._config import DeepseekConfig, LayerPlan
-from vllm_cairn_deepseek_v4.ops import pool_states, turn_ends
+from vllm_cairn_deepseek_v4.ops import (
+    Finish,
+    Norm,
+    compress_entries,
+    keep_entries,
+    pool_states,
+    turn_ends,
+)
 from vllm_cairn_sparse.entries import Entries
 from vllm_cairn_sparse.ops import Shortlist
 from vllm_cairn_sparse.runs import select
@@ -54,14 +61,23 @@ class Compressor(nn.Module):
         else:
             self.ape = vector(plan.compress_ratio, wide)
 
-    def forward(self, x: Tensor) -> Any:
-        """[tokens, 1, width]: the entry that each token completes, if it does."""
+    def forward(self, x: Tensor, positions: Tensor, angles: Tensor, cache: PagedCache) -> None:
+        """Put the entries that these tokens complete into `cache`."""
+        finish = Finish(Norm.of(self.norm), positions, angles)
         if self.states is None:
-            return self.norm(self.wkv(x)[0][:, None])
+            keep_entries(self.pooled(x), finish, cache)
+            return
+        self.states.keep(self.wkv_wgate(x)[0][:, None])
+        compress_entries(self.states.cache, self.ape.data, self._overlaps, finish, cache)
+
+    def pooled(self, x: Tensor) -> Any:
+        """[tokens, 1, width]: the entry that each token completes, if it does, before its norm."""
+        if self.states is None:
+            return self.wkv(x)[0][:, None]
         self.states.keep(self.wkv_wgate(x)[0][:, None])
         pooled = x.new_empty(len(x), 1, self._width)
         as_attention(pool_states, self.states.cache, self.ape.data, self._overlaps, pooled)
-        return self.norm(pooled)
+        return pooled
 
 
 class Indexer(nn.Module):
@@ -84,11 +100,10 @@ class Indexer(nn.Module):
         else:
             self.compressor = Compressor(config, plan, engine, f"{prefix}.compressor", width)
 
-    def keys_of(self, x: Tensor, entries: Tensor) -> Any:
-        """Neither these nor the attention's `entries` are rotated yet."""
-        if self._config.is_v41:
-            return self.k_norm(self.wk(entries[:, 0])[0][:, None])
-        return self.compressor(x)
+    def keep_keys_of(self, entries: Tensor, positions: Tensor, angles: Tensor) -> None:
+        """For V4.1. The attention's `entries` are normed, but not yet rotated."""
+        finish = Finish(Norm.of(self.k_norm), positions, angles)
+        keep_entries(self.wk(entries[:, 0])[0][:, None], finish, self.keys.cache)
 
     def forward(
         self, x: Tensor, narrow_query: Tensor, positions: Tensor, angles: Tensor, found: Findings

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import ReplicatedLinear
 
+from vllm_cairn.ops import pack_weight
 from vllm_cairn.parts import vector
 from vllm_cairn_deepseek_v4 import ops
 from vllm_cairn_deepseek_v4._attention import Attention
@@ -31,11 +31,6 @@ class Flow:
     """The latest sublayer's. In V4.1, the next one reads by them."""
     found: Findings = attrs.Factory(Findings)
 
-    def read(self) -> Tensor:
-        if self.weights is None:  # All the streams are still the embedding.
-            return self.streams[:, 0]
-        return ops.read_streams(self.streams, self.weights)
-
 
 def streams_of(config: DeepseekConfig, embedded: Tensor) -> Tensor:
     return embedded[:, None].expand(-1, config.hc_mult, -1).contiguous()
@@ -48,9 +43,7 @@ class Connection(nn.Module):
         super().__init__()
         self._config, count = config, config.hc_mult
         self._sizes = [count, count, count * count] if writes else [count]
-        self.fn = ReplicatedLinear(
-            count * config.hidden_size, sum(self._sizes), bias=False, params_dtype=torch.float32
-        )
+        self.fn = vector(sum(self._sizes), count * config.hidden_size)
         self.base, self.scale = vector(sum(self._sizes)), vector(len(self._sizes))
 
     def process_weights_after_loading(self) -> None:
@@ -59,9 +52,10 @@ class Connection(nn.Module):
         self._mixing = ops.Mixing(
             scales, self.base.data, config.hc_sinkhorn_iters, config.rms_norm_eps, config.hc_eps
         )
+        self._projection, self.fn = pack_weight(self.fn.data, False), None
 
     def forward(self, streams: Tensor) -> Tensor:
-        return ops.stream_weights(streams, self.fn(streams.flatten(1))[0], self._mixing)
+        return ops.weigh_streams(streams, self._projection, self._mixing)
 
 
 class Exit(nn.Module):
@@ -73,12 +67,13 @@ class Exit(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def joined(self, streams: Tensor, weights: Tensor | None = None) -> Tensor:
-        weights = self.hc_head(streams) if self.hc_head else weights
-        assert weights is not None
-        return ops.read_streams(streams, weights)
+        return ops.read_streams(streams, self._weights(streams, weights))
 
-    def forward(self, streams: Tensor, weights: Tensor | None = None) -> Any:
-        return self.norm(self.joined(streams, weights))
+    def forward(self, streams: Tensor, weights: Tensor | None = None) -> Tensor:
+        return ops.enter_streams(streams, self._weights(streams, weights), ops.Norm.of(self.norm))
+
+    def _weights(self, streams: Tensor, latest: Tensor | None) -> Any:
+        return self.hc_head(streams) if self.hc_head else latest
 
 
 class Layer(nn.Module):
@@ -95,10 +90,15 @@ class Layer(nn.Module):
 
     def forward(self, flow: Flow) -> None:
         positions, found = flow.positions, flow.found
-        self._pass(flow, self.hc_attn, lambda x: self.attn(self.attn_norm(x), positions, found))
-        self._pass(flow, self.hc_ffn, lambda x: self.ffn(self.ffn_norm(x), flow.tokens))
+        self._pass(flow, self.hc_attn, self.attn_norm, lambda x: self.attn(x, positions, found))
+        self._pass(flow, self.hc_ffn, self.ffn_norm, lambda x: self.ffn(x, flow.tokens))
 
-    def _pass(self, flow: Flow, connection: Connection, run: Callable[[Tensor], Tensor]) -> None:
+    def _pass(
+        self, flow: Flow, connection: Connection, norm: RMSNorm, run: Callable[[Tensor], Tensor]
+    ) -> None:
         weights = connection(flow.streams)
-        x = flow.read() if self._reads_late else ops.read_streams(flow.streams, weights)
+        if (reading := flow.weights if self._reads_late else weights) is None:
+            x = norm(flow.streams[:, 0])  # All the streams are still the embedding.
+        else:
+            x = ops.enter_streams(flow.streams, reading, ops.Norm.of(norm))
         flow.streams, flow.weights = ops.write_streams(flow.streams, run(x), weights), weights

@@ -15,7 +15,6 @@ _PUBLISHED = {
 }
 _OURS = {
     r"\bhc_(attn|ffn|head)_(fn|base|scale)$": r"hc_\1.\2",
-    r"\.fn$": ".fn.weight",
     r"\.gate\.bias$": ".preference",
     r"\.gate\.tid2eid$": ".by_token",
 }

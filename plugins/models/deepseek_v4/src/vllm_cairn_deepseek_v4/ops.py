@@ -5,24 +5,66 @@ The residual is several streams, as [tokens, streams, width].
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import attrs
 import torch
 from torch import Tensor
 
+from vllm_cairn.attention import as_attention
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.kernels import Composite, Operation
-from vllm_cairn.ops import act_and_mul, rope
-from vllm_cairn_sparse.entries import gather, index_of
+from vllm_cairn.ops import Weight, linear, rms_norm, rope
+from vllm_cairn_moe.ops import clipped_gate
+from vllm_cairn_sparse.entries import compress_ratio_of, gather, index_of, store_entries
+from vllm_cairn_sparse.ops import Source
+from vllm_cairn_sparse.runs import attend
 
 __all__ = [
+    "Finish",
     "Mixing",
+    "Norm",
+    "attend_entries",
+    "compress_entries",
+    "enter_streams",
+    "finish_heads",
+    "keep_entries",
     "limited_gate",
     "pool_states",
     "read_streams",
     "stream_weights",
     "turn_ends",
+    "weigh_streams",
     "write_streams",
 ]
+
+
+@attrs.frozen
+class Norm:
+    """An RMS norm. A quantizer's smoothing may have given it a `bias`."""
+
+    scale: Tensor
+    epsilon: float
+    bias: Tensor | None = None
+
+    @classmethod
+    def of(cls, layer: Any) -> Norm:
+        """That of vLLM's `RMSNorm`."""
+        return cls(layer.weight, layer.variance_epsilon, getattr(layer, "bias", None))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed = rms_norm(x, self.scale, self.epsilon)
+        return normed if self.bias is None else (normed + self.bias).to(x.dtype)
+
+
+@attrs.frozen
+class Finish:
+    """What is done to each query and entry: a `norm`, and then `turn_ends`."""
+
+    norm: Norm
+    positions: Tensor
+    angles: Tensor
 
 
 @attrs.frozen
@@ -55,10 +97,23 @@ def stream_weights(streams: Tensor, projected: Tensor, mixing: Mixing) -> Tensor
     return torch.cat([read, 2 * raw[:, count : 2 * count].sigmoid(), carry.flatten(1)], dim=1)
 
 
+@Composite
+def weigh_streams(streams: Tensor, projection: Weight, mixing: Mixing) -> Tensor:
+    """Their `stream_weights`, by an fp32 `projection`."""
+    projected = linear(streams.flatten(1), projection, None, torch.float32)
+    return stream_weights(streams, projected, mixing)
+
+
 @Operation
 def read_streams(streams: Tensor, weights: Tensor) -> Tensor:
     """Their sum, by the first of the `stream_weights`."""
     return (streams * weights[:, : streams.shape[1], None]).sum(1).to(streams.dtype)
+
+
+@Composite
+def enter_streams(streams: Tensor, weights: Tensor, norm: Norm) -> Tensor:
+    """A sublayer's input: the `norm` of `read_streams`."""
+    return norm(read_streams(streams, weights))
 
 
 @Operation
@@ -72,8 +127,7 @@ def write_streams(streams: Tensor, update: Tensor, weights: Tensor) -> Tensor:
 @Composite
 def limited_gate(x: Tensor, limit: float) -> Tensor:
     """SwiGLU, with the control at most `limit`, and the value within it either way."""
-    control, value = x.clamp(max=limit).chunk(2, dim=-1)
-    return act_and_mul(torch.cat([control, value.clamp(min=-limit)], dim=-1), "silu")
+    return clipped_gate(x, limit, 1.0, 0.0)
 
 
 @Composite
@@ -85,6 +139,36 @@ def turn_ends(x: Tensor, positions: Tensor, angles: Tensor, earlier: int, undo: 
     cos, sin = angles[(positions - earlier).clamp(min=0)].to(x.dtype).chunk(2, dim=1)
     own, ends = torch.cat([cos, -sin if undo else sin], dim=1), x[..., -angles.shape[1] :]
     ends.copy_(rope(ends, torch.arange(len(x), device=x.device), own, True))
+
+
+@Composite
+def finish_heads(x: Tensor, finish: Finish) -> Tensor:
+    """A finished copy of [tokens, heads, width] `x`."""
+    turn_ends(x := finish.norm(x), finish.positions, finish.angles, 0, False)
+    return x
+
+
+@Composite
+def keep_entries(x: Tensor, finish: Finish, cache: PagedCache) -> None:
+    """Finish and store this rank's [tokens, 1, width]. An entry has the position of its run."""
+    earlier = compress_ratio_of(cache) - 1
+    turn_ends(x := finish.norm(x), finish.positions, finish.angles, earlier, False)
+    store_entries(cache.index.joined(x)[0], cache)
+
+
+@Composite
+def attend_entries(
+    sources: Sequence[Source],
+    scale: float,
+    sinks: Tensor,
+    query: Tensor,
+    positions: Tensor,
+    angles: Tensor,
+    out: Tensor,
+) -> None:
+    """Fill `out` by `attend`. The entries are values too, so their rotation is then undone."""
+    attend(sources, scale, sinks, query, None, out)
+    turn_ends(out, positions, angles, 0, True)
 
 
 @Operation
@@ -111,3 +195,13 @@ def pool_states(states: PagedCache, biases: Tensor, overlaps: bool, out: Tensor)
         )
     pooled = (values * scores.softmax(1)).sum(1).masked_fill(~completes[tokens, None], 0)
     out.zero_().index_copy_(0, tokens, pooled[:, None].to(out.dtype))
+
+
+@Composite
+def compress_entries(
+    states: PagedCache, biases: Tensor, overlaps: bool, finish: Finish, cache: PagedCache
+) -> None:
+    """`pool_states`, and then `keep_entries`."""
+    pooled = states.keys.new_empty(len(finish.positions), 1, len(finish.norm.scale))
+    as_attention(pool_states, states, biases, overlaps, pooled)
+    keep_entries(pooled, finish, cache)

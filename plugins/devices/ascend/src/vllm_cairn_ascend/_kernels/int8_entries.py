@@ -11,6 +11,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from vllm_cairn.deferred import once
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._kernels import _objections, sparse
 from vllm_cairn_ascend._kernels._fused_attention import padded_heads
@@ -36,7 +37,7 @@ def _select(query: Tensor, weights: Tensor, cache: Any, _: None, out: Tensor) ->
     # A token's order does not depend on a common factor, and so the products stay within fp16.
     factors = weights.float() * scales
     factors = (factors / factors.abs().amax(1, keepdim=True).clamp(min=1e-30)).half()
-    ends, lengths, table = sparse.rows_of(cache.index, len(query))
+    ends, lengths, table = sparse.shared_rows(cache.index, len(query))
     chosen = torch_npu.npu_quant_lightning_indexer(
         *(codes, cache.keys, factors, torch.ones_like(factors)),
         *(cache.values.view(torch.float16)[..., 0], _BY_TOKEN_AND_HEAD, _BY_TOKEN_AND_HEAD),
@@ -48,7 +49,7 @@ def _select(query: Tensor, weights: Tensor, cache: Any, _: None, out: Tensor) ->
         sparse_count=out.shape[1],
         sparse_mode=sparse.CAUSAL,
     )[:, 0]
-    out.copy_(chosen.masked_fill(chosen >= cache.index.seen[: len(query), None], -1))
+    sparse.keep_visible(chosen, cache.index, 1, out)
 
 
 def _takes_selection(
@@ -89,11 +90,15 @@ def _attend_runs(
 
 
 def _latent(cache: Any, scale: float, query: Tensor, rotary: Tensor, out: Tensor, _: None) -> None:
-    ends, lengths, table = rows = sparse.rows_of(cache.index, len(query))
-    seen = sparse.token_rows(ends, lengths, len(query))[1]
-    count = table.shape[1] * cache.index.block_size // _RUN
-    runs = torch.arange(count, dtype=torch.int32, device=query.device)
-    runs = torch.where(runs * _RUN < seen[:, None], runs, -1)
+    ends, lengths, table = rows = sparse.shared_rows(cache.index, len(query))
+
+    def every_run() -> Tensor:
+        seen = sparse.token_rows(ends, lengths, len(query))[1]
+        count = table.shape[1] * cache.index.block_size // _RUN
+        runs = torch.arange(count, dtype=torch.int32, device=query.device)
+        return torch.where(runs * _RUN < seen[:, None], runs, -1)
+
+    runs = once((_latent, cache.index, len(query)), every_run)
     _attend_runs(cache, rows, runs, _RUN, scale, (query, rotary), out)
 
 
@@ -107,7 +112,7 @@ def _sparse(
     *__: None,
 ) -> None:
     cache, chosen = sources[0].cache, sparse.never_empty(sources[0].chosen)
-    rows = sparse.rows_of(cache.index, len(query))
+    rows = sparse.shared_rows(cache.index, len(query))
     _attend_runs(cache, rows, chosen, 1, scale, (query, rotary), out)
 
 

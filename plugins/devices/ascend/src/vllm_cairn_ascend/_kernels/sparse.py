@@ -1,6 +1,10 @@
-"""The lightning indexer, and latent attention over what it selects. Lengths stay on the device."""
+"""The lightning indexer, and latent attention over what it selects. Lengths stay on the device.
 
-from collections.abc import Sequence
+What the operators need to know of the rows is the same for all layers, and is made `once` a step.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from vllm_cairn.caches import PagedCache
+from vllm_cairn.deferred import once
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend._blocks import BLOCK
+from vllm_cairn_ascend._capture import AclGraphPool
 from vllm_cairn_ascend._kernels import _objections
 from vllm_cairn_ascend._kernels._fused_attention import padded_heads
 
@@ -35,6 +41,11 @@ def rows_of(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     return ends, torch.maximum(index.lengths[:count], queries), index.blocks[:count]
 
 
+def shared_rows(index: Any, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """`rows_of` an index that does not change from layer to layer."""
+    return once((rows_of, index, tokens), partial(rows_of, index, tokens))
+
+
 def token_rows(ends: Tensor, lengths: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """Each token's row among `rows_of`, and the keys that it sees."""
     places = torch.arange(tokens, dtype=torch.int32, device=ends.device)
@@ -44,35 +55,57 @@ def token_rows(ends: Tensor, lengths: Tensor, tokens: int) -> tuple[Tensor, Tens
 
 def never_empty(chosen: Tensor) -> Tensor:
     """The documentation does not say what a token without any entry gets, so padding gets one."""
-    return torch.cat([chosen[:, :1].clamp(min=0), chosen[:, 1:]], dim=1)
+    count = chosen.shape[1]
+    falling = partial(torch.arange, 0, -count, -1, dtype=torch.int32, device=chosen.device)
+    return torch.maximum(chosen, once((never_empty, count), falling))
+
+
+def keep_visible(chosen: Tensor, index: Any, rate: int, out: Tensor) -> None:
+    """The operators select something even for a token that sees nothing."""
+    last = once((keep_visible, index, rate), lambda: index.seen[: len(out), None] // rate - 1)
+    torch.minimum(chosen, last, out=out)
 
 
 def _select(query: Tensor, weights: Tensor, cache: PagedCache, _: None, out: Tensor) -> None:
-    index: Any = cache.index
-    tokens, rate = len(query), index.block_size // cache.keys.shape[1]
-    visible = index.seen[:tokens]
-    if rate == 1:
-        out.copy_(_best(query, weights, cache.keys, rows_of(index, tokens), out.shape[1], CAUSAL))
-    else:  # The causal mask counts in tokens, so each token is a row of its own.
-        visible = visible // rate
-        step = max(1, _LARGEST_TABLE // index.blocks.shape[1])
-        for own in (slice(start, min(start + step, tokens)) for start in range(0, tokens, step)):
-            table = index.blocks.index_select(0, index.rows[own])
-            ends = torch.arange(1, len(table) + 1, dtype=torch.int32, device=out.device)
-            rows = ends, visible[own].clamp(min=1), table
-            out[own] = _best(query[own], weights[own], cache.keys, rows, out.shape[1], _UNMASKED)
-    out.masked_fill_(out >= visible[:, None], -1)
+    index, keys, count = cache.index, cache.keys, out.shape[1]
+    rate, page = index.block_size // keys.shape[1], keys[0].numel()
+    # Other caches may lie between the blocks. The operator takes those for blocks of its own.
+    if (apart := keys.stride(0) // page) > 1:
+        shape = (len(keys) - 1) * apart + 1, *keys.shape[1:]
+        keys = keys.as_strided(shape, (page, shape[3], shape[3], 1))
+    if rate == apart == 1:
+        chosen = _best(query, weights, keys, shared_rows(index, len(query)), count, CAUSAL)
+    else:
+        pieces = [
+            _best(query[own], weights[own], keys, rows, count, _UNMASKED)
+            for own, rows in _rows_by_token(index, len(query), rate, apart)
+        ]
+        chosen = torch.cat(pieces) if pieces[1:] else pieces[0]
+    keep_visible(chosen, index, rate, out)
+
+
+def _rows_by_token(
+    index: Any, tokens: int, rate: int, apart: int
+) -> Iterator[tuple[slice, Sequence[Tensor]]]:
+    """The causal mask counts in tokens, so for entries each token is a row of its own."""
+    longest = -(-max(1, *index.host_lengths) // index.block_size)
+    columns = index.blocks.shape[1] if AclGraphPool.capturing else longest
+
+    def rows(own: slice) -> Sequence[Tensor]:
+        table = (index.blocks[:tokens, :columns] * apart).index_select(0, index.rows[own])
+        ends = torch.arange(1, len(table) + 1, dtype=torch.int32, device=table.device)
+        return ends, (index.seen[own] // rate).clamp(min=1), table
+
+    step = max(1, _LARGEST_TABLE // columns)
+    for own in (slice(start, min(start + step, tokens)) for start in range(0, tokens, step)):
+        key = _rows_by_token, index, rate, apart
+        yield own, rows(own) if step < tokens else once(key, partial(rows, own))
 
 
 def _best(
     query: Tensor, weights: Tensor, keys: Tensor, rows: Sequence[Tensor], count: int, mask: int
 ) -> Tensor:
     ends, lengths, table = rows
-    # Other caches may lie between the blocks. The operator takes those for blocks of its own.
-    page = keys[0].numel()
-    if (apart := keys.stride(0) // page) > 1:
-        shape = (len(keys) - 1) * apart + 1, *keys.shape[1:]
-        keys, table = keys.as_strided(shape, (page, shape[3], shape[3], 1)), table * apart
     chosen: Tensor = torch_npu.npu_lightning_indexer(
         *(query.contiguous(), keys, weights.contiguous()),
         actual_seq_lengths_query=ends,
@@ -112,7 +145,7 @@ def _attend(
 ) -> None:
     cache, chosen, heads = sources[0].cache, sources[0].chosen, query.shape[1]
     query, rotary = padded_heads(query), padded_heads(rotary)
-    ends, lengths, table = rows_of(cache.index, len(query))
+    ends, lengths, table = shared_rows(cache.index, len(query))
     result = torch_npu.npu_sparse_flash_attention(
         *(query.contiguous(), cache.keys, cache.keys, never_empty(chosen)[:, None], scale),
         block_table=table,
