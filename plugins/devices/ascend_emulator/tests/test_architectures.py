@@ -48,7 +48,7 @@ FAMILIES = {
     "qwen3_5_moe_text": (
         DELTA_NET,
         "bfloat16",
-        MOE | {"delta_rule", "paged_attention", "start_shared"},
+        MOE | RECURRENT | {"paged_attention", "start_shared"},
     ),
     "kimi_k3": (K3, "float16", MOE | MLA | {"start_shared"}),
 }
@@ -89,7 +89,7 @@ def waits_of_decode_steps(llm):
     ["FULL_AND_PIECEWISE", *(pytest.param(m, marks=pytest.mark.slow) for m in ("NONE", "FULL"))],
 )
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_runs_on_torch_npu_and_waits_once_a_step(tmp_path, family, mode):
+def test_a_family_runs_on_torch_npu_and_waits_once_a_step(tmp_path, without_triton, family, mode):
     sizes, dtype, operations = FAMILIES[family]
     path, reference = tiny_architecture(tmp_path, family, **sizes)
     options = OVERLAP | {"weight_nz_mode": 2, "weight_prefetch_config": {"enabled": True}}

@@ -202,6 +202,15 @@ def test_situ(agrees, shape, value_limit, dtype):
     agrees(kimi.situ, x.to(dtype), 4.0, value_limit)
 
 
+@pytest.mark.parametrize("counts", [[0], [3, 0, 66]])
+def test_situ_spares_the_rows_that_no_expert_has(agrees, counts):
+    def live(*given):
+        return kimi.grouped_situ(*given)[: sum(counts)]
+
+    (report,) = agrees(live, torch.randn(200, 74), 4.0, 25.0, torch.tensor(counts))
+    assert report.distinct_bytes == sum(counts) * 3 * 37 * 4 + 8 * len(counts)
+
+
 @pytest.mark.parametrize(
     ("entries", "tokens", "width", "updates", "dtype"),
     [(0, 1, 37, False, FP32), (8, 70, 37, True, FP32), (2, 3, 7168, True, BF16)],

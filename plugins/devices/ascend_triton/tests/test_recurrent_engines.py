@@ -28,7 +28,7 @@ KERNELS |= {"recur_tokens", "prepare_chunks", "scan_chunks"}
 # By architecture: its sizes, its other operations, and its other kernels.
 MODELS = {
     "qwen3_5_text": (HYBRID | {"mamba_ssm_dtype": "float32"}, {"delta_rule"}, set()),
-    "kimi_k3": (K3, {"delta_rule", "situ", "mix_and_norm"}, {"situ", "mix_residuals"}),
+    "kimi_k3": (K3, {"delta_rule", "grouped_situ", "mix_and_norm"}, {"situ", "mix_residuals"}),
     "mamba2": ({"num_heads": 4, "head_dim": 32}, {"selective_scan"}, set()),
 }
 LIMITS = {"max_model_len": 400, "max_num_batched_tokens": 100, "max_num_seqs": 4}

@@ -13,16 +13,30 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm_cairn.ops import act_and_mul
 from vllm_cairn.parts import Linears, vector
 from vllm_cairn_kimi_k3._config import KimiConfig
-from vllm_cairn_kimi_k3.ops import situ
+from vllm_cairn_kimi_k3.ops import grouped_situ, situ
 from vllm_cairn_moe.experts import Experts
 from vllm_cairn_moe.ops import Routing, start_shared
 
 
-def _activation(config: KimiConfig) -> Callable[[Tensor], Tensor]:
+def _limits(config: KimiConfig) -> tuple[float, float | None] | None:
+    """Those of SiTU, if that is the activation."""
     if config.hidden_act == "silu":
-        return lambda x: act_and_mul(x, "silu")
-    control_limit, value_limit = config.activation_situ_beta, config.activation_situ_linear_beta
-    return lambda x: situ(x, control_limit or 1.0, value_limit)
+        return None
+    return config.activation_situ_beta or 1.0, config.activation_situ_linear_beta
+
+
+def _activation(config: KimiConfig) -> Callable[[Tensor], Tensor]:
+    limits = _limits(config)
+    return lambda x: situ(x, *limits) if limits else act_and_mul(x, "silu")
+
+
+class _Experts(Experts):
+    limits: tuple[float, float | None] | None = None
+
+    def activate(self, rows: Tensor, counts: Tensor) -> Tensor:
+        if self.limits:
+            return grouped_situ(rows, *self.limits, counts)
+        return super().activate(rows, counts)
 
 
 class Mlp(nn.Module):
@@ -63,10 +77,11 @@ class Mixture(nn.Module):
         )
 
         self._latent = config.routed_expert_hidden_size
-        self.experts = Experts(
+        self.experts = _Experts(
             *(count, self._latent or hidden, inner, _activation(config)),
             *(("w1", "w3", "w2"), engine.quant_config, f"{prefix}.experts"),
         )
+        self.experts.limits = _limits(config)
         if self._latent:
             make = Linears(engine, prefix)
             self.routed_expert_down_proj = make.replicated(

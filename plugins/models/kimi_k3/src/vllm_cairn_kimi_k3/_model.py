@@ -85,7 +85,7 @@ class _Decoder(nn.Module):
             if not (at_head or number in own):
                 return False
             entrance: Any = self.before_head if at_head else self.layers[number].before_attention
-            entrance.norm.register_forward_pre_hook(lambda _, inputs: keep(inputs[0]))
+            entrance.taps.append(keep)
         elif number == 0 and get_pp_group().is_first_rank:
             self.embedded.register_forward_hook(lambda _, __, embedded: keep(embedded))
         elif number - 1 in own:

@@ -1,6 +1,6 @@
 """The residual stream. In K3, a sublayer attends over the sums of earlier blocks of layers."""
 
-from typing import cast
+from collections.abc import Callable
 
 import attrs
 from torch import Tensor, nn
@@ -35,6 +35,8 @@ class Entrance(nn.Module):
         self._attends, self._banks = bool(config.attn_res_block_size), banks
         self._epsilon = config.rms_norm_eps
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.taps: list[Callable[[Tensor], None]] = []
+        """They get the mean of the sums, before its norm."""
         if self._attends:
             self.key_scale, self.query = vector(config.hidden_size), vector(1, config.hidden_size)
 
@@ -50,8 +52,11 @@ class Entrance(nn.Module):
         normed: Tensor
         if self._attends:
             mixing = stream.bank[: stream.banked], running, update, self._probe, self._epsilon
-            if self.norm._forward_pre_hooks or self.norm._forward_hooks:  # A tap, or a bias.
+            # A quantized checkpoint may give a norm a bias.
+            if self.taps or getattr(self.norm, "bias", None) is not None:
                 mixed, running = mix_residuals(*mixing)
+                for keep in self.taps:
+                    keep(mixed)
                 normed = self.norm(mixed)
             else:
                 normed, running = mix_and_norm(*mixing, self.norm.weight)
@@ -63,4 +68,4 @@ class Entrance(nn.Module):
             stream.bank[stream.banked] = running
             stream.banked += 1
         stream.running, stream.update = None if self._banks else running, None
-        return cast(Tensor, normed)
+        return normed

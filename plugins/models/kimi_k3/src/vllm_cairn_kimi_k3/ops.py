@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm_cairn.kernels import Composite, Operation
 from vllm_cairn.ops import rms_norm
 
-__all__ = ["mix_and_norm", "mix_residuals", "situ"]
+__all__ = ["grouped_situ", "mix_and_norm", "mix_residuals", "situ"]
 
 
 @Operation
@@ -19,6 +19,14 @@ def situ(x: Tensor, control_limit: float, value_limit: float | None) -> Tensor:
         value = value_limit * torch.tanh(value / value_limit)
     bounded = control_limit * torch.tanh(control / control_limit)
     return (bounded * control.sigmoid() * value).to(x.dtype)
+
+
+@Composite
+def grouped_situ(
+    x: Tensor, control_limit: float, value_limit: float | None, counts: Tensor
+) -> Tensor:
+    """`situ` for experts. A kernel may leave the rows beyond their int64 `counts` unset."""
+    return situ(x, control_limit, value_limit)
 
 
 @Operation

@@ -167,13 +167,17 @@ class Experts(nn.Module):
             tensors += product.tensors()
         return tensors
 
+    def activate(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """The `activation`. A subclass may spare the rows beyond the `counts`, which none reads."""
+        return self._activation(rows)
+
     def afterwards(self, rows: Tensor, counts: Tensor) -> Tensor:
         """What a subclass does to this rank's part of the answers, before they are weighed."""
         return rows
 
     def _run(self, rows: Tensor, counts: Tensor, amend: Any = (lambda *_: None,) * 2) -> Tensor:
         amend[0](rows, wide := self._widen(rows, counts))
-        inner = self._activation(wide)
+        inner = self.activate(wide, counts)
         del wide
         amend[1](inner, out := self._narrow(inner, counts))
         return self.afterwards(out, counts)

@@ -1,5 +1,7 @@
 """Kimi K3's activation, and its attention over residual sums."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -19,9 +21,15 @@ def _levelled(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     return tl.where(tl.abs(y) < 0.1, series, LIMIT - 2 * LIMIT / (1 + tl.exp(2 * y)))
 
 
-@kernel()
+def _moved(a: Any) -> float:
+    live = a.rows if a.expert_counts is None else min(a.rows, float(a.expert_counts.sum()))
+    return float(3 * live * a.WIDTH * a.x.itemsize + 4 * a.WORDS)
+
+
+@kernel(_moved)
 def situ(
     x: tl.tensor,
+    expert_counts: tl.tensor,
     out: tl.tensor,
     rows: int,
     CONTROL_LIMIT: tl.constexpr,
@@ -29,8 +37,14 @@ def situ(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
+    WORDS: tl.constexpr,
+    WORD_TILE: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    if expert_counts is not None:
+        words = tl.arange(0, WORD_TILE)  # Each int64 is read as two int32, of which one is zero.
+        counts = tl.load(expert_counts + words, words < WORDS, 0)
+        rows = tl.sum(counts.to(tl.float32), 0).to(tl.int32)
     places = tl.arange(0, ROWS)[:, None]
     for item in range(tl.program_id(0), tl.cdiv(rows, ROWS) * TILES, tl.num_programs(0)):
         row, columns = item // TILES * ROWS, item % TILES * TILE + tl.arange(0, TILE)[None, :]
@@ -95,12 +109,16 @@ def mix_residuals(
         tl.store(out + first + tile, mixed.to(kind), mask)
 
 
-def _situ(x: Tensor, control_limit: float, value_limit: float | None) -> Tensor:
+def _situ(
+    x: Tensor, control_limit: float, value_limit: float | None, counts: Tensor | None = None
+) -> Tensor:
     width = x.shape[-1] // 2
     out, tile = x.new_empty(*x.shape[:-1], width), min(max(16, next_power_of_2(width)), 1024)
     rows, at_once = out.numel() // width, _TILE // tile
+    words, length = (None, 1) if counts is None else (counts.view(torch.int32), 2 * len(counts))
     situ[on_vector_cores(cdiv(rows, at_once) * cdiv(width, tile))](
-        x, out, rows, float(control_limit), float(value_limit or 0), width, at_once, tile
+        *(x, words, out, rows, float(control_limit), float(value_limit or 0)),
+        *(width, at_once, tile, length, next_power_of_2(length)),
     )
     return out
 
@@ -136,6 +154,7 @@ def _is_plain(x: Tensor, *_: object) -> bool:
 
 KERNELS = [
     offer("vllm_cairn_kimi_k3.ops:situ", _situ, _is_plain),
+    offer("vllm_cairn_kimi_k3.ops:grouped_situ", _situ, _is_plain),
     offer("vllm_cairn_kimi_k3.ops:mix_residuals", _mix, _takes_mix),
     offer("vllm_cairn_kimi_k3.ops:mix_and_norm", _mix, _takes_mix),
 ]
