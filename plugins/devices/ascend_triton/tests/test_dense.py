@@ -82,6 +82,7 @@ def test_rotation(agrees, tokens, heads, width, span, adjacent, scale, by_axes):
         (35, 192, 64, None),
         (70, 100, 1, None),
         (3, 100, 1, 0.02),
+        (2, 4100, 1, None),
         slow(3, 7168, 64, None),
     ],
 )

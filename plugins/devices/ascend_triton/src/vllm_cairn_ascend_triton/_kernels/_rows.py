@@ -101,7 +101,19 @@ def by_rows(
             y = _whole(y / own[:, None])
         elif ROUNDS:
             y = _whole(tl.minimum(tl.maximum(y / step + offset, -128.0), 127.0))
+        if ROUNDS and not MIXES:
+            y = tl.reshape(tl.reshape(y, [ROWS * TILE]).to(tl.int8), [ROWS, TILE])
         tl.store(out + start + places, y.to(out.dtype.element_ty), mask)
+
+
+def _tile(width: int, rounds: bool, mixes: bool) -> tuple[int, int]:
+    """Rows and columns, as they fit the buffer under Huawei's compilers."""
+    columns = triton.next_power_of_2(width)
+    rows = min(64, max(1, _TILE // columns >> mixes))
+    if mixes and columns > MIXING:  # 3.2 overflows with more rows of several runs each.
+        return min(rows, 4), max(columns, 4 * MIXING)
+    # A cast to int8 pads a tile to 32 rows, unless it is flat.
+    return 1 if rounds and not mixes and rows < 32 else rows, columns
 
 
 def launch(
@@ -122,18 +134,14 @@ def launch(
     # A weight takes each row alone, and rows that lie evenly need not be told apart by head.
     by_heads = weight is None and x.dim() == 3 and x.stride(0) != x.shape[1] * x.stride(1)
     x = x if by_heads else x.reshape(-1, 1, x.shape[-1])
-    (rows, heads, _), tile = x.shape, triton.next_power_of_2(shape[-1])
+    rows, heads, _ = x.shape
     out = x.new_empty(shape, dtype=x.dtype if weight is None else torch.int8)
     total = None if residual is None else x.new_empty(shape)
     is_dynamic, mixes = weight and weight.input_scale is None, bool(weight and weight.mixing > 1)
     steps = x.new_empty(shape[:-1], dtype=torch.float32) if is_dynamic else None
     fixed = (weight.input_scale, weight.input_offset) if weight and not is_dynamic else (1, 0)
-    together, length = (
-        min(64, max(1, _TILE // tile >> mixes)),
-        1 if counts is None else 2 * len(counts),
-    )
-    if mixes and tile > MIXING:  # With more rows of several runs each, 3.2 overflows the buffer.
-        tile, together = max(tile, 4 * MIXING), min(together, 4)
+    together, tile = _tile(shape[-1], weight is not None, mixes)
+    length = 1 if counts is None else 2 * len(counts)
     grid = (on_cube_cores if mixes else on_vector_cores)(triton.cdiv(rows, together) * heads)
     words = None if counts is None else counts.view(torch.int32)
     by_rows[grid](
@@ -141,5 +149,6 @@ def launch(
         *(float(epsilon or 0), *map(float, fixed), heads, shape[-1], together, tile),
         *(length, triton.next_power_of_2(length)),
         *(epsilon is not None, gates, mixes, weight is not None),
+        multibuffer=bool(mixes or not weight or tile < WIDEST),
     )
     return out if weight is None else (out, steps), total
