@@ -11,6 +11,7 @@ from vllm_cairn_ascend_emulator import counters
 from vllm_cairn_testkit.adapters import tiny_adapter
 from vllm_cairn_testkit.architectures import tiny_architecture
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
+from vllm_cairn_testkit.drafts import tiny_draft
 from vllm_cairn_testkit.engines import engine, generate, portable_operations, statistics
 from vllm_cairn_testkit.gpt_oss import tiny_gpt_oss
 from vllm_cairn_testkit.int8_checkpoints import modelslim_copy
@@ -169,6 +170,28 @@ def test_beside_layouts(tmp_path, monkeypatch, layout):
     assert {"rope_pair", "round_gate", "answer_held" if "EP" in layout else "round_norm"} <= {
         *kernels
     }
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_taps_and_stages_get_the_residual_of_a_fused_norm(tmp_path, monkeypatch, stages):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    path = tiny_checkpoint(tmp_path / "target", "qwen3", head_dim=64, num_hidden_layers=4)
+    (tmp_path / "draft").mkdir()
+    draft = tiny_draft(tmp_path / "draft", "eagle3", path, reference := Reference(path))
+    arguments = SERVING | {"pipeline_parallel_size": stages, "kv_cache_memory_bytes": 32 << 20}
+    greedy = SamplingParams(max_tokens=11, ignore_eos=True, logprobs=3, temperature=0)
+    with engine(path, **arguments, quantization="w8a8", speculative_config=dict(draft.spec)) as llm:
+        # The draft is trained on the greedy answers to these.
+        outputs = generate(llm, [random_prompt(n, 256, n) for n in (17, 23, 38)], greedy)
+        counted = llm.collective_rpc("cairn_statistics")[-1]
+    print(
+        float(reference.errors(outputs).median()),
+        counted["drafts_accepted"],
+        counted["drafts_verified"],
+    )
+    assert reference.errors(outputs).median() < NOISE / 4
+    assert counted["drafts_accepted"] > counted["drafts_verified"] / 5
+    assert "triton" in counted["kernels"]["round_norm"]
 
 
 def test_a_fusion_that_was_asked_for_in_vain_is_reported(qwen3, monkeypatch):

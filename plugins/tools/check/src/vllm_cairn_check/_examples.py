@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import attrs
 import numpy as np
@@ -97,7 +98,8 @@ def _pair(
     axes = device.upload(np.arange(span) % (span // 2) % 3) if by_axes else None
     positions = device.upload(torch.randint(200, (3, _TOKENS) if by_axes else (_TOKENS,)).numpy())
     norms = [(noise(device, width).to(each), 1e-6) if each else None for each in scales]
-    given = query, key if heads[1] else None, positions, ops.Rotary(angles, adjacent, axes), *norms
+    rotary = ops.Rotary(angles, adjacent, axes)
+    given: Any = query, key if heads[1] else None, positions, rotary, *norms
     return lambda: torch.cat([x for x in ops.rope_pair(*given) if x is not None], dim=1)
 
 
