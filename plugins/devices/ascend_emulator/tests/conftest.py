@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 
@@ -21,4 +22,5 @@ def wide_heads(tmp_path_factory):
 @pytest.fixture
 def without_triton(monkeypatch):
     """Leaves to torch_npu's operators and the portable path what Triton kernels would take."""
-    monkeypatch.setenv("CAIRN_PLUGINS", "-ascend-triton")
+    if find_spec("vllm_cairn_ascend_triton"):
+        monkeypatch.setenv("CAIRN_PLUGINS", "-ascend-triton")

@@ -323,14 +323,16 @@ FUSED_SUMS = TP2 | {"additional_config": {"enable_matmul_allreduce": True}}
             {},
             "select_entries",
         ),
-        ("qwen3_5_moe_text", DELTA_NET, {}, "delta_rule"),
+        ("qwen3_5_moe_text", DELTA_NET, {}, "recur_rows"),
         ("qwen3_moe", ONE_KV_HEAD, DCP2, "attention_by_runs"),
         ("qwen3_moe", ONE_KV_HEAD, FUSED_SUMS, "linear_sum"),
     ],
 )
 def test_every_kernel_that_requests_reach_was_tried(
-    tmp_path, verdicts, warnings, family, sizes, arguments, rarest
+    tmp_path, verdicts, warnings, request, family, sizes, arguments, rarest
 ):
+    if sizes is DELTA_NET:  # Triton's kernels would take all of the layer.
+        request.getfixturevalue("without_triton")
     path, _ = tiny_architecture(tmp_path / "model", family, **sizes)
     limits = {"max_model_len": 400, "max_num_batched_tokens": 280, "tokenizer_mode": "hf"}
     with engine(path, dtype="bfloat16", enforce_eager=True, **limits, **arguments) as llm:

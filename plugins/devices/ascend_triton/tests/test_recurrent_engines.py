@@ -1,5 +1,6 @@
 """Recurrent models on the emulator, through the Triton kernels."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ from vllm import SamplingParams
 from vllm_cairn_ascend_emulator import counters
 from vllm_cairn_testkit.architectures import check_states, tiny_architecture
 from vllm_cairn_testkit.engines import engine, generate, statistics
+from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.scenarios import random_prompt
 from vllm_cairn_testkit.scripted import script
@@ -62,7 +64,10 @@ def serve(path, mode, **arguments):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_oracles_tokens_with_chunks_hits_graphs_and_drafts(tmp_path, scripted, name):
+def test_the_oracles_tokens_with_chunks_hits_graphs_and_drafts(
+    tmp_path, monkeypatch, scripted, name
+):
+    monkeypatch.setenv("CAIRN_VERDICTS", str(verdicts := tmp_path / "verdicts"))
     sizes, operations, kernels = MODELS[name]
     path, reference = tiny_architecture(tmp_path, name, **sizes)
     texts = [answer_of(reference, prompt) for batch in PROMPTS for prompt in batch]
@@ -74,6 +79,9 @@ def test_the_oracles_tokens_with_chunks_hits_graphs_and_drafts(tmp_path, scripte
     assert all(list(counted["kernels"][each]) == ["triton"] for each in OPERATIONS | operations)
     assert not {"gates", "recur_tokens", "recur_rows"} & set(counted["kernels"])
     assert KERNELS | kernels <= launched
+    (file,) = verdicts.glob("*.json")
+    tried = {case.split()[0] for case in json.loads(file.read_text())["cases"]}
+    assert OPERATIONS | operations <= tried
 
 
 def test_qwen3_5_in_bf16_at_its_published_widths(tmp_path):
@@ -95,3 +103,15 @@ def test_a_state_never_leaks(tmp_path):
     counted = check_states(*model, compilation_config=graphs)
     assert list(counted["kernels"]["move_states"]) == ["triton"]
     assert counted["graph_callbacks"] == 0
+
+
+def test_ranks_that_share_heads_tokens_and_prompts_out(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    path, reference = tiny_architecture(tmp_path, "qwen3_5_text", **MODELS["qwen3_5_text"][0])
+    layout = arguments_for("TP2+SP+PCP2", "FULL_DECODE_ONLY")
+    with engine(path, **(SERVING | layout), kv_cache_memory_bytes=32 << 20) as llm:
+        outputs = generate(llm, PROMPTS[0], GREEDY)
+        counted = llm.collective_rpc("cairn_statistics")[0]
+    assert reference.worst_error(outputs) < TOLERANCE
+    assert counted["split_tokens"] > 0
+    assert all(list(counted["kernels"][each]) == ["triton"] for each in OPERATIONS | {"delta_rule"})
