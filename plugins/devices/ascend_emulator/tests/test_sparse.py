@@ -21,13 +21,15 @@ GRAPHS = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 8]}
 
 
 @pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "deepseek_v41"])
-def test_every_scenario_in_fp32(tmp_path, name):
+def test_every_scenario_in_fp32(tmp_path, request, name):
+    if name == "deepseek_v4":  # The interpreter is slow, and the Triton plugin has its own V4.
+        request.getfixturevalue("without_triton")
     counted = check_architecture(*tiny_architecture(tmp_path, name), compilation_config=GRAPHS)
     assert counted["graph_replays"] > 50
 
 
 @pytest.mark.parametrize("name", WIDE)
-def test_torch_npus_operators_serve_it_with_one_wait_a_step(tmp_path, name):
+def test_torch_npus_operators_serve_it_with_one_wait_a_step(tmp_path, without_triton, name):
     path, reference = tiny_architecture(tmp_path, name, **INDEXER, **EVERY_EXPERT, **WIDE[name])
     limits = {"max_model_len": 512, "max_num_batched_tokens": 90, "max_num_seqs": 4}
     params = SamplingParams(max_tokens=12, ignore_eos=True, logprobs=3, seed=0)
@@ -46,4 +48,4 @@ def test_torch_npus_operators_serve_it_with_one_wait_a_step(tmp_path, name):
     assert errors.median() < 0.03
     assert waited == {"Event.synchronize"}
     assert list(kernels["select_entries"]) == ["ascend"]
-    assert ("ascend" in kernels["sparse_attention"]) == (name == "deepseek_v32")
+    assert list(kernels["sparse_attention"]) == ["ascend" if name == "deepseek_v32" else "portable"]

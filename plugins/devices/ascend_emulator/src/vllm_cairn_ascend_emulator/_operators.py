@@ -60,15 +60,24 @@ def swiglu(x: Tensor, dim: int = -1) -> Tensor:
 
 
 @operator(
-    "npu_clipped_swiglu(Tensor x, *, float alpha=1.702, float limit=7.0, float bias=1.0,"
-    " bool interleaved=True) -> Tensor"
+    "npu_clipped_swiglu(Tensor x, *, Tensor? group_index=None, float alpha=1.702,"
+    " float limit=7.0, float bias=1.0, bool interleaved=True) -> Tensor"
 )
 def clipped_swiglu(
-    x: Tensor, alpha: float = 1.702, limit: float = 7.0, bias: float = 1.0, interleaved: bool = True
+    x: Tensor,
+    group_index: Tensor | None = None,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    bias: float = 1.0,
+    interleaved: bool = True,
 ) -> Tensor:
     require(x.dtype in FLOATS and x.dim() > 1, "x must be of floats, and of rank 2 or more")
     require(x.is_contiguous() and x.shape[-1] % 2 == 0, "x must be contiguous, and of even width")
-    wide = x.double()
+    wide = x.double().clone()
+    if group_index is not None:  # By op-plugin's page, only the groups' rows are worked out.
+        require((group_index.dtype, group_index.dim()) == (torch.int64, 1), "groups must be int64")
+        if not x.is_meta:
+            wide.flatten(0, -2)[int(group_index.sum()) :] = torch.nan
     a, b = (wide[..., ::2], wide[..., 1::2]) if interleaved else wide.tensor_split(2, -1)
     a, b = a.clip(max=limit), b.clip(-limit, limit)
     return (a / (1 + (-alpha * a).exp()) * (b + bias)).to(x.dtype).contiguous()

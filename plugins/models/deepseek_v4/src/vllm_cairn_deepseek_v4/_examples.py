@@ -91,6 +91,15 @@ def _gate(device: Device) -> Run:
     return partial(ops.limited_gate, 2 * noise(device, _TOKENS, 2 * _ODD[1]), 1.5)
 
 
+def _gate_of_experts(device: Device, width: int = 4096, limit: float = 10.0) -> Run:
+    x, counts = min(limit, 10) * noise(device, _TOKENS, width), device.upload(np.array([4, 0, 7]))
+    return lambda: ops.limited_gate_of_experts(x, limit, counts)[:11]
+
+
+def _gate_like(x: Tensor, limit: float, _: Tensor) -> dict[str, Any]:
+    return {"width": x.shape[1], "limit": limit}
+
+
 def _turn(
     device: Device,
     heads: Sequence[int] = (6, 128),
@@ -235,6 +244,7 @@ EXAMPLES = [
     Example("write_streams", f"width {_STREAMS[1]}", _write),
     Example("write_streams", f"width {_ODD[1]}", partial(_write, streams=_ODD)),
     Example("limited_gate", f"width {_ODD[1]}", _gate),
+    Example("limited_gate_of_experts", "with rows to spare", _gate_of_experts),
     Example("turn_ends", "at a run's start", partial(_turn, earlier=3)),
     Example("turn_ends", "undone", partial(_turn, undo=True)),
     Example("finish_heads", "queries", _heads),
@@ -255,6 +265,7 @@ TRIALS = [
     _trial(ops.read_streams, _read, _streams_like),
     _trial(ops.enter_streams, _enter, _enter_like),
     _trial(ops.write_streams, _write, _streams_like),
+    _trial(ops.limited_gate_of_experts, _gate_of_experts, _gate_like),
     _trial(ops.turn_ends, _turn, _turn_like),
     _trial(ops.finish_heads, _heads, _heads_like),
     _trial(ops.keep_entries, _keep, _keep_like),

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm_cairn import StartupError
 from vllm_cairn.parts import Linears, vector
 from vllm_cairn_deepseek_v4._config import DeepseekConfig, LayerPlan
-from vllm_cairn_deepseek_v4.ops import limited_gate
+from vllm_cairn_deepseek_v4.ops import limited_gate, limited_gate_of_experts
 from vllm_cairn_moe.experts import Experts
 from vllm_cairn_moe.ops import Routing, start_shared
 
@@ -27,6 +27,13 @@ class _Shared(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         return self.w2(limited_gate(self.w13(x)[0], self._limit))[0]
+
+
+class _Routed(Experts):
+    limit: float
+
+    def activate(self, rows: Tensor, counts: Tensor) -> Tensor:
+        return limited_gate_of_experts(rows, self.limit, counts)
 
 
 class Mixture(nn.Module):
@@ -52,10 +59,11 @@ class Mixture(nn.Module):
             scale=config.routed_scaling_factor,
             bias=None if self.preference is None else self.preference.data,
         )
-        self.experts = Experts(
+        self.experts = _Routed(
             *(plan.experts, hidden, inner, lambda x: limited_gate(x, limit)),
             *(("w1", "w3", "w2"), engine.quant_config, f"{prefix}.experts"),
         )
+        self.experts.limit = limit
         make = Linears(engine, f"{prefix}.shared_experts")
         self.shared_experts = _Shared(make, hidden, inner * config.n_shared_experts, limit)
 

@@ -31,6 +31,7 @@ __all__ = [
     "finish_heads",
     "keep_entries",
     "limited_gate",
+    "limited_gate_of_experts",
     "pool_states",
     "read_streams",
     "stream_weights",
@@ -128,6 +129,12 @@ def write_streams(streams: Tensor, update: Tensor, weights: Tensor) -> Tensor:
 def limited_gate(x: Tensor, limit: float) -> Tensor:
     """SwiGLU, with the control at most `limit`, and the value within it either way."""
     return clipped_gate(x, limit, 1.0, 0.0)
+
+
+@Composite
+def limited_gate_of_experts(x: Tensor, limit: float, counts: Tensor) -> Tensor:
+    """`limited_gate`. A kernel may leave the rows beyond the experts' int64 `counts` unset."""
+    return limited_gate(x, limit)
 
 
 @Composite

@@ -31,6 +31,11 @@ def kernels(nz: bool, overlap: bool) -> list[Kernel]:
         ),
         Kernel("vllm_cairn_moe.ops:combine", "ascend", _combine),
         Kernel("vllm_cairn_moe.ops:clipped_gate", "ascend", _clip, lambda x, *_: x.dim() > 1),
+        Kernel(
+            "vllm_cairn_deepseek_v4.ops:limited_gate_of_experts",
+            "ascend",
+            lambda x, limit, counts: _clip(x, limit, 1.0, 0.0, group_index=counts),
+        ),
     ]
     if overlap:
         made.append(
@@ -130,9 +135,9 @@ def expert_of_rows(counts: Tensor, rows: int) -> Tensor:
     return (torch.arange(rows, dtype=torch.int32, device=counts.device)[:, None] >= ends).sum(1)
 
 
-def _clip(x: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
+def _clip(x: Tensor, limit: float, alpha: float, beta: float, **rows: Tensor) -> Tensor:
     gated: Tensor = torch_npu.npu_clipped_swiglu(
-        x.contiguous(), alpha=alpha, limit=limit, bias=beta, interleaved=False
+        x.contiguous(), alpha=alpha, limit=limit, bias=beta, interleaved=False, **rows
     )
     return gated
 

@@ -99,6 +99,11 @@ class AscendCard(Card):
         moved = bytes_in(x, out) * rows / len(x) + stored * matrices / len(stack)
         return Work(moved, 2 * rows * x.shape[1] * out.shape[1], x.dtype is torch.int8)
 
+    def _npu_clipped_swiglu(self, out: Tensor, x: Tensor, **given: Any) -> Work:
+        counts = given.get("group_index")
+        rows = len(x) if counts is None else self._meter.grouped(len(x), len(counts))[0]
+        return Work(bytes_in(x, out) * rows / len(x))
+
     def _npu_scatter_pa_kv_cache(
         self, _: None, key: Tensor, value: Tensor, *a: Any, **k: Any
     ) -> Work:
