@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from vllm import LLM, SamplingParams
 
+from vllm_cairn.deferred import settled
 from vllm_cairn_testkit.engines import generate
 from vllm_cairn_testkit.int8_checkpoints import DESCRIPTION
 from vllm_cairn_testkit.reference import Reference
@@ -46,9 +47,12 @@ def typical_error(ask: Ask, reference: Reference) -> float:
     return error
 
 
-def layer_errors(llm: LLM, folder: str) -> dict[str, float]:
-    """For each int8 layer and expert in an eager engine, its error as a share of its output."""
-    llm.collective_rpc(_record)
+def layer_errors(llm: LLM, folder: str, fused: bool = False) -> dict[str, float]:
+    """For each int8 layer and expert in an eager engine, its error as a share of its output.
+
+    If norms and gates stay `fused`, a layer may round other floats than the formula does.
+    """
+    llm.collective_rpc(_record, args=(fused,))
     generate(llm, [random_prompt(41, 256, seed=7)], SamplingParams(max_tokens=1))
     ranks: list[Calls] = llm.collective_rpc(lambda worker: worker.get_model().calls)
     stored, errors = _stored(folder), {}
@@ -140,7 +144,7 @@ def _formula(stored: Arrays, layer: str, shards: list[np.ndarray]) -> Any:
     return (codes @ weight + own["quant_bias"]) * scales
 
 
-def _record(worker: Any) -> None:
+def _record(worker: Any, fused: bool) -> None:
     model = worker.get_model()
     model.calls = {}
 
@@ -150,14 +154,14 @@ def _record(worker: Any) -> None:
 
     def dense(name: str, apply: Any) -> Any:
         def watched(layer: Any, x: torch.Tensor, bias: Any = None) -> Any:
-            keep(name, x, y := apply(layer, x, bias))
+            keep(name, x, y := apply(layer, x if fused else settled(x), bias))
             return y
 
         return watched
 
     def grouped(home: str, last: str, product: Any) -> Any:
         def watched(x: torch.Tensor, counts: torch.Tensor) -> Any:
-            y, sizes = product(x, counts), counts.tolist()
+            y, sizes = product(x if fused else settled(x), counts), counts.tolist()
             for expert, pair in enumerate(zip(x.split(sizes), y.split(sizes), strict=True)):
                 keep(f"{home}.{expert}.{last}", *pair)
             return y

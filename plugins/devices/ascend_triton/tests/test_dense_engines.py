@@ -116,7 +116,7 @@ def test_each_fused_layer_meets_its_formula(tmp_path):
     path = modelslim_copy(source, tmp_path / "int8", bits=True)
     with engine(path, dtype="float16", enforce_eager=True) as llm:
         before = Counter(counters()["calls"])
-        errors = layer_errors(llm, path)
+        errors = layer_errors(llm, path, fused=True)
     assert (Counter(counters()["calls"]) - before)["npu_dequant_swiglu_quant"] == 3
     print(max(errors.values()))
     assert max(errors.values()) < 1e-2, errors

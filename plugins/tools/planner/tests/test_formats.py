@@ -86,7 +86,8 @@ def test_static_w8a8_keeps_a_scale_and_an_offset_for_each_input(plan, sparse, me
     static, dynamic = (plan(*flags, weights=w, workloads=[]) for w in ("w8a8-static", "w8a8"))
     assert products_of(static) == {"int8"}
     inputs, outputs = 2 * (2048 + 4096), 2 * (5120 + 2048)  # Of attention. Experts stay dynamic.
-    assert static.memory[0].weights - dynamic.memory[0].weights == 8 * inputs + 4 * outputs
+    # Both are kept in 32 bits, and in 16 for the operator that rounds within a norm.
+    assert static.memory[0].weights - dynamic.memory[0].weights == 12 * inputs + 4 * outputs
 
 
 @slow
