@@ -131,7 +131,8 @@ def test_sparse_caches(store, tiny, name):
 
 
 @host
-def test_data_parallel_engines(store, tiny):
+def test_data_parallel_engines(store, tiny, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # Mooncake's threads end in a fork.
     store.lend()
     path, reference = tiny("deepseek_v3")
     prompts = [random_prompt(290, 256, seed) for seed in range(4)]
