@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def _hide_triton() -> None:
-    """vLLM's kernels are for GPUs, and with Triton-Ascend's driver it fails to import."""
+    """vLLM would run its kernels for GPUs, and cannot be imported beside an older Triton."""
     # Both hide every GPU, but with an empty list vLLM needs no driver.
     if not os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip():
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
