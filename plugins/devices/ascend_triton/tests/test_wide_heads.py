@@ -10,6 +10,7 @@ from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import noise, row_over, sized
 from vllm_cairn.indexes import PageIndex
 from vllm_cairn.step import Batch
+from vllm_cairn_ascend_emulator import counters
 from vllm_cairn_paged.ops import paged_attention
 from vllm_cairn_variants.ops import add_sinks, attention_with_sinks
 
@@ -64,6 +65,15 @@ def attending(device, heads, widths, block=128, window=None, cap=None, sinks=Fal
 def test_attention(passes, dtype, sizes):
     names = [each.name for each in passes(sized("", attending, dtype, **sizes))]
     assert names == ["wide_attention", "add_sinks"][: 1 + sizes.get("sinks", False)]
+
+
+def test_asking_for_the_sums_later_compiles_nothing(passes):
+    """Layers with bidirectional spans do so only in steps with prompts."""
+    example = partial(sized, "", attending, F16, heads=(2, 1), widths=(144, 16), window=3)
+    passes(example())
+    compiled = counters()["compilations"]["wide_attention"]
+    passes(example(sinks=True))
+    assert counters()["compilations"]["wide_attention"] == compiled
 
 
 @pytest.mark.parametrize(

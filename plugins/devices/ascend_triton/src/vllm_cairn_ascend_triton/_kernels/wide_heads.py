@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 from typing import Any
 
+import torch
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -34,7 +35,7 @@ def _work(given: Any) -> tuple[int, int]:
 
 def _bytes(given: Any) -> int:
     entry = given.KV_HEADS * (given.KEY_WIDTH + given.VALUE_WIDTH) * given.keys.itemsize
-    return int(given.query.nbytes + given.out.nbytes + _work(given)[0] * entry)
+    return int(given.query.nbytes + given.out.nbytes + given.lse.nbytes + _work(given)[0] * entry)
 
 
 def _products(given: Any) -> int:
@@ -123,9 +124,8 @@ def wide_attention(
                 tl.reshape(mean / total[:, None], [TOKENS, HEADS, VALUE_TILE]),
                 inside & (along[None] < VALUE_WIDTH),
             )
-            if lse is not None:
-                sums = tl.reshape(best + tl.log(total), [TOKENS, HEADS])
-                tl.store(lse + place + some * (KV_HEADS * GROUP) + heads, sums, live)
+            sums = tl.reshape(best + tl.log(total), [TOKENS, HEADS])
+            tl.store(lse + place + some * (KV_HEADS * GROUP) + heads, sums, live)
         # The next row's first item falls to the next program, so that short rows take turns.
         turn = (turn + tl.num_programs(0) - items % tl.num_programs(0)) % tl.num_programs(0)
 
@@ -136,6 +136,8 @@ def _attend(
     index, tokens, group = cache.index, len(query), query.shape[1] // shape.kv_heads
     rows, widths = min(tokens, len(index.lengths)), (shape.key_width, shape.value_width)
     tiles = [next_power_of_2(width) for width in widths]
+    if lse is None:  # A layer may ask for it only in some steps, which must not compile anew.
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
     # The compiler would pad a tile of one head until it overflows.
     heads = min(next_power_of_2(max(group, 2)), at_once := _SUMS // max(tiles))
     wide_attention[on_cube_cores(tokens * shape.kv_heads * cdiv(group, heads))](
