@@ -10,9 +10,11 @@ import torch
 
 from vllm_cairn.caches import PagedCache
 from vllm_cairn.checks import Example, noise, row_over, sized
+from vllm_cairn.kernels import kernel_calls
 from vllm_cairn.ops import Weight
 from vllm_cairn.step import Batch
-from vllm_cairn_ascend_triton._kernels import sparse_attention
+from vllm_cairn_ascend_triton._kernels import kernels_of, sparse_attention
+from vllm_cairn_check.running import prepared
 from vllm_cairn_deepseek_v4 import _examples as v4
 from vllm_cairn_deepseek_v4 import ops
 from vllm_cairn_moe.ops import Routing, route
@@ -95,6 +97,15 @@ PUBLISHED = [
 )
 def test_queries_and_entries(passes, prepare, dtype, sizes):
     assert len(passes(sized("", prepare, dtype, **sizes))) == 1
+
+
+def test_an_entry_too_wide_for_the_buffer_is_made_in_steps(card):
+    example = sized("", v4._compress, F16, width=1024, rate=4, overlaps=True)
+    with prepared(example, card, kernels_of(card)) as run:
+        run()
+        calls = {name: list(kernels) for name, kernels in kernel_calls().items()}
+    assert not {"compress_entries", "keep_entries"} & set(calls)
+    assert calls["pool_states"] == calls["turn_ends"] == calls["store_entries"] == ["triton"]
 
 
 # A row with drafts deep in its context, a prompt's start, a single token, and then padding.

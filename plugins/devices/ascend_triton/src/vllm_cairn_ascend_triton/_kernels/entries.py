@@ -22,6 +22,7 @@ from vllm_cairn_ascend_triton._kernels._entry_parts import (
 from vllm_cairn_ascend_triton._launching import inlined, kernel, offer, on_vector_cores
 
 _WIDEST = 2048
+_WIDEST_ENTRY = 512  # It is rotated whole, and a wider one overflows the buffer.
 _STATES_AT_ONCE = 8
 
 
@@ -214,7 +215,7 @@ def _takes_keep(x: Tensor, finish: Any, cache: PagedCache) -> bool:
 def _finishes_into(cache: PagedCache, width: int, finish: Any) -> bool:
     """Ranks that split a prompt exchange their entries before they store them."""
     is_own = not cache.index.view.split and holds_entries(cache, width)
-    return is_own and _turns(width, finish.positions, finish.angles)
+    return is_own and width <= _WIDEST_ENTRY and _turns(width, finish.positions, finish.angles)
 
 
 def _pooled_bytes(given: Any) -> int:
