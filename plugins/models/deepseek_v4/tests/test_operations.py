@@ -1,12 +1,14 @@
 """Each build of the kernels against the definitions. `cairn check` has the same examples."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from vllm_cairn_cpu._testing import IMPLEMENTATIONS, running_only
-from vllm_cairn_deepseek_v4 import cairn_examples
+from vllm_cairn_deepseek_v4 import cairn_examples, ops
+from vllm_cairn_moe import ops as moe
 from vllm_cairn_testkit.devices import plain_device
 
 
@@ -24,3 +26,13 @@ def test_a_kernel(example, dtype, tolerance):
             results.append(example.prepare(device)().double())
     for result in results[1:]:
         assert (result - results[0]).abs().max() < tolerance * results[0].abs().max()
+
+
+def test_the_gate_makes_no_wider_copy_of_its_input():
+    x = torch.linspace(-20, 20, 64).bfloat16().view(2, 32)
+    with mock.patch.object(moe, "act_and_mul", wraps=moe.act_and_mul) as activate:
+        gated = ops.limited_gate(x, 10.0)
+    assert activate.call_args.args[0].dtype is torch.bfloat16
+    control, value = x.float().chunk(2, dim=1)
+    expected = torch.nn.functional.silu(control.clamp(max=10)) * value.clamp(-10, 10)
+    torch.testing.assert_close(gated, expected.bfloat16())

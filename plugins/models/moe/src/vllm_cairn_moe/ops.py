@@ -148,6 +148,9 @@ def clipped_gate(x: torch.Tensor, limit: float, alpha: float, beta: float) -> to
 
     The control is at most `limit`, and the value is within it either way.
     """
+    if (alpha, beta) == (1, 0):  # Clipping alone needs no copies in fp32.
+        control, value = x.clamp(max=limit).chunk(2, dim=-1)
+        return act_and_mul(torch.cat([control, value.clamp(min=-limit)], dim=-1), "silu")
     control, value = x.float().clamp(max=limit).chunk(2, dim=-1)
     halves = alpha * control, (value.clamp(min=-limit) + beta) / alpha
     return act_and_mul(torch.cat(halves, dim=-1), "silu").to(x.dtype)
