@@ -1,7 +1,8 @@
 """The portable definitions of selecting entries, and of attending to them.
 
 Every cache is a `SparseCache`, with one head. Entries are numbered from the start of their
-request, and a token may see those that are complete once it is.
+request, or under a window from where its `TokenIndex` starts. A token may see those that are
+complete once it is.
 """
 
 from __future__ import annotations
