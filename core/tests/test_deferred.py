@@ -79,6 +79,20 @@ def test_inputs_that_are_written_to_stop_a_site(norm, write, into_total):
             assert torch.equal(normed, expected)
 
 
+@pytest.mark.parametrize("write", [torch.Tensor.add_, torch.ops.aten.add_.Scalar])
+def test_a_write_that_only_a_later_pass_makes(norm, write):
+    scope = deferred.Scope([norm], gates=False)
+    with scope:
+        fuse(norm(*torch.randn(2, 3, 8))[0])
+    x, residual = torch.randn(2, 3, 8)
+    expected = ops.rms_norm(x + residual, None, 1e-6)
+    with scope:
+        normed, _ = norm(x, residual)
+        assert deferred.pending(normed)
+        write(x, 1)
+        assert torch.equal(normed, expected)
+
+
 def test_nothing_is_put_off_outside_a_scope_or_by_another_norm(norm):
     scope, x = deferred.Scope([norm], gates=False), torch.ones(3, 8)
     assert type(norm(x)) is torch.Tensor

@@ -71,7 +71,7 @@ class Scope(TorchFunctionMode):
     """Enter it around each forward pass of one model.
 
     The modules among `norms` may defer, and with `gates` all gates. Each stops for good once its
-    result is first used by what cannot fuse. The first pass is watched, and one also stops if
+    result is first used by what cannot fuse. It also stops if
     torch writes into its inputs while they may still be needed.
     """
 
@@ -88,20 +88,18 @@ class Scope(TorchFunctionMode):
     def __enter__(self) -> Scope:
         global _scope
         self._outer, self._norm, _scope = _scope, None, self
-        if self._is_first:
-            super().__enter__()  # type: ignore[no-untyped-call]
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
         global _scope
-        if self._is_first:
-            super().__exit__(*error)  # type: ignore[no-untyped-call]
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         _scope, self._outer, self._is_first = self._outer, None, False
         self._made.clear()
         self._live.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name, kwargs = getattr(func, "__name__", "").partition(".")[0], kwargs or {}
         writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
         targets = args[:1] if writes or kwargs.get("inplace") else kwargs.get("out")
         for target in tree_leaves(targets) if self._live and targets is not None else ():

@@ -410,3 +410,9 @@ def test_a_sound_replica_does_not_clear_anothers_fault(wide_heads, plant):
     serve(wide_heads)
     sound.save(settled=True)  # As if it had begun first, and ended last.
     assert serve(wide_heads)[0]["dropped_act_and_mul"]
+
+
+@slow
+def test_a_kernel_that_no_example_reaches_is_not_used(wide_heads, monkeypatch):
+    monkeypatch.setattr(examples, "_gate", lambda *_, **__: lambda: torch.ones(1))
+    assert serve(wide_heads)[0]["dropped_act_and_mul"]

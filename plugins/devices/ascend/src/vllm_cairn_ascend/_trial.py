@@ -53,6 +53,8 @@ class KernelTrial(Service):
         self._watched: Sequence[Kernel] = ()
         self._seen: set[str] = set()
         self._packed: set[str] = set()
+        self._used: dict[str, tuple[Trial, str]] = {}
+        self._judged: set[str] = set()
         self._exchanges: dict[tuple[str, str, str], dict[tuple[int, ...], Example]] = {}
         self._tried = 0
 
@@ -79,6 +81,7 @@ class KernelTrial(Service):
             if any(_from_all(bool(self._packed & self._dropped.keys()))):
                 return False
             rehearse(self._worker, self._watched)
+            self._drop_the_untried()
             self._agree()
             self._try_exchanges()
             self._watching, self._kernels, self._watched = False, (), ()
@@ -126,6 +129,9 @@ class KernelTrial(Service):
 
     def _run(self, kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
         """A kernel may pass its cut-down examples, and raise for the model's own call."""
+        trial = self._trials.get(kernel.target.qualified_name) if self._watching else None
+        if trial and not trial.readers:
+            self._used[_label(kernel.target, kernel.name)] = trial, kernel.name
         try:
             return kernel.run(*args, **kwargs)
         except Exception as error:
@@ -145,6 +151,13 @@ class KernelTrial(Service):
                 known = self._verdicts.cases.get(f"{_case(example)} {provider}")
                 fault = self._try(trial, example, provider) if known is None else known
                 self._drop(trial, provider, fault)
+                if fault is not None:
+                    self._judged.add(_label(trial.operation, provider))
+
+    def _drop_the_untried(self) -> None:
+        for label, (trial, provider) in self._used.items():
+            if label not in self._judged:
+                self._drop(trial, provider, "it takes the model's call, but none of its examples")
 
     def _try_exchanges(self) -> None:
         """In one order on all ranks, and within a case by their groups, so none waits in vain."""

@@ -37,7 +37,7 @@ def cairn_kernels(device: Device) -> list[Kernel]:
 
 @hookimpl
 def cairn_services(worker: Worker) -> list[Service]:
-    if worker.device.torch_type != "npu" or _obstacle():
+    if worker.device.torch_type != "npu":  # Even without Triton: all ranks rehearse together.
         return []
     from vllm_cairn_ascend_triton._warm_up import Compiling
 

@@ -12,6 +12,7 @@ from vllm_cairn.device import Device
 from vllm_cairn.drafting import Advance, Drafter, Drafts
 from vllm_cairn.loading import Rotation, multiplier
 from vllm_cairn.settings import Settings
+from vllm_cairn.step import Batch
 
 Change = Callable[[Tensor], Tensor] | None
 """None leaves the states as they are."""
@@ -24,9 +25,16 @@ class AcrossRotation(Drafter):
 
     def __init__(self, inner: Drafter, change: Callable[[Tensor], Tensor]) -> None:
         self._inner, self._change = inner, change
+        self._changed: Tensor | None = None
+
+    def anticipate(self, batch: Batch, features: Tensor) -> None:
+        self._changed = self._change(features)
+        self._inner.anticipate(batch, self._changed)
 
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:
-        given = None if features is None else self._change(features)
+        given, self._changed = self._changed, None
+        if given is None and features is not None:
+            given = self._change(features)
         return self._inner.draft(advances, given, depth)
 
 

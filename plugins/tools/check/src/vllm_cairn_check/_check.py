@@ -118,7 +118,9 @@ def _examples(device: Device, exchanges: bool, contests: list[Contest]) -> Itera
             continue
         kernels, limit = startup.kernels_of(device), limit_of(each, device.settings)
         providers, lines = providers_of(each, kernels), dict[str, Line]()
-        choices = [preferring(kernels, {each.operation: name}) for name in providers[1:]]
+        choices = [
+            preferring(kernels, {each.operation: name}, device.settings) for name in providers[1:]
+        ]
         # Without the optional providers, other parts of it may run too.
         own = [kernel for kernel in kernels if not kernel.priority]
         for chosen in kernels, *choices, *[own] * (not providers and len(own) < len(kernels)):

@@ -68,7 +68,7 @@ def _advice(ratios: dict[str, dict[str, list[float]]]) -> Iterator[tuple[str, st
 
 def _timed(example: Example, provider: str, device: Device) -> tuple[float, float | None]:
     """Launched from Python, and replayed, as a decode step would, if it can be captured."""
-    kernels = preferring(startup.kernels_of(device), {example.operation: provider})
+    kernels = preferring(startup.kernels_of(device), {example.operation: provider}, device.settings)
     with prepared(example, device, kernels) as run:
         run()
         eager = seconds_of(run, device)

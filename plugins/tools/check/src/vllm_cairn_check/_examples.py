@@ -51,7 +51,8 @@ def _norm(
     x, residual = noise(device, 2, _TOKENS, 12, *shape)[:, :, 2:10]
     scales = noise(device, *shape).to(scale) if scale else None
     if added:
-        return lambda: torch.stack(ops.add_rms_norm(x[:, 0], residual[:, 0], scales, 1e-6))
+        terms = x[:, 0], residual[:, 0].contiguous()
+        return lambda: torch.stack(ops.add_rms_norm(*terms, scales, 1e-6))
     return partial(ops.rms_norm, x, scales, 1e-6)
 
 

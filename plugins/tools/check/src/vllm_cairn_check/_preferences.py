@@ -14,8 +14,12 @@ PORTABLE = "portable"
 _FIRST = 10**6
 
 
-def preferring(kernels: Iterable[Kernel], wishes: Mapping[str, str]) -> list[Kernel]:
+def preferring(
+    kernels: Iterable[Kernel], wishes: Mapping[str, str], settings: Settings
+) -> list[Kernel]:
     """`wishes` has a provider by operation. The others still get the calls that it declines."""
+    together = packed(settings)
+    wishes = {each: wish for name, wish in wishes.items() for each in together.get(name, [name])}
     return [
         attrs.evolve(kernel, priority=_FIRST) if wish == kernel.name else kernel
         for kernel in kernels
@@ -23,10 +27,11 @@ def preferring(kernels: Iterable[Kernel], wishes: Mapping[str, str]) -> list[Ker
     ]
 
 
-def packed(settings: Settings) -> set[str]:
-    """The operations that pack weights or read those, and so cannot go portable one by one."""
+def packed(settings: Settings) -> dict[str, list[str]]:
+    """For each operation that packs weights or reads those, all that must have one provider."""
     trials = (trial for _, trial in settings.plugins.offers("cairn_trials") if trial.readers)
-    return {each.name for trial in trials for each in (trial.operation, *trial.readers)}
+    groups = ([each.name for each in (trial.operation, *trial.readers)] for trial in trials)
+    return {name: group for group in groups for name in group}
 
 
 class Preferences(Service):
@@ -50,4 +55,4 @@ class Preferences(Service):
                     f"preferred_kernels asks for '{wish}' to run {operation}, which it cannot.",
                     f"Name one of {', '.join(sorted(providers))}.",
                 )
-        return preferring(kernels, self._wishes)
+        return preferring(kernels, self._wishes, self._settings)
