@@ -25,7 +25,8 @@ def lowered(with_huawei, file):
     done = with_huawei(*LOWERING, file)
     lines = done.stdout.splitlines()
     print(f"{len(lines)} compilations")
-    assert (done.returncode, [line for line in lines if not line.startswith("ok ")]) == (0, [])
+    failed = [line for line in lines if not line.startswith("ok ")]
+    assert (done.returncode, failed) == (0, []), "\n".join(failed) or done.stderr
     a2, a3 = ([line.split()[2] for line in lines if line.split()[1] == c] for c in ("a2", "a3"))
     assert a2 == a3
     return {name.partition(":")[2] for name in a2}
@@ -58,5 +59,5 @@ def test_a_planted_overflow(with_huawei, edge_shapes, tmp_path, kernel, tile):
     entry = next(each for each in entries if each.get("triton", "").endswith(f":{kernel}"))
     entry["constants"] |= {"VOCABULARY": 151936, tile: {"TILE": 16384, "LOW": 1024}[tile]}
     (file := tmp_path / "record").write_text(json.dumps(entry))
-    with pytest.raises(AssertionError, match="overflow"):
+    with pytest.raises(AssertionError, match="overflow, requires"):
         lowered(with_huawei, file)
