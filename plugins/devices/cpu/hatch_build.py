@@ -14,14 +14,18 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 _FLAGS = "-std=c++17 -O3 -ffp-contract=fast -fno-math-errno -fvisibility=hidden -fPIC -shared"
 _AVX2 = "-mavx2 -mfma -mf16c"
+_DOTPROD = "-march=armv8.2-a+dotprod"
 # Each is a library of its own, so that no inline function is shared between instruction sets.
-_X86_VARIANTS = {"avx2": _AVX2, "avx512": f"{_AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq"}
+_VARIANTS = {
+    "x86_64": {"avx2": _AVX2, "avx512": f"{_AVX2} -mavx512f -mavx512bw -mavx512vl -mavx512dq"},
+    "aarch64": {"dotprod": _DOTPROD, "i8mm": f"{_DOTPROD}+i8mm+bf16"},
+}
 
 
 class CompileKernels(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        variants = {"portable": ""} | (_X86_VARIANTS if platform.endswith("x86_64") else {})
+        variants = {"portable": ""} | _VARIANTS.get(platform.removeprefix("linux_"), {})
         (folder := Path(self.root, "src", "vllm_cairn_cpu", "_lib")).mkdir(exist_ok=True)
         with (folder / "lock").open("w") as lock, ThreadPoolExecutor() as threads:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Another build of this tree may be under way.

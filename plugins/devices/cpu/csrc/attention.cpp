@@ -11,7 +11,7 @@
 namespace cairn {
 namespace {
 
-constexpr int kRows = kLanes == 4 ? 3 : kTileRows;
+constexpr int kRows = kLanes == 4 ? kTileRows / 2 : kTileRows;
 constexpr i64 kChunk = 128, kSpan = 8 * kChunk;
 // Query heads per task: all of them use each chunk while it is in cache.
 constexpr i64 kQueriesPerTask = 48;

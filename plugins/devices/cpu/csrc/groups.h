@@ -140,7 +140,7 @@ struct GroupFormat {
         const Floats high = Arithmetic::weights_at(read<Words>(words + 4 * kLanes), step % kSteps);
 #pragma GCC unroll 12
         for (int row = 0; row < Rows; ++row) {
-          const Floats input = word_at(x + row * kTurn + step);
+          const Spread input = spread(x + row * kTurn, step);
           sum[panel][0][row] = Arithmetic::add_product(input, low, sum[panel][0][row]);
           sum[panel][1][row] = Arithmetic::add_product(input, high, sum[panel][1][row]);
         }

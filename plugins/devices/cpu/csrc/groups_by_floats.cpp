@@ -22,7 +22,7 @@ struct Singles {
     return __builtin_convertvector(code, Floats);
   }
 
-  static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
+  static CAIRN_INLINE Floats add_product(Spread input, Floats weights, Floats sum) {
     return fused(input, weights, sum);
   }
 
@@ -60,7 +60,7 @@ struct Pairs : Singles<Kind> {
     return (Floats)_mm512_permutexvar_epi16((__m512i)(codes >> 4 * step), table);
   }
 
-  static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
+  static CAIRN_INLINE Floats add_product(Spread input, Floats weights, Floats sum) {
     return fused_pairs(input, weights, sum);
   }
 

@@ -18,7 +18,7 @@ struct Quads {
     return (Floats)(codes >> 4 * step & 0x0f0f0f0f);
   }
 
-  static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
+  static CAIRN_INLINE Floats add_product(Spread input, Floats weights, Floats sum) {
     return add_quads(sum, weights, input);
   }
 
@@ -36,7 +36,7 @@ struct Quads {
 struct ShortQuads : Quads {
   static constexpr i64 kLongestRun = 32;
 
-  static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
+  static CAIRN_INLINE Floats add_product(Spread input, Floats weights, Floats sum) {
     return add_nibble_pairs(sum, weights, input);
   }
 

@@ -6,10 +6,19 @@
 
 #include "integers.h"
 #include "rounding.h"
-#include "tiles.h"
+#include "squares.h"
 
 namespace cairn {
 namespace {
+
+// Arm's dot product wants both sides signed, so it takes the 128 off again.
+#if defined(CAIRN_SQUARES)
+constexpr int kExcess = 128, kWordsTogether = 2;
+#elif defined(CAIRN_NEON)
+constexpr int kExcess = 0, kWordsTogether = kLanes;
+#else
+constexpr int kExcess = 128, kWordsTogether = kLanes;
+#endif
 
 // A step takes `Run` inputs: four neighbours as bytes, or the even or odd two of them as int16.
 template <int Run>
@@ -30,7 +39,11 @@ struct Int8Format {
 
   template <int Rows, int Panels>
   void multiply(const float* x, const char* w, i64 stride, Ahead ahead, float* sums) const {
+#ifdef CAIRN_SQUARES
+    multiply_squares<Rows, Panels, ByteSquares>(x, w, stride, depth, ahead, sums);
+#else
     multiply_whole<Rows, Panels, Int8Format>(x, (const Element*)w, stride, depth, ahead, sums);
+#endif
   }
 
   template <class T>
@@ -49,12 +62,12 @@ struct Int8Format {
           paired[lane] = codes[(lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1];
       }
       const Narrow narrow = __builtin_convertvector(paired, Narrow);
-      std::memcpy(place.at<kLanes>(k / Run), &narrow, sizeof narrow);
+      std::memcpy(place.at<kWordsTogether>(k / Run), &narrow, sizeof narrow);
       total += codes;
     }
     std::int32_t sum = 0;
     for (int lane = 0; lane < kLanes; ++lane) sum += total[lane];
-    return {(dynamic ? scale : 1) + row.poison, 128 * sum};
+    return {(dynamic ? scale : 1) + row.poison, kExcess * sum};
   }
 
   static CAIRN_INLINE Floats weights_at(const Element* panel, int k, int half) {
@@ -62,10 +75,10 @@ struct Int8Format {
 #ifdef CAIRN_SHORT_PAIRS
     if constexpr (Run == 2) return every_other(quads, k % 2);
 #endif
-    return quads;
+    return kExcess ? quads : (Floats)((Words)quads ^ 0x80808080);
   }
 
-  static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
+  static CAIRN_INLINE Floats add_product(Spread input, Floats weights, Floats sum) {
 #ifdef CAIRN_SHORT_PAIRS
     if constexpr (Run == 2) return add_pairs(sum, weights, input);
 #endif

@@ -36,6 +36,21 @@ CAIRN_INLINE Floats add_quads(Floats sum, Floats a, Floats b) {
   return sum;
 }
 
+#elif defined(CAIRN_NEON)
+
+// Here the bytes of `a` are signed too, which is the same for nibbles.
+CAIRN_INLINE Floats add_quads(Floats sum, Floats a, Spread b) {
+  return b.at_lane([&](auto lane) {
+#ifdef __ARM_FEATURE_DOTPROD
+    return (Floats)vdotq_laneq_s32((Ints)sum, (int8x16_t)a, (int8x16_t)b.words, lane.value);
+#else
+    const int8x16_t left = (int8x16_t)a, right = (int8x16_t)vdupq_laneq_f32(b.words, lane.value);
+    const Ints low = vpaddlq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)));
+    return (Floats)((Ints)sum + vpaddq_s32(low, vpaddlq_s16(vmull_high_s8(left, right))));
+#endif
+  });
+}
+
 #else
 
 #ifdef CAIRN_SHORT_PAIRS

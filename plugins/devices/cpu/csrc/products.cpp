@@ -1,5 +1,5 @@
 // The float formats of packed weights.
-#include "tiles.h"
+#include "squares.h"
 
 namespace cairn {
 namespace {
@@ -53,7 +53,7 @@ struct FloatFormat {
     }
   }
 
-  static CAIRN_INLINE Floats add_product(Floats input, Floats weights, Floats sum) {
+  static CAIRN_INLINE Floats add_product(Spread input, Floats weights, Floats sum) {
 #ifdef CAIRN_BF16_PAIRS
     if constexpr (std::is_same_v<W, Pair>) return fused_pairs(input, weights, sum);
 #endif
@@ -68,6 +68,29 @@ struct FloatFormat {
 
   const i64 width, depth, turns, panel_bytes;
 };
+
+#ifdef CAIRN_SQUARES
+
+// For bf16 weights and inputs.
+struct SquareFormat : FloatFormat<Pair> {
+  using FloatFormat::FloatFormat;
+
+  template <int Rows, int Panels>
+  void multiply(const float* x, const char* w, i64 stride, Ahead ahead, float* sums) const {
+    multiply_squares<Rows, Panels, Bf16Squares>(x, w, stride, depth, ahead, sums);
+  }
+
+  template <class T>
+  Note pack_row(const T* x, Place place) const {
+    const i64 whole = width / 4 * 4;
+    for (i64 k = 0; k < whole; k += 4) std::memcpy(place.at<2>(k / 2), x + k, 8);
+    for (i64 k = whole; k < 2 * depth; k += 4) std::memset(place.at<2>(k / 2), 0, 8);
+    if (whole < width) std::memcpy(place.at<2>(whole / 2), x + whole, 2 * (width - whole));
+    return {};
+  }
+};
+
+#endif
 
 }  // namespace
 
@@ -89,6 +112,9 @@ void multiply_parts(const Product& a, const Part* parts, i64 count) {
   const Type type = a.weight_type;
 #ifdef CAIRN_BF16_PAIRS
   if (type == Type::kBf16 && a.x_type == Type::kBf16 && multiplies_bf16_pairs()) return run(Pair{});
+#elif defined(CAIRN_SQUARES)
+  if (type == Type::kBf16 && a.x_type == Type::kBf16)
+    return Multiplier(a, SquareFormat(a), parts, count).run();
 #endif
   with_type(type, run);
 }

@@ -1,7 +1,7 @@
 // Vectors of floats, and the element types that they are loaded from and stored to.
 //
 // The kernels are written once, in the compiler's vector extensions, and built for each
-// instruction set. The arithmetic that differs between them is here and in integers.h.
+// instruction set. The arithmetic that differs between them is here, in integers.h and squares.h.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define CAIRN_INLINE inline __attribute__((always_inline))
@@ -32,8 +34,13 @@ using i64 = std::int64_t;
 #endif
 
 constexpr int kLanes = CAIRN_LANES;
-// Rows of a register tile that is two vectors wide: 24 of AVX-512's 32 registers, or 12 of 16.
-constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+// Rows of a register tile that is two vectors wide.
+#if defined(__aarch64__) && CAIRN_LANES == 4
+#define CAIRN_NEON
+constexpr int kTileRows = 8;  // 16 of the 32 registers, and 8 more for the rows' inputs.
+#else
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;  // 24 of AVX-512's 32 registers, or 12 of 16.
+#endif
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -138,6 +145,24 @@ CAIRN_INLINE float sum_of(Floats x) {
   return two[0] + two[1];
 }
 
+#elif defined(CAIRN_NEON)
+
+CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+CAIRN_INLINE Words widen(Shorts x) { return vmovl_u16(x); }
+CAIRN_INLINE Floats from_half(Shorts x) { return vcvt_f32_f16((float16x4_t)x); }
+CAIRN_INLINE Shorts to_half(Floats x) { return (Shorts)vcvt_f16_f32(x); }
+CAIRN_INLINE float sum_of(Floats x) { return vaddvq_f32(x); }
+
+CAIRN_INLINE Words widen(const std::uint8_t* x) {
+  return widen(vget_low_u16(vmovl_u8(vcreate_u8(read<std::uint32_t>(x)))));
+}
+
+CAIRN_INLINE Floats from_fp4(Words x) {
+  const Words places = (x & 7) * 0x04040404 + 0x03020100;
+  const uint8x16x2_t table = read<uint8x16x2_t>(kFp4Values);
+  return (Floats)((Words)vqtbl2q_u8(table, (uint8x16_t)places) | (x >> 3 << 31));
+}
+
 #else
 
 CAIRN_INLINE Floats fused(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -174,6 +199,41 @@ CAIRN_INLINE Shorts to_half(Floats x) {
   const Words special = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
   const Words large = magnitude >= (143u << 23) ? special : normal;
   return __builtin_convertvector(sign | (magnitude < (113u << 23) ? tiny : large), Shorts);
+}
+
+#endif
+
+// One word of a vector in memory, as a factor for every lane.
+#ifdef CAIRN_NEON
+
+// NEON's products name a lane, so one load serves four words. The number folds in unrolled loops.
+struct Spread {
+  Floats words;
+  int lane;
+
+  template <class Product>
+  CAIRN_INLINE Floats at_lane(Product product) const {
+    if (lane == 0) return product(std::integral_constant<int, 0>{});
+    if (lane == 1) return product(std::integral_constant<int, 1>{});
+    if (lane == 2) return product(std::integral_constant<int, 2>{});
+    return product(std::integral_constant<int, 3>{});
+  }
+};
+
+CAIRN_INLINE Spread spread(const float* words, int number) {
+  return {load(words + number / kLanes * kLanes), number % kLanes};
+}
+
+CAIRN_INLINE Floats fused(Spread a, Floats b, Floats c) {
+  return a.at_lane([&](auto lane) { return vfmaq_laneq_f32(c, b, a.words, lane.value); });
+}
+
+#else
+
+using Spread = Floats;
+
+CAIRN_INLINE Spread spread(const float* words, int number) {
+  return (Floats)(read<std::uint32_t>(words + number) + Words{});
 }
 
 #endif

@@ -58,7 +58,7 @@ __attribute__((noinline)) void multiply_whole(const float* x, const W* w, i64 st
         const Floats high = Format::weights_at(w + panel * stride, k, 1);
 #pragma GCC unroll 12
         for (int row = 0; row < Rows; ++row) {
-          const Floats input = (Floats)(read<std::uint32_t>(x + row * kLanes + k) + Words{});
+          const Spread input = spread(x + row * kLanes, k);
           sum[panel][row][0] = Format::add_product(input, low, sum[panel][row][0]);
           sum[panel][row][1] = Format::add_product(input, high, sum[panel][row][1]);
         }

@@ -5,6 +5,7 @@ Usage: run.py BUILD_FOLDER PYTEST_ARGUMENTS...
 
 import hashlib
 import os
+import platform
 import runpy
 import shlex
 import subprocess
@@ -22,7 +23,8 @@ _SANITIZE = "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanit
 def build(folder: Path) -> Path:
     """The best instruction set, apart from the package: no engine could load this library."""
     name, usual = instruction_sets()[0], runpy.run_path(str(_PLUGIN / "hatch_build.py"))
-    flags = usual["_FLAGS"], "-pthread", usual["_X86_VARIANTS"].get(name, ""), _SANITIZE
+    own = usual["_VARIANTS"].get(platform.machine(), {}).get(name, "")
+    flags = usual["_FLAGS"], "-pthread", own, _SANITIZE
     command = [*_COMPILER, *shlex.split(" ".join([*flags, os.environ.get("CXXFLAGS", "")]))]
     headers = b"".join(header.read_bytes() for header in sorted(_PLUGIN.glob("csrc/*.h")))
 

@@ -1,15 +1,14 @@
 import pytest
 
 from vllm_cairn.kernels import install_kernels
-from vllm_cairn_cpu import _host
+from vllm_cairn_cpu import _testing
 from vllm_cairn_cpu._kernels import kernels_of
-from vllm_cairn_cpu._native import Library, library_path
 
 
-@pytest.fixture(params=_host.instruction_sets())
+@pytest.fixture(params=_testing.IMPLEMENTATIONS[1:])
 def library(request):
-    """Each build that this processor can run, with more threads than tasks divide among evenly."""
-    loaded = Library(library_path(request.param), threads=3)
+    """Each build that this processor can run."""
+    loaded = _testing.load(request.param)
     install_kernels(kernels_of(loaded))
     yield loaded
     install_kernels([])

@@ -74,6 +74,9 @@ def test_memory_is_within_the_cgroup(machine, files):
         ("flags : avx2 fma f16c avx512f", "avx2"),
         ("flags : sse2 avx", "portable"),
         ("Features : fp asimd", "portable"),
+        ("Features : fp asimd fphp asimdhp asimdrdm asimddp asimdfhm", "dotprod"),
+        ("Features : fp asimd asimddp sve svei8mm svebf16 i8mm", "dotprod"),
+        ("Features : fp asimd asimddp sve svei8mm svebf16 i8mm bf16", "i8mm"),
     ],
 )
 def test_the_best_instruction_set_comes_first(machine, cpuinfo, best):

@@ -39,8 +39,10 @@ def test_linear(dtype, outputs, inputs):
         assert torch.equal(ops.linear(x, weight, bias, dtype), (unrounded + bias).to(dtype))
 
 
-def test_linear_gives_a_row_the_same_bits_in_any_batch():
-    weight, x = ops.pack_weight(torch.randn(200, 300), True), torch.randn(50, 300)
+@every_dtype
+def test_linear_gives_a_row_the_same_bits_in_any_batch(dtype):
+    weight = ops.pack_weight(torch.randn(200, 300).to(dtype), True)
+    x = torch.randn(50, 300).to(dtype)
     together = ops.linear(x, weight, None, torch.float32)
     for rows in range(1, 15):
         assert torch.equal(ops.linear(x[-rows:], weight, None, torch.float32), together[-rows:])

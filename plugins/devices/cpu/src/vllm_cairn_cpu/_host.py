@@ -12,6 +12,8 @@ _AVX2 = {"avx2", "fma", "f16c"}
 _NEEDS = {
     "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq"},
     "avx2": _AVX2,
+    "i8mm": {"asimddp", "i8mm", "bf16"},
+    "dotprod": {"asimddp"},
     "portable": set(),
 }
 
@@ -19,7 +21,8 @@ _NEEDS = {
 def instruction_sets(root: Path = Path("/")) -> list[str]:
     """The builds of the kernels that this processor can run, best first."""
     lines = (root / "proc/cpuinfo").read_text().splitlines()
-    flags = next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    listed = (set(line.split()) for line in lines if line.startswith(("flags", "Features")))
+    flags = next(listed, set())
     return [name for name, needs in _NEEDS.items() if needs <= flags]
 
 

@@ -18,7 +18,7 @@ class CpuOptions:
     cpu_threads: int | None = attrs.field(
         default=None, validator=validators.optional([validators.ge(1), validators.le(1024)])
     )
-    cpu_isa: Literal["avx512", "avx2", "portable"] | None = None
+    cpu_isa: Literal["avx512", "avx2", "i8mm", "dotprod", "portable"] | None = None
     cpu_engines: int = attrs.field(default=1, validator=validators.ge(1))
 
 

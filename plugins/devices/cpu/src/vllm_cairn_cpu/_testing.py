@@ -11,11 +11,16 @@ from vllm_cairn_cpu._native import Library, library_path
 IMPLEMENTATIONS = ("definition", *_host.instruction_sets())
 
 
+def load(instruction_set: str) -> Library:
+    """That build, with more threads than tasks divide among evenly."""
+    return Library(library_path(instruction_set), threads=3)
+
+
 @contextmanager
 def running_only(implementation: str) -> Iterator[None]:
     """Assert that operations are called in this block, and that `implementation` ran them all."""
     native = implementation != "definition"
-    install_kernels(kernels_of(Library(library_path(implementation), threads=3)) if native else [])
+    install_kernels(kernels_of(load(implementation)) if native else [])
     try:
         yield
         runners = {name for calls in kernel_calls().values() for name in calls}
