@@ -6,6 +6,7 @@ follows any pointer, and runs one program after another, so that it cannot show 
 
 import builtins
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -161,6 +162,31 @@ def _interpreted(function: Any) -> Any:
     return FunctionType(plain.__code__, names, argdefs=plain.__defaults__)
 
 
+def _remember_types() -> None:
+    """Triton works a type and a shape out anew for every value, which takes most of the time."""
+    new_block, new_tensor = tl.block_type.__init__, tl.tensor.__init__
+    blocks: dict[object, dict[str, Any]] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+
+    def block(self: Any, element_ty: Any, shape: Sequence[int]) -> None:
+        if (key := (element_ty.name, *map(operator.index, shape))) not in blocks:
+            new_block(self, element_ty, shape)
+            blocks[key] = vars(self)
+        self.__dict__ = blocks[key]
+
+    def tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = vars(self)
+        self.__dict__ = tensors[type.name] | {"handle": handle}
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: (
+        np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+    )
+
+
 @functools.cache
 def _builder() -> _Builder:
     """The language is patched once and for good, as nothing is compiled in this process."""
@@ -172,6 +198,7 @@ def _builder() -> _Builder:
         default_dot_input_precision="ieee", **precisions
     )
     interpreter._patch_lang(FunctionType((lambda: None).__code__, {"tl": tl, "core": tl.core}))
+    _remember_types()
     tl.range = _loop
     JITFunction.__call__ = lambda self, *args, **kwargs: _interpreted(self.fn)(*args, **kwargs)
     return builder
