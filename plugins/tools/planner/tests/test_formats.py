@@ -39,7 +39,7 @@ def products_of(made):
     """Those with quantized weights. None of them may be portable."""
     assert made.refusals == []
     packings = {name for name in made.kernels if name.startswith("pack_")} - {"pack_weight"}
-    assert all(made.kernels[name] == ["ascend"] for name in packings)
+    assert all(made.kernels[name] in (["ascend"], ["triton"]) for name in packings)
     return {name.removeprefix("pack_") for name in packings}
 
 

@@ -76,7 +76,9 @@ def fp8(folder):
 
 
 def mxfp4(folder):
-    return formats.quantized_copy(floats_with_experts(folder), folder / "own", formats.mxfp4()), {}
+    path = formats.quantized_copy(floats_with_experts(folder), folder / "own", formats.mxfp4())
+    # A plan makes no trial, which leaves the 1.5 KB of tables of the kernel that is not chosen.
+    return path, {"additional_config": {"kernel_trial": False}}
 
 
 def w4a8(folder):
@@ -91,7 +93,13 @@ def w4a8_on_loading(folder):
 
 
 def static_w8a8(folder):
-    return modelslim_copy(floats_with_experts(folder), folder / "own"), {"weights": "w8a8-static"}
+    path = modelslim_copy(floats_with_experts(folder), folder / "own")
+    # Only the weights show whether bf16 holds the inputs' scales, and a plan assumes that it does.
+    for file in Path(path).glob("*.safetensors"):
+        tensors = load_file(file)
+        scales = {k: x.bfloat16() for k, x in tensors.items() if k.endswith("input_scale")}
+        save_file(tensors | scales, file)
+    return path, {"weights": "w8a8-static"}
 
 
 def found_by(worker):

@@ -142,9 +142,11 @@ class Rank:
                 self._measure_activations(self._rehearse)
         activations = self._activations or 0
         tallies = [run_workload(worker, each, self._meter) for each in workloads]
+        # Loading may end with a rehearsed step, whose inputs stay until the next.
+        weights = min(self._weights, tensors - self._cache)
         memory = Memory(
-            *(self._weights, activations, used.graphs, used.buffers),
-            *(max(0, tensors - self._weights - self._cache), self._cache, card.size),
+            *(weights, activations, used.graphs, used.buffers),
+            *(tensors - weights - self._cache, self._cache, card.size),
         )
         kernels, portable = self._choices.kernels(), self._choices.portable
         excess = used.now + activations - card.size
