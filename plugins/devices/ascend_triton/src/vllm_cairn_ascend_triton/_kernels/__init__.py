@@ -3,6 +3,7 @@
 from vllm_cairn.device import Device
 from vllm_cairn.kernels import Kernel
 from vllm_cairn_ascend_triton._kernels import (
+    compression,
     convolution,
     draws,
     entries,
@@ -15,9 +16,11 @@ from vllm_cairn_ascend_triton._kernels import (
     recurrence,
     rotary,
     rowwise,
+    sinks,
     sparse_attention,
     states,
     streams,
+    turning,
     wide_heads,
     writes,
 )
@@ -37,9 +40,12 @@ def kernels_of(device: Device) -> list[Kernel]:
         *kimi.KERNELS,
         *recurrence.KERNELS,
         *states.KERNELS,
+        *turning.KERNELS,
         *entries.KERNELS,
+        *compression.KERNELS,
         *sparse_attention.KERNELS,
         *streams.KERNELS,
         *wide_heads.KERNELS,
+        *sinks.KERNELS,
         *filters.KERNELS,
     ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from vllm_cairn_ascend_triton._kernels._entry_parts import has_rows, holds_entries, values_of
-from vllm_cairn_ascend_triton._kernels.entries import takes_turn, turn_ends, turned
+from vllm_cairn_ascend_triton._kernels.turning import takes_turn, turn_ends, turned
 from vllm_cairn_ascend_triton._launching import (
     BELOW,
     inlined,
