@@ -112,7 +112,8 @@ def test_a_pair(model, name, first, second, connector):
         side(**arguments, role="kv_producer", connector=connector, **laid_out(first, True)) as p,
         side(**arguments, role="kv_consumer", connector=connector, **laid_out(second)) as d,
     ):
-        longer = [PROMPTS[-1][:290] + PROMPTS[5]]
+        # After PROMPTS[5], two of V4's index scores are within 4e-6, and rounding picks the entry.
+        longer = [PROMPTS[-1][:290] + PROMPTS[6]]
         expected, accepted = plain(arguments, PROMPTS + longer)
         tolerance = 0.05 if "int8" in name else TOLERANCE  # Layouts round apart, and so do codes.
         check(through(p.ready(), d.ready(), PROMPTS), expected[:-1], tolerance)
