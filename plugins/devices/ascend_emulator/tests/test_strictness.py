@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+import threading
 from collections import Counter
 
 import pytest
 import torch
 import torch_npu
 
-from vllm_cairn_ascend_emulator import counters
+from vllm_cairn_ascend_emulator import _streams, counters
 
 
 def ones(*shape, dtype=torch.bfloat16):
@@ -64,6 +65,21 @@ def test_a_copy_to_the_host_arrives_only_when_its_event_is_awaited():
     assert host.isnan().all()
     late.synchronize()
     assert host.tolist() == [1, 1]
+
+
+def test_an_event_is_not_done_while_another_thread_delivers_its_copy():
+    event, begun, seen = torch_npu.npu.Event(), threading.Event(), []
+    source, host = ones(2, dtype=torch.float32), torch.zeros(2).pin_memory()
+    _streams.deliver_when_awaited(lambda: (begun.set(), asking.join(0.2)))
+    host.copy_(source, non_blocking=True)
+    event.record()
+    asking = threading.Thread(
+        target=lambda: begun.wait() and seen.extend([event.query(), host.clone()])
+    )
+    asking.start()
+    event.synchronize()
+    asking.join()
+    assert (seen[0], seen[1].tolist()) == (True, [1, 1])
 
 
 def test_reading_another_streams_result_needs_a_wait():

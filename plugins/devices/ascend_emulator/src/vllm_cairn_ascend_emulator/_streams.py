@@ -58,7 +58,8 @@ class Event:
 
     def query(self) -> bool:
         """Work is taken to be done only once the host has waited for it, or for later work."""
-        return all(_known_to_host.get(each, 0) >= tick for each, tick in self._clocks.items())
+        with _delivering:
+            return all(_known_to_host.get(each, 0) >= tick for each, tick in self._clocks.items())
 
 
 default_stream = Stream()
