@@ -93,7 +93,8 @@ class GenerationRunner(Runner):
 
     def rehearse_sample(self, hidden: Tensor) -> None:
         settings, ledger = self.parts.device.settings, self.parts.ledger
-        logits = self._model.logits(hidden[: settings.max_requests * (1 + settings.max_drafts)])
+        most = settings.max_requests * (1 + settings.max_drafts)
+        logits = self._model.logits(hidden[:most]).contiguous()  # As in `_draw`.
         # A top-k this large makes any device sort the vocabulary.
         asked: dict[str, Any] = {"top_p": 0.9, "top_k": logits.shape[1] - 1, "logprobs": 1}
         nobody = Request("", ledger.spare_row, SamplingParams(**asked), 0, 1, 1, 1, 0, [])

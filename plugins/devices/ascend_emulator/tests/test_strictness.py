@@ -73,13 +73,16 @@ def test_an_event_is_not_done_while_another_thread_delivers_its_copy():
     _streams.deliver_when_awaited(lambda: (begun.set(), asking.join(0.2)))
     host.copy_(source, non_blocking=True)
     event.record()
-    asking = threading.Thread(
-        target=lambda: begun.wait() and seen.extend([event.query(), host.clone()])
-    )
+
+    def ask():
+        begun.wait()
+        seen.extend([event.query(), host.tolist()])
+
+    asking = threading.Thread(target=ask)
     asking.start()
     event.synchronize()
     asking.join()
-    assert (seen[0], seen[1].tolist()) == (True, [1, 1])
+    assert seen == [True, [1, 1]]
 
 
 def test_reading_another_streams_result_needs_a_wait():

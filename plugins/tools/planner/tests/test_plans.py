@@ -182,3 +182,10 @@ def test_tutorials_flags_that_do_nothing_are_named(plan, shallow):
     named = {"weight_prefetch_config.enable", "--enable-ep-weight-filter", words[-1]}
     assert named <= {each.split()[0] for each in made.no_effect}
     assert "does not support" in plan(shallow, *words, "eager").refusals[0]
+
+
+def test_a_padded_vocabulary_is_rehearsed_as_it_is_sampled(plan, folder_with):
+    config = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "dtype": "bfloat16"}
+    model = folder_with(config | {"num_hidden_layers": 1, "vocab_size": 290943})
+    made = plan(model, "--max-model-len", 4096, "--enforce-eager", workloads=[])
+    assert made.refusals == []
