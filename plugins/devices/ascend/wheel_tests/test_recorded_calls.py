@@ -31,6 +31,7 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 def recording(tmp_path_factory):
     file = tmp_path_factory.mktemp("recording") / "calls.jsonl"
     variables = {"CAIRN_DEVICE": "ascend-emulator", "CAIRN_EMULATOR_RECORD": str(file)}
+    variables["CAIRN_PLUGINS"] = "-ascend-triton"  # Its kernels would hide calls of torch_npu.
     for dtype in "bfloat16", "float16", "float32":
         command = ["cairn", "check", "--dtype", dtype, "--additional-config", EVERYTHING_ON]
         subprocess.run(command, env=os.environ | variables, check=True)

@@ -174,7 +174,9 @@ def test_no_step_waits_for_a_copy(tiny_qwen3, monkeypatch):
         release.set()
         forget(llm)
         assert generate(llm, prompts, PARAMS)[0].num_cached_tokens >= 128
-    assert waits == ({"Event.synchronize": 2 * PARAMS.max_tokens} if ON_EMULATOR else {})
+    # A step's result needs no wait if the saving thread has just waited for later work.
+    assert set(waits) == ({"Event.synchronize"} if ON_EMULATOR else set())
+    assert waits.total() <= 2 * PARAMS.max_tokens
 
 
 @host

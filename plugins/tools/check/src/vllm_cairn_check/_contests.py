@@ -17,6 +17,7 @@ from vllm_cairn_check._preferences import PORTABLE, packed, preferring
 from vllm_cairn_check.running import prepared
 
 _ROUNDS = 5
+_ENOUGH_SECONDS = 0.2  # An interpreted kernel takes longer than this for one round.
 _CLEAR_LEAD = 0.9
 
 
@@ -29,8 +30,8 @@ class Contest:
 
 
 def seconds_of(run: Callable[[], object], device: Device) -> float:
-    timings = []
-    for _ in range(_ROUNDS):
+    timings: list[float] = []
+    while len(timings) < _ROUNDS and sum(timings) < _ENOUGH_SECONDS:
         started = time.perf_counter()
         run()
         device.synchronize()
