@@ -95,7 +95,9 @@ def test_rounding(on_card, after, tokens, width, mixing, step):
     operation, given = w8a8.round_norm, (x, residual, scale, 1e-6, weight)
     if "norm" not in after:
         operation, given = getattr(w8a8, f"round_{after}"), (x, weight, None)
-    ours, floats = on_card(operation, *given)[0], operation.portable(*given)
+    ours = on_card(operation, *given)[0]
+    with other_kernels([]):  # An engine of an earlier test leaves its own.
+        floats = operation.portable(*given)
     if "norm" in after:
         assert_close(ours[1], floats[1])
         ours, floats = ours[0], floats[0]
