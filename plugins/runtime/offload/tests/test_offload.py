@@ -169,14 +169,14 @@ def test_no_step_waits_for_a_copy(tiny_qwen3, monkeypatch):
                     waits[cause] += threading.current_thread() is threading.main_thread()
 
             monkeypatch.setattr("vllm_cairn_ascend_emulator._streams.waits", OfThisThread())
+            # Or a step would skip its wait whenever the saving thread had waited for later work.
+            monkeypatch.setattr("vllm_cairn_ascend_emulator._streams.Event.query", lambda _: False)
         generate(llm, prompts, PARAMS)
         assert "offload_save_blocks" not in statistics(llm)
         release.set()
         forget(llm)
         assert generate(llm, prompts, PARAMS)[0].num_cached_tokens >= 128
-    # A step's result needs no wait if the saving thread has just waited for later work.
-    assert set(waits) == ({"Event.synchronize"} if ON_EMULATOR else set())
-    assert waits.total() <= 2 * PARAMS.max_tokens
+    assert waits == ({"Event.synchronize": 2 * PARAMS.max_tokens} if ON_EMULATOR else {})
 
 
 @host
