@@ -10,12 +10,20 @@ pytestmark = pytest.mark.slow
 
 
 def check(*arguments):
-    """Its status, and what ran each line and its result, by the line's first two columns."""
+    """Its status, what ran each line with its result, and each contest's times.
+
+    They go by the first two columns. A provider that is not in use counts only if it fails.
+    """
     program = "import sys; from vllm_cairn._cli import main; sys.exit(main())"
     command = [sys.executable, "-c", program, "check", *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     rows = [re.split(r"  +", line) for line in done.stdout.splitlines()]
-    return done.returncode, {(r[0], r[1]): (r[2], r[-1]) for r in rows if len(r) > 2}
+    end = next((n for n, row in enumerate(rows) if "FASTEST" in row), len(rows))
+    lines = {}
+    for row in (row for row in rows[:end] if len(row) > 2):
+        by, result = lines.get((row[0], row[1]), (row[2], "ok"))
+        lines[row[0], row[1]] = by, row[-1] if result == "ok" else result
+    return done.returncode, lines, {(r[0], r[1]): r[3] for r in rows[end + 1 :] if len(r) > 3}
 
 
 def run_by(lines, what):
@@ -26,11 +34,15 @@ def run_by(lines, what):
     ("card", "fused"),
     [("a2", {"linear_scatter", "linear_sum"}), ("a3", {"linear_scatter", "exchange_on_device"})],
 )
-def test_two_cards_pass_and_exit_cleanly(monkeypatch, card, fused):
+def test_two_cards_pass_and_exit_cleanly(monkeypatch, request, card, fused):
+    if card == "a3":  # Interpreting the kernels takes minutes, and they are the same on both.
+        request.getfixturevalue("without_triton")
     monkeypatch.setenv("CAIRN_EMULATOR_CARD", card)
-    status, lines = check("--cards", "2")
+    status, lines, timed = check("--cards", "2")
     assert status == 0, lines
-    assert run_by(lines, "paged_attention") == ["ascend"] * 12
+    assert run_by(lines, "paged_attention") == ["ascend"] * 13
+    providers = {each.split()[0] for times in timed.values() for each in times.split(", ")}
+    assert providers == ({"ascend", "triton", "portable"} if card == "a2" else set())
     exchanges = {
         what for (what, case), (by, _) in lines.items() if "2 ranks" in case and by == "ascend"
     }
@@ -41,6 +53,7 @@ def test_two_cards_pass_and_exit_cleanly(monkeypatch, card, fused):
     }
 
 
+@pytest.mark.usefixtures("without_triton")
 def test_faults_fail_their_own_lines(install_plugin):
     install_plugin(
         "faults",
@@ -59,7 +72,7 @@ def test_faults_fail_their_own_lines(install_plugin):
                 torch_npu.npu_mm_all_reduce_base = lambda *arguments: -right(*arguments)
         """,
     )
-    status, lines = check("--cards", "2")
+    status, lines, _ = check("--cards", "2")
     failed = {line for line, (_, result) in lines.items() if result.startswith("FAILED")}
     assert status == 1
     assert failed == {
