@@ -36,6 +36,9 @@ class Device(ABC):
     queues_work: ClassVar[bool] = False
     """Whether the host goes on while it works, so that it stands idle after a wait for all work."""
 
+    works_aside: ClassVar[bool] = False
+    """Whether it has an `aside`, as a device that queues no work may."""
+
     block_size: ClassVar[int]
     """Tokens per scheduler block, unless the user gives `--block-size`."""
 
@@ -47,6 +50,9 @@ class Device(ABC):
 
     graph_mode: ClassVar[str] = "FULL"
     """The `cudagraph_mode` that suits it, unless the user gives one."""
+
+    fast_quantizations: ClassVar[tuple[str, ...]] = ()
+    """Values of `--quantization` that are known to decode faster than floats, the fastest first."""
 
     visibility_variable: ClassVar[str | None] = None
     """The environment variable that lists the cards which a process may use."""
@@ -106,6 +112,10 @@ class Device(ABC):
     def trim(self) -> None:  # noqa: B027
         """Give the memory that no tensor uses back to the system."""
 
+    def reusing_memory(self) -> AbstractContextManager[None]:
+        """Within the block, large tensors come and go, and their memory is worth keeping."""
+        return nullcontext()
+
     def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
         """How to store a cache whose scheduler blocks hold `block_size` tokens."""
         return CacheLayout(block_size)
@@ -121,10 +131,26 @@ class Device(ABC):
         into[tuple(map(slice, values.shape))].copy_(source)
         return into
 
+    def gather(self, source: torch.Tensor, places: np.ndarray, into: torch.Tensor) -> None:
+        """`into[:] = source[places]`, for integers in one dimension, without waiting."""
+        into.copy_(source.index_select(0, self.upload(places)))
+
+    def scatter(self, target: torch.Tensor, places: np.ndarray, values: torch.Tensor) -> None:
+        """`target[places] = values`, for integers in one dimension, without waiting."""
+        # Not `scatter_`, for which some devices copy all of the target.
+        target[self.upload(places)] = values.to(target.dtype)
+
     def download(self, *tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
         """Start copying to the host. The function returned waits, once, for all of `tensors`."""
         copies = [tensor.cpu().numpy() for tensor in tensors]
         return lambda: copies
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Within the block, a graph's replay may return before it is done.
+
+        The caller then leaves its inputs, its result and the caches alone until `synchronize`.
+        """
+        return nullcontext()
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -1,17 +1,18 @@
 """The default runner, which draws tokens."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from math import isfinite
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
-import torch
 from torch import Tensor
 from vllm import SamplingParams
 
+from vllm_cairn import ops
 from vllm_cairn._builtin.filters import apply_grammars
 from vllm_cairn._builtin.prompt_scores import PromptScorer
+from vllm_cairn._lazy import lazy
 from vllm_cairn.ledger import Request
 from vllm_cairn.outputs import Fault, Outcome, StepOutput
 from vllm_cairn.runner import Runner, RunnerParts
@@ -32,9 +33,9 @@ class Sampled(NamedTuple):
 
 def faults_of(draws: Sequence[Draw], checks: np.ndarray) -> dict[str, Fault]:
     """The fault of each request for which one of `draws` has `Sampled.checks` that fail."""
-    finite = np.isfinite(checks)
-    if finite.all():
+    if all(map(isfinite, checks.ravel().tolist())):
         return {}
+    finite = np.isfinite(checks)
     failed = (draw for draw in draws if not finite[:, draw.index].all())
     return {
         d.request.id: Fault.NO_TOKEN if finite[0, d.index] else Fault.NOT_FINITE for d in failed
@@ -61,7 +62,7 @@ class GenerationRunner(Runner):
             sampled = self._draw(hidden, draws, grammars)
             accepted = self.accept(batch, draws, sampled)
 
-        @cache
+        @lazy
         def output() -> StepOutput:
             gained = accepted()
             if not prompts and len(gained.tokens) == len(batch.rows):
@@ -117,14 +118,13 @@ class GenerationRunner(Runner):
     ) -> Sampled:
         # Cut from a padded vocabulary, they would be copied by every operator on some devices.
         logits = self.parts.target.logits(hidden, [draw.request for draw in draws]).contiguous()
-        highest = logits.amax(1)  # It is NaN if any is.
+        highest = ops.highest_logits(logits)
         self._model.hide_reserved(logits)
         if bound := [draw for draw in draws if draw.request.id in grammars]:
             words = np.stack([grammars[d.request.id][d.position - d.request.length] for d in bound])
             apply_grammars(logits, [draw.index for draw in bound], words, self.parts.device)
         chosen, reported = self.parts.sampler.sample(logits, draws, self.parts.ledger.tokens)
-        own = logits.gather(1, chosen[:, None])[:, 0]
-        return Sampled(chosen, reported, torch.stack([highest, own]))
+        return Sampled(chosen, reported, ops.draw_checks(logits, chosen, highest))
 
 
 def _draws_of(batch: Batch) -> tuple[list[Draw], list[int]]:

@@ -93,6 +93,12 @@ class PageIndex(RowIndex):
 
     host_lengths: list[int]
 
+    group: int
+    """Which of a request's lists of `blocks` it reads."""
+
+    block_span: int
+    """How many positions of a request each of those covers, on all ranks together."""
+
     is_sharded = False
     """Whether other ranks hold some of each row. Attend then by `attend_short` and `read` alone."""
 
@@ -108,8 +114,10 @@ class PageIndex(RowIndex):
         super().__init__(device, rows)
         self.block_size = block_size
         self._causal = causal
-        self._group = group
+        self.group = group
         self._scheduler_block = scheduler_block
+        shards = settings.vllm_config.parallel_config.decode_context_parallel_size
+        self.block_span = scheduler_block * (shards if self.is_sharded else 1)
         self._parts = np.arange(scheduler_block // block_size, dtype=np.int32)
 
         longest = max(settings.max_length, settings.max_tokens)
@@ -204,6 +212,6 @@ class PageIndex(RowIndex):
         owned = np.zeros((len(batch.rows), widest), np.int32)
         for number, row in enumerate(batch.rows):
             if row.request is not None:
-                blocks = row.request.blocks[self._group][:widest]
+                blocks = row.request.blocks[self.group][:widest]
                 owned[number, : len(blocks)] = blocks
         return owned

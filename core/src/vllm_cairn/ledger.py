@@ -234,10 +234,13 @@ class Ledger:
         """The int32 token at each pair of a row and a position, on the device."""
         return self._flat.index_select(0, self._device.upload(rows * self._width + positions))
 
+    def read_into(self, rows: np.ndarray, positions: np.ndarray, into: torch.Tensor) -> None:
+        """Fill `into` with what `read` would return."""
+        self._device.gather(self._flat, rows * self._width + positions, into)
+
     def write(self, rows: np.ndarray, positions: np.ndarray, tokens: torch.Tensor) -> None:
         """Store `tokens` at these pairs of a row and a position, beyond the requests' lengths."""
-        # Not `scatter_`, for which some devices copy the whole table.
-        self._flat[self._device.upload(rows * self._width + positions)] = tokens.int()
+        self._device.scatter(self._flat, rows * self._width + positions, tokens)
 
     def settle(self, running: Container[str]) -> None:
         """Apply committed results, oldest first, until none is pending for the `running` ids."""
@@ -265,7 +268,7 @@ class Ledger:
         places = np.array(starts)
         if result.counts:
             places, tokens = np.add.outer(places, range(tokens.shape[1])).ravel(), tokens.flatten()
-        self._flat[self._device.upload(places)] = tokens.int()
+        self._device.scatter(self._flat, places, tokens)
 
     def _seat(self, arrival: NewRequest) -> Request:
         row, length, seed = self._free_rows.pop(), len(arrival.tokens), arrival.params.seed

@@ -21,8 +21,11 @@ __all__ = [
     "Weight",
     "act_and_mul",
     "add_rms_norm",
+    "draw_checks",
     "embed",
+    "gelu_tanh",
     "gumbel_sample",
+    "highest_logits",
     "linear",
     "mask_tokens",
     "noise_keys",
@@ -163,6 +166,12 @@ def act_and_mul(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     return (functional.gelu(control, approximate="tanh") * value).to(x.dtype)
 
 
+@Composite
+def gelu_tanh(x: torch.Tensor) -> torch.Tensor:
+    """GELU, in its approximation by tanh."""
+    return functional.gelu(x, approximate="tanh")
+
+
 # Testing against these spares a shift for each token, which not every vector unit can do.
 _SINGLE_BITS = (1 << np.arange(32, dtype=np.uint32)).view(np.int32)
 
@@ -269,6 +278,18 @@ def gumbel_sample(logits: torch.Tensor, keys: torch.Tensor | None) -> torch.Tens
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     noise = -torch.log(-torch.log1p(-uniform))
     return torch.where(keys[:, :1] < 0, logits, logits + noise).argmax(dim=-1)
+
+
+@Composite
+def highest_logits(logits: torch.Tensor) -> torch.Tensor:
+    """The highest of each row of fp32 `logits`. It is NaN if any is."""
+    return logits.amax(1)
+
+
+@Composite
+def draw_checks(logits: torch.Tensor, tokens: torch.Tensor, highest: torch.Tensor) -> torch.Tensor:
+    """[2, rows]: `highest`, and then each row's logit for its int64 token."""
+    return torch.stack([highest, logits.gather(1, tokens[:, None])[:, 0]])
 
 
 _LOW_32 = 0xFFFFFFFF

@@ -77,7 +77,7 @@ class Pass:
         tokens, positions = self._inputs(view.size)
         self._device.upload(view.positions, positions)
         rows = view.ledger_rows(ledger.spare_row)
-        tokens.copy_(ledger.read(rows, view.positions + model.token_shift))
+        ledger.read_into(rows, view.positions + model.token_shift, tokens)
         if features is not None and model.input_buffer is not None:
             own = view.split.own(features) if view.split else features
             model.input_buffer[: len(own)] = own

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import attrs
@@ -11,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_cairn._service import Service
 from vllm_cairn.ledger import Ledger, Schedule, StepResult
 from vllm_cairn.outputs import Outcome, StepOutput
 from vllm_cairn.step import Batch, Kind, Row
@@ -18,7 +21,6 @@ from vllm_cairn.step import Batch, Kind, Row
 if TYPE_CHECKING:
     from vllm.v1.outputs import KVConnectorOutput
 
-    from vllm_cairn._service import Service
     from vllm_cairn.device import Device
     from vllm_cairn.drafting import Drafter, Drafts
     from vllm_cairn.passes import Pass
@@ -59,7 +61,8 @@ class Runner(ABC):
             service.begin(schedule)
         if schedule.counts:
             batch = self.plan(schedule)
-            hidden = self.parts.target.run(batch)  # Lay out, and forward.
+            with self.parts.device.aside() if self.overlaps else nullcontext():
+                hidden = self.parts.target.run(batch)  # Lay out, and forward.
             self._started = batch, hidden
         reports = [service.end(schedule) for service in self.parts.services]
         return next(filter(None, reports), None)
@@ -140,6 +143,21 @@ class Runner(ABC):
     def in_step(self) -> bool:
         """Whether a forward pass waits to be sampled from."""
         return self._started is not None
+
+    @cached_property
+    def overlaps(self) -> bool:
+        """Whether `start` may leave the forward pass running, so that vLLM's own work overlaps it.
+
+        The worker then waits for the device before it calls `finish` or `idle`.
+        """
+        parts, config = self.parts, self.parts.device.settings.vllm_config
+        is_unread = all(stage.allows_overlap for stage in parts.target.stages) and all(
+            type(service).end is Service.end for service in parts.services
+        )
+        shares_thread = config.parallel_config.distributed_executor_backend == "uni"
+        has_work = config.scheduler_config.async_scheduling
+        can = parts.device.works_aside and parts.target.stages
+        return bool(can and is_unread and shares_thread and has_work)
 
     def tasks(self) -> Sequence[str]:
         """vLLM's names for what requests may ask of it."""

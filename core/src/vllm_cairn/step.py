@@ -6,6 +6,7 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 
 import attrs
 import numpy as np
@@ -117,12 +118,12 @@ class Batch:
     @cached_property
     def query_starts(self) -> np.ndarray:
         """The index of each row's first token, and then `size`."""
-        return np.cumsum([0, *(row.count for row in self.rows)])
+        return np.array([0, *accumulate([row.count for row in self.rows])])
 
     @cached_property
     def token_rows(self) -> np.ndarray:
         """For each token, the index of its row."""
-        return np.repeat(np.arange(len(self.rows)), [row.count for row in self.rows])
+        return np.arange(len(self.rows)).repeat([row.count for row in self.rows])
 
     def ledger_rows(self, spare_row: int) -> np.ndarray:
         """For each token, its request's row in the ledger. Padding has `spare_row`."""
@@ -133,12 +134,10 @@ class Batch:
     @cached_property
     def positions(self) -> np.ndarray:
         """For each token, its position in its request. Padding is at position 0."""
-        rows = self.token_rows
-        starts = np.array([row.start for row in self.rows])
-        real = np.array([row.request is not None for row in self.rows])
-        positions: np.ndarray = np.arange(self.size) + (starts - self.query_starts[:-1])[rows]
-        positions[~real[rows]] = 0
-        return positions
+        positions: list[int] = []
+        for row in self.rows:
+            positions += [0] * row.count if row.request is None else range(row.start, row.stop)
+        return np.array(positions, np.int64)
 
 
 class Stage:
@@ -149,6 +148,9 @@ class Stage:
     """
 
     order: int = 0
+
+    allows_overlap: bool = False
+    """Whether it takes only views of a forward pass's result, which may then still be under way."""
 
     def lay_out(self, batch: Batch, proceed: Callable[[Batch], torch.Tensor]) -> torch.Tensor:
         """Pass a view of `batch` (padded, say) to `proceed`, and undo that on what it returns.

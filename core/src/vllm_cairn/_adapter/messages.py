@@ -17,6 +17,7 @@ from vllm.v1.outputs import (
     ModelRunnerOutput,
 )
 
+from vllm_cairn._lazy import lazy
 from vllm_cairn.ledger import (
     Attachments,
     MediaOrders,
@@ -152,6 +153,19 @@ class PendingOutput(AsyncModelRunnerOutput):
 
     def get_kv_connector_output(self) -> KVConnectorOutput | None:
         return self._transfers
+
+
+class DeferredOutput(AsyncModelRunnerOutput):
+    """The answer of a step that is sampled from only once something depends on it."""
+
+    def __init__(self, finish: Callable[[], PendingOutput]) -> None:
+        self.finish = lazy(finish)
+
+    def get_output(self) -> ModelRunnerOutput:
+        return self.finish().get_output()
+
+    def get_kv_connector_output(self) -> None:
+        """No step with transfers is deferred."""
 
 
 def _lists(step: StepOutput) -> LogprobsLists:

@@ -1,13 +1,16 @@
 """The worker that vLLM's executors drive."""
 
+import gc
 import logging
 import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from vllm import envs
@@ -17,7 +20,7 @@ from vllm.platforms.interface import set_assigned_physical_gpu_ids
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, KVConnectorOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_cairn import startup
@@ -67,6 +70,7 @@ class CairnWorker(WorkerBase):
         super().__init__(vllm_config, *args, **kwargs)
         self._failure: Exception | None = None
         self._transfers: KVConnectorOutput | None = None
+        self._deferred: messages.DeferredOutput | None = None
         self._beat: Callable[[], None] = lambda: None
         parallel, self._name = self.parallel_config, f"Rank {self.rank}"
         if parallel.data_parallel_size > 1 or parallel.data_parallel_index:
@@ -76,6 +80,8 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def init_device(self) -> None:
+        if in_vllms_process():  # Or each collection would walk through all that was imported.
+            gc.freeze()
         kind = startup.device_class(plugins := startup.compose())
         if kind.torch_type != current_platform.device_type:
             raise StartupError(
@@ -103,8 +109,12 @@ class CairnWorker(WorkerBase):
         _log.info("%s", assembly.summary(state.runner))
 
     def _answering(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def answer(*args: Any, **kwargs: Any) -> Any:
+            self._catch_up()
+            return call(*args, **kwargs)
+
         queued = self.parallel_config.distributed_executor_backend == "mp"
-        return _failing_once(call) if queued else call
+        return _failing_once(call) if queued else answer
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return self._state.caches.describe()
@@ -155,7 +165,11 @@ class CairnWorker(WorkerBase):
         return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
 
     def shutdown(self) -> None:
-        for service in self._state.services if hasattr(self, "_state") else ():
+        if not hasattr(self, "_state"):
+            return
+        self._deferred = None  # Nobody will ask for its tokens.
+        self._catch_up()
+        for service in self._state.services:
             service.close()
 
     # Steps.
@@ -163,6 +177,7 @@ class CairnWorker(WorkerBase):
     @torch.inference_mode()
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         state = self._state
+        self._catch_up()
         self._profiler.step()
         with self._stepping():
             schedule = messages.read_schedule(scheduler_output)
@@ -178,11 +193,27 @@ class CairnWorker(WorkerBase):
         # vLLM does not ask a pooling model a second time.
         return self.sample_tokens(None) if self.model_config.runner_type == "pooling" else None
 
+    def sample_tokens(self, grammar_output: GrammarOutput | None) -> AsyncModelRunnerOutput:
+        finish = partial(self._finish, messages.read_grammars(grammar_output))
+        if not self._state.runner.overlaps or self._failure:
+            return finish()
+        # vLLM now sends the last step's tokens out and schedules the next, beside the forward pass.
+        self._deferred = messages.DeferredOutput(finish)
+        return self._deferred
+
+    def _catch_up(self) -> None:
+        """Do what was put off, before anything that could depend on it or disturb it."""
+        if self._deferred:
+            self._deferred.finish()
+        elif self._state.runner.overlaps:
+            self._device.synchronize()
+
     @torch.inference_mode()
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> messages.PendingOutput:
-        state = self._state
+    def _finish(self, grammars: dict[str, np.ndarray]) -> messages.PendingOutput:
+        state, self._deferred = self._state, None
         with self._stepping():
-            wait = state.runner.finish(messages.read_grammars(grammar_output))
+            self._catch_up()
+            wait = state.runner.finish(grammars)
             self._rest()
             failures = state.ledger.take_failures()
             outdated, state.is_outdated = state.is_outdated, False
@@ -190,6 +221,8 @@ class CairnWorker(WorkerBase):
 
     @torch.inference_mode()
     def take_draft_token_ids(self) -> DraftTokenIds:
+        if self._deferred:  # A step that has only started has no drafts to wait for.
+            self._catch_up()
         with self._stepping():
             drafts = self._state.runner.drafts()
         return DraftTokenIds(list(drafts), list(drafts.values()))
@@ -218,6 +251,7 @@ class CairnWorker(WorkerBase):
 
     @torch.inference_mode()
     def _idle(self) -> None:
+        self._catch_up()
         if self._state.has_caches:
             self._state.runner.idle()
             self._rest()
@@ -235,6 +269,7 @@ class CairnWorker(WorkerBase):
         return None
 
     def profile(self, is_start: bool = True, prefix: str | None = None, **limits: Any) -> None:
+        self._catch_up()
         if is_start:
             self._profiler.begin(prefix, limits)
         else:
@@ -244,6 +279,7 @@ class CairnWorker(WorkerBase):
 
     def cairn_statistics(self) -> dict[str, Any]:
         """For `collective_rpc`: kernel calls by operation, and each stage's counters."""
+        self._catch_up()
         counters = dict(self._state.runner.statistics())
         for service in self._state.services:
             counters.update(service.statistics())
@@ -254,12 +290,14 @@ class CairnWorker(WorkerBase):
         return {"kernels": kernel_calls(), **counters}
 
     def get_model(self) -> torch.nn.Module:
+        self._catch_up()
         return self._state.parts.target.model.module
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return tuple(self._state.runner.tasks())
 
     def synchronize_device(self) -> None:
+        self._catch_up()
         self._device.synchronize()
 
     # Calls that vLLM makes or offers whatever the flags. A service's answer takes their place.

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "codes.h"
-#include "pages.h"
+#include "operands.h"
 
 namespace cairn {
 namespace {
@@ -63,6 +63,7 @@ struct Attention {
 // Consecutive tokens of one row, for one head of the cache.
 struct Task {
   i64 row, head, first_token, tokens;
+  i64 next_row = row, next_head = head;  // Of the task that its thread will probably do next.
 };
 
 // The softmax of a task's queries over some of their keys, before it is divided by its mass.
@@ -75,9 +76,16 @@ struct Partial {
   float *sums, *peaks, *masses;
 };
 
-// The cache holds `Stored`: T or Code. Scales are applied to queries, scores, weights and results,
-// so no key or value is ever expanded.
-template <class T, class Stored>
+// The keys that a query sees, and what is added to their scores.
+struct Sight {
+  std::int32_t oldest, newest;
+  float slope;
+  float shift;  // From the keys' offsets.
+};
+
+// The cache holds T or Code. Scales are applied to queries, scores, weights and results, so no key
+// or value is ever expanded.
+template <class T, class Operands>
 class Attender {
  public:
   Attender(const Attention& a, const Task& task)
@@ -90,11 +98,11 @@ class Attender {
         length_(a.rows.length(task.row)),
         first_position_(length_ - (a.rows.starts[task.row + 1] - task.first_token)) {
     static thread_local Scratch scratch;
-    scores_ = scratch.reserve(kRows * kChunk + count_ * (pages_.key_width + 1) +
+    scores_ = scratch.reserve(kRows * kChunk + count_ * (pages_.key_width + 4) +
                               2 * partial_size());
     queries_ = scores_ + kRows * kChunk;
     own_partials_ = queries_ + count_ * pages_.key_width;
-    shifts_ = own_partials_ + 2 * partial_size();
+    sights_ = (Sight*)(own_partials_ + 2 * partial_size());
   }
 
   i64 partial_size() const { return Partial::size(count_, pages_.value_width); }
@@ -110,15 +118,18 @@ class Attender {
       const T* from = head_of(a_.query, query);
       Floats shift = {};
       for (i64 w = 0; w < pages_.key_width; w += kLanes) {
-        Floats some = load(from + w) * (float)a_.scale;
+        Floats some = load(from + w);
+        if (kPerWord == 1) some *= (float)a_.scale;  // A pair would be rounded after it.
         if (kIsInt8 && a_.key_scales.by_channel) {
           const i64 channel = task_.head * pages_.key_width + w;
           some *= load(a_.key_scales.by_channel + channel);
           shift -= some * a_.key_scales.offsets_at(channel);
         }
-        store(queries_ + query * pages_.key_width + w, some);
+        Operands::put(query_at(query, w), w % kBlock, some);
       }
-      if constexpr (kIsInt8) shifts_[query] = sum_of(shift);
+      const float slope = a_.slopes ? a_.slopes[task_.head * a_.group + query % a_.group] : 0;
+      sights_[query] = {(std::int32_t)oldest(query), (std::int32_t)position(query), slope,
+                        kIsInt8 ? sum_of(shift) : 0};
     }
     const Partial partial = empty(memory);
     const i64 start = (oldest(0) / kSpan + span) * kSpan;
@@ -156,6 +167,8 @@ class Attender {
   }
 
  private:
+  using Stored = typename Operands::Stored;
+  static constexpr int kPerWord = Operands::kPerWord;
   static constexpr bool kIsInt8 = std::is_same_v<Stored, Code>;
 
   // The last key that a query sees.
@@ -175,6 +188,11 @@ class Attender {
                        task_.head * a_.group + query % a_.group);
   }
 
+  // The words of the strip that holds a channel. They are [strip][query][word].
+  float* query_at(i64 query, i64 channel) const {
+    return queries_ + (channel / kBlock * count_ + query) * (kBlock / kPerWord);
+  }
+
   i64 block_of(i64 key) const {
     return bounded(blocks_[(std::uint64_t)key / kBlock], block_count_);
   }
@@ -182,6 +200,15 @@ class Attender {
   const Stored* keys_at(i64 key) const {
     return (const Stored*)pages_.keys + block_of(key) * pages_.key_block_stride +
            task_.head * pages_.key_width * kBlock;
+  }
+
+  // Those that will be needed a chunk after `key`.
+  const Stored* keys_after(i64 key) const {
+    if (key + kChunk <= sights_[count_ - 1].newest) return keys_at(key + kChunk);
+    const BlockTable& table = a_.rows.blocks;
+    const i64 block = table.at(task_.next_row, std::min(key % kChunk / kBlock, table.columns - 1));
+    return (const Stored*)pages_.keys + block * pages_.key_block_stride +
+           task_.next_head * pages_.key_width * kBlock;
   }
 
   const Stored* values_at(i64 key) const {
@@ -222,54 +249,117 @@ class Attender {
   // Takes the keys of one chunk into account, for `Rows` queries from `first` on.
   template <int Rows>
   __attribute__((noinline)) void attend(const Partial& partial, i64 first, i64 chunk) {
-    const i64 from = std::max(chunk, oldest(first));
-    const i64 to = std::min(chunk + kChunk, position(first + Rows - 1) + 1);
+    const i64 from = std::max<i64>(chunk, sights_[first].oldest);
+    const i64 to = std::min<i64>(chunk + kChunk, sights_[first + Rows - 1].newest + 1);
     if (from >= to) return;
-    const i64 base = from / kBlock * kBlock, last = position(count_ - 1);
-    const i64 key_width = pages_.key_width, value_width = pages_.value_width;
+    // A wider tile loads less for each product, and keeps a few rows from waiting for their sums.
+    constexpr int kFit = 2 * kTileRows / (Rows * kVectors), kStrips = kFit > 3 ? 4 : 1 + (kFit > 1);
+    const i64 base = from / (kStrips * kBlock) * (kStrips * kBlock);
 
-    for (i64 key = base; key < to; key += kBlock) {
-      Floats sum[Rows][kVectors] = {};
-      if constexpr (kIsInt8)
-        start_sums(sum, [&](int row, int) { return splat(shifts_[first + row]); });
-      // Each product fetches the other's next blocks, which the hardware cannot foresee.
-      accumulate(sum, queries_ + first * key_width, key_width, keys_at(key), kBlock, key_width, 1,
-                 values_at(key));
-      store_sums(sum, scores_ + key - base, kChunk);
-      if (kIsInt8 && a_.key_scales.by_token)
-        scale_by_token<Rows>(a_.key_scales, key, scores_ + key - base);
+    for (i64 key = base; key < to; key += kStrips * kBlock)
+      score<Rows, kStrips>(first, key, from, to, scores_ + key - base);
+    const auto scale_each = [&](const HeadScales& scales) {
+      for (i64 key = from / kBlock * kBlock; kIsInt8 && scales.by_token && key < to; key += kBlock)
+        scale_by_token<Rows>(scales, key, scores_ + key - base);
+    };
+    scale_each(a_.key_scales);
+    float fade[round_up(Rows, kLanes)] = {};
+    weigh(partial, first, Rows, base, to, fade);
+    scale_each(a_.value_scales);
+
+    float* const sums = partial.sums + first * pages_.value_width;
+    i64 w = 0;
+    for (; w + kStrips * kBlock <= pages_.value_width; w += kStrips * kBlock)
+      blend<Rows, kStrips>(sums, fade, w, base, from, to);
+    for (; kStrips > 1 && w < pages_.value_width; w += kBlock)
+      blend<Rows, 1>(sums, fade, w, base, from, to);
+  }
+
+  // The scores for `Strips` blocks from `key` on. Those outside `from` to `to` mean nothing.
+  template <int Rows, int Strips>
+  CAIRN_INLINE void score(i64 first, i64 key, i64 from, i64 to, float* scores) const {
+    const Stored *keys[Strips], *values[Strips];
+#pragma GCC unroll 4
+    for (int strip = 0; strip < Strips; ++strip) {
+      const i64 start = std::clamp(key + strip * kBlock, from, to - 1) / kBlock * kBlock;
+      keys[strip] = keys_at(start), values[strip] = values_at(start);
     }
-
-    float fade[Rows];
-    for (int row = 0; row < Rows; ++row)
-      fade[row] = weigh(partial, first + row, scores_ + row * kChunk, base, to);
-    for (i64 key = base; kIsInt8 && a_.value_scales.by_token && key < to; key += kBlock)
-      scale_by_token<Rows>(a_.value_scales, key, scores_ + key - base);
-
-    for (i64 w = 0; w < value_width; w += kBlock) {
-      float* sums = partial.sums + first * value_width + w;
-      Floats sum[Rows][kVectors];
-      start_sums(sum, [&](int row, int v) {
-        return load(sums + row * value_width + v * kLanes) * fade[row];
-      });
-      // Exactly `from` to `to`: a stale value could be NaN, which a weight of zero does not hide.
-      for (i64 key = from, stop; key < to; key = stop) {
-        stop = std::min(to, round_up(key + 1, kBlock));
-        accumulate(sum, scores_ + key - base, kChunk, values_at(key) + w, value_width, stop - key,
-                   1, keys_at(std::min(key + kChunk, last)) + w * kBlock);
+    Floats sum[Rows][Strips * kVectors] = {};
+    if constexpr (kIsInt8)
+      start_sums(sum, [&](int row, int) { return splat(sights_[first + row].shift); });
+    for (i64 w = 0; w < pages_.key_width; w += kBlock) {
+      const float* words = query_at(first, w);
+#pragma GCC unroll 1
+      for (i64 at = w * kBlock; at < (w + kBlock) * kBlock; at += kPerWord * kBlock) {
+        // Each product fetches the other's next blocks, which the hardware cannot foresee.
+#pragma GCC unroll 4
+        for (const Stored* ahead : values) __builtin_prefetch(ahead + at, 0, 2);
+        add_products<Operands>(sum, words++, kBlock / kPerWord, [&](int v) {
+          return Operands::keys(keys[v / kVectors] + at + v % kVectors * kLanes);
+        });
       }
-      store_sums(sum, sums, value_width);
+    }
+    if constexpr (kPerWord > 1)
+      start_sums(sum, [&](int row, int v) { return sum[row][v] * (float)a_.scale; });
+    store_sums(sum, scores, kChunk);
+  }
+
+  // Adds the weighted values to `Strips` strips of the sums, from channel `w` on.
+  template <int Rows, int Strips>
+  CAIRN_INLINE void blend(float* sums, const float* fade, i64 w, i64 base, i64 from, i64 to) const {
+    const i64 width = pages_.value_width;
+    Floats sum[Rows][Strips * kVectors];
+    start_sums(sum, [&](int row, int v) {
+      return load(sums + row * width + w + v * kLanes) * fade[row];
+    });
+    // Exactly `from` to `to`: a stale value could be NaN, which a weight of zero does not hide.
+    for (i64 key = from; key < to;) {
+      const Stored* values = values_at(key) + w;
+      const Stored* ahead = keys_after(key) + w * kBlock;
+#pragma GCC unroll 1
+      for (const i64 stop = std::min(to, round_up(key + 1, kBlock)); key < stop; ++key) {
+        for (i64 at = 0; at < Strips * kBlock; at += 64 / sizeof(Stored))
+          __builtin_prefetch(ahead + at, 0, 2);
+        add_products<Singles<Stored>>(sum, scores_ + key - base, kChunk,
+                                      [&](int v) { return load(values + v * kLanes); });
+        values += width, ahead += Strips * kBlock;
+      }
+    }
+    store_sums(sum, sums + w, width);
+  }
+
+  // Turns the scores of so many queries for the keys `base` to `to` into weights.
+  // `fade` gets the factor by which each one's earlier sums shrink.
+  __attribute__((noinline)) void weigh(const Partial& partial, i64 first, i64 rows, i64 base,
+                                       i64 to, float* fade) const {
+    float *const peaks = partial.peaks + first, *const masses = partial.masses + first;
+    for (i64 row = 0; row < rows; ++row) {
+      const Floats peak = masked(sights_[first + row], scores_ + row * kChunk, base, to);
+      const float top = std::max(peaks[row], max_of(peak));
+      fade[row] = peaks[row] - top;
+      peaks[row] = top;
+    }
+    for (i64 row = 0; row < rows; row += kLanes) store(fade + row, exp(load(fade + row)));
+    for (i64 row = 0; row < rows; ++row) {
+      float* const scores = scores_ + row * kChunk;
+      const float top = peaks[row];
+      Floats mass = {};
+#pragma GCC unroll 2
+      for (i64 at = 0; at < to - base; at += kLanes) {
+        const Floats weight = exp_of_negative(load(scores + at) - top);
+        store(scores + at, weight);
+        mass += weight;
+      }
+      masses[row] = masses[row] * fade[row] + sum_of(mass);
     }
   }
 
-  // Turns a query's scores for the keys `base` to `to` into weights.
-  // Returns the factor by which its earlier sums shrink.
-  float weigh(const Partial& partial, i64 query, float* scores, i64 base, i64 to) {
-    const std::int32_t low = oldest(query) - base, high = position(query) - base;
-    const float cap = a_.soft_cap;
-    const float slope = a_.slopes ? a_.slopes[task_.head * a_.group + query % a_.group] : 0;
+  // Caps, slopes and masks a query's scores, and returns the highest in each lane.
+  CAIRN_INLINE Floats masked(const Sight& sight, float* scores, i64 base, i64 to) const {
+    const std::int32_t low = sight.oldest - base, high = sight.newest - base;
+    const float cap = a_.soft_cap, slope = sight.slope;
     const bool is_plain = cap == 0 && slope == 0 && low <= 0;
-    Floats peak = splat(partial.peaks[query]);
+    Floats peak = splat(-kInfinity);
     std::int32_t at = 0;
     // Most keys need no cap, slope or mask.
     for (const i64 plain = is_plain ? std::min<i64>(to - base, high + 1) : 0;
@@ -284,18 +374,7 @@ class Attender {
       store(scores + at, score);
       peak = larger(score, peak);
     }
-    const float top = max_of(peak);
-    Floats mass = {};
-#pragma GCC unroll 2
-    for (at = 0; at < to - base; at += kLanes) {
-      const Floats weight = exp(load(scores + at) - top);
-      store(scores + at, weight);
-      mass += weight;
-    }
-    const float fade = exp(splat(partial.peaks[query] - top))[0];
-    partial.peaks[query] = top;
-    partial.masses[query] = partial.masses[query] * fade + sum_of(mass);
-    return fade;
+    return peak;
   }
 
   const Attention& a_;
@@ -305,28 +384,28 @@ class Attender {
   const std::int32_t* const blocks_;
   const i64 block_count_, length_, first_position_;
   float *scores_, *queries_, *own_partials_;
-  float* shifts_;  // What the keys' offsets add to each of a query's scores.
+  Sight* sights_;
 };
 
 template <class Worker>
 void attend_all(const Attention& a, const std::vector<Task>& tasks) {
   const i64 count = tasks.size();
   // Where each task's spans start among all, if they are shared out.
-  i64 starts[kEnoughTasks + 1] = {}, size = 0;
-  bool shared = false;
+  i64 starts[kEnoughTasks + 1] = {}, size = 0, most = 0;
   for (i64 i = 0; i < count && count < kEnoughTasks; ++i) {
     const Worker attender(a, tasks[i]);
     starts[i + 1] = starts[i] + attender.spans();
     size = std::max(size, attender.partial_size());
-    shared = shared || attender.spans() > 1;
+    most = std::max(most, attender.spans());
   }
-  if (!shared) return parallel_for(count, [&](i64 i) { Worker(a, tasks[i]).run(nullptr); });
+  if (most < 2) return parallel_for(count, [&](i64 i) { Worker(a, tasks[i]).run(nullptr); });
 
   static thread_local Scratch scratch;
   float* const partials = scratch.reserve(starts[count] * size);
-  parallel_for(starts[count], [&](i64 number) {
-    const i64 i = std::upper_bound(starts, starts + count, number) - starts - 1;
-    const i64 span = number - starts[i];
+  // A block's heads lie side by side, so what the hardware fetches beyond one serves the next.
+  parallel_for(most * count, [&](i64 number) {
+    const i64 span = number / count, i = number % count;
+    if (span >= starts[i + 1] - starts[i]) return;
     Worker attender(a, tasks[i]);
     attender.attend_span(span, partials + starts[i] * size + span * attender.partial_size());
   });
@@ -344,9 +423,16 @@ void attention(const Attention& a) {
       for (i64 token = a.rows.starts[row]; token < stop; token += step)
         tasks.push_back({row, head, token, std::min(step, stop - token)});
   }
+  for (size_t next = 1; next < tasks.size(); ++next)
+    tasks[next - 1].next_row = tasks[next].row, tasks[next - 1].next_head = tasks[next].head;
   with_type(a.pages.type, [&](auto element) {
     using T = decltype(element);
-    a.is_int8() ? attend_all<Attender<T, Code>>(a, tasks) : attend_all<Attender<T, T>>(a, tasks);
+    if (a.is_int8()) return attend_all<Attender<T, Singles<Code>>>(a, tasks);
+#ifdef CAIRN_BF16_PAIRS
+    if (std::is_same_v<T, Bf16> && multiplies_bf16_pairs())
+      return attend_all<Attender<Bf16, Pairs>>(a, tasks);
+#endif
+    attend_all<Attender<T, Singles<T>>>(a, tasks);
   });
 }
 

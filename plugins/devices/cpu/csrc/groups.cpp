@@ -32,6 +32,12 @@ void pack_header(const PackGroups& a, i64 at, i64 stride, i64 count, char* heade
   });
 }
 
+// Four nibbles, each in a byte of its own.
+constexpr std::uint32_t spaced(std::uint32_t nibbles) {
+  const std::uint32_t pairs = (nibbles | nibbles << 8) & 0x00ff00ff;
+  return (pairs | pairs << 4) & 0x0f0f0f0f;
+}
+
 void pack_groups(const PackGroups& a) {
   const Grouping& g = a.grouping;
   const i64 panels = round_up(a.rows, kGroup) / kPanel, groups = divide_up(a.width, g.size);
@@ -57,6 +63,8 @@ void pack_groups(const PackGroups& a) {
           else
             std::memcpy(&word, from, end - byte);
           word ^= flip;
+          if (g.codes == Codes::kNibblesForInt8)
+            word = spaced(word & 0xffff) | spaced(word >> 16) << 4;
           std::memcpy(to + 4 * row, &word, 4);
         }
     }

@@ -2,7 +2,8 @@
 //
 // A panel is its groups in turn, with k padded to kDepth. A group is [column] scales, then if it
 // has them [column] zero points as int8, and then its codes as [word][column]. A word holds eight
-// neighbours in k as nibbles or four as signed bytes, the first in its lowest bits.
+// neighbours in k as nibbles or four as signed bytes, the first in its lowest bits. For int8
+// inputs, the first four nibbles are the bytes' low ones, and the others their high ones.
 //
 // The codes themselves are multiplied, in registers, and each sum is then scaled and added to the
 // total. Every height of tile does the same arithmetic, so a row does not depend on its batch.
@@ -75,77 +76,150 @@ struct GroupFormat {
   void announce(i64) const {}
 
   template <int Rows, int Panels>
-  __attribute__((noinline)) void multiply(const float* x, const char* w, i64 stride, Ahead ahead,
-                                          float* totals) const {
-    const Grouping g = grouping;
-    const i64 all = padded, each = run;
-    const float* seeds = x + turns * kTurn * Rows;
-    const char* header = w;
+  void multiply(const float* x, const char* w, i64 stride, Ahead ahead, float* totals) const {
     for (int at = 0; at < Panels * Rows * kPanel; at += kLanes) store(totals + at, Floats{});
-    for (i64 k = 0, group_end = 0; k < all; seeds += Rows) {
-      if (k == group_end) {
-        header = w;
-        w += g.header_bytes();
-        group_end += g.size;
-      }
-      Floats sum[Panels][2][Rows];
-#pragma GCC unroll 8
-      for (int part = 0; part < Panels * 2; ++part) {
-        const bool given = Arithmetic::kTakesZeros && g.has_zeros;
-        const Floats zeros = given ? g.zeros(header + part / 2 * stride, part % 2) : Floats{};
-#pragma GCC unroll 12
-        for (int row = 0; row < Rows; ++row)
-          sum[part / 2][part % 2][row] = Arithmetic::start(word_at(seeds + row), zeros);
-      }
-      const i64 run_end = std::min(all, k + each);
-      do {
-        ahead.fetch();
-        take_turn<Rows, Panels>(x, w, stride, sum);
-        x += Rows * kTurn;
-        w += kTurn / Arithmetic::kSteps * kPanel * 4;
-      } while ((k += kTurnInputs) < run_end);
-#pragma GCC unroll 8
-      for (int part = 0; part < Panels * 2; ++part) {
-        const Floats scales = g.scales(header + part / 2 * stride, part % 2);
-#pragma GCC unroll 12
-        for (int row = 0; row < Rows; ++row) {
-          float* const total = totals + (part / 2 * Rows + row) * kPanel + part % 2 * kLanes;
-          const Floats value = Arithmetic::finish(sum[part / 2][part % 2][row]);
-          store(total, fused(value, scales, load(total)));
-        }
-      }
-    }
+    if constexpr (kTurnInputs == kDepth)
+      if (run == kDepth) return multiply_turns<Rows, Panels>(x, w, stride, ahead, totals);
+    multiply_runs<Rows, Panels>(x, w, stride, ahead, totals);
   }
 
   const Grouping grouping;
   const i64 width, padded, run, turns, depth, panel_bytes;
 
  private:
-  static CAIRN_INLINE Floats word_at(const float* x) {
-    return (Floats)(read<std::uint32_t>(x) + Words{});
+  // For runs of one turn, in which scaling the sums would otherwise take as long as making them.
+  template <int Rows, int Panels>
+  __attribute__((noinline)) void multiply_turns(const float* x, const char* w, i64 stride,
+                                                Ahead ahead, float* totals) const {
+    static_assert(!Arithmetic::kTakesZeros);
+    const Grouping g = grouping;
+    const float *seeds = x + turns * kTurn * Rows, *const end = seeds;
+    const char* header = w;
+    for (i64 left = 0; x < end; x += Rows * kTurn, seeds += Rows, left -= kDepth) {
+      if (left == 0) header = w, w += g.header_bytes(), left = g.size;
+      ahead.fetch();
+      keep_in_memory<Rows>(totals);
+#pragma GCC unroll 4
+      for (int panel = 0; panel < Panels; ++panel) {
+        const Floats scales[] = {g.scales(header + panel * stride, 0),
+                                 g.scales(header + panel * stride, 1)};
+        take_run<Rows>(x, seeds, w + panel * stride, scales, totals + panel * Rows * kPanel);
+      }
+      w += kTurn / Arithmetic::kSteps * kPanel * 4;
+    }
+  }
+
+  // If the registers hold a turn's weights, bands of rows pass over them, and the processor scales
+  // one band while it multiplies the next.
+  template <int Rows>
+  static CAIRN_INLINE void take_run(const float* x, const float* seeds, const char* w,
+                                    const Floats (&scales)[2], float* totals) {
+    constexpr int kBand = 4;
+    if constexpr (Rows <= kBand || kTileRows < 2 * kBand) {
+      const auto unpacked = [&](int step, int half) {
+        keep_in_memory<Rows>(w);
+        return weights_at(w, step, half);
+      };
+      take_band<Rows>(x, seeds, unpacked, scales, totals);
+    } else {
+      Floats weights[kTurn][2];
+#pragma GCC unroll 16
+      for (int at = 0; at < 2 * kTurn; ++at)
+        weights[at / 2][at % 2] = weights_at(w, at / 2, at % 2);
+      const auto held = [&](int step, int half) { return weights[step][half]; };
+#pragma GCC unroll 1
+      for (int band = 0; band < Rows / kBand; ++band) {
+        take_band<kBand>(x, seeds, held, scales, totals);
+        x += kBand * kTurn, seeds += kBand, totals += kBand * kPanel;
+      }
+      if constexpr (Rows % kBand > 0) take_band<Rows % kBand>(x, seeds, held, scales, totals);
+    }
+  }
+
+  template <int Rows, class Weights>
+  static CAIRN_INLINE void take_band(const float* x, const float* seeds, Weights weights,
+                                     const Floats (&scales)[2], float* totals) {
+    Floats sum[2][Rows];
+    start<Rows>(seeds, Floats{}, sum[0]);
+    start<Rows>(seeds, Floats{}, sum[1]);
+#pragma GCC unroll 8
+    for (int step = 0; step < kTurn; ++step)
+      take_step<Rows>(x, step, weights(step, 0), weights(step, 1), sum);
+    finish<Rows>(sum[0], scales[0], totals);
+    finish<Rows>(sum[1], scales[1], totals + kLanes);
   }
 
   template <int Rows, int Panels>
-  static CAIRN_INLINE void take_turn(const float* x, const char* w, i64 stride,
-                                     Floats (&sum)[Panels][2][Rows]) {
-    constexpr int kSteps = Arithmetic::kSteps;
+  __attribute__((noinline)) void multiply_runs(const float* x, const char* w, i64 stride,
+                                               Ahead ahead, float* totals) const {
+    const Grouping g = grouping;
+    const i64 all = padded, each = run;
+    const float* seeds = x + turns * kTurn * Rows;
+    const char* header = w;
+    for (i64 k = 0, group_end = 0; k < all; seeds += Rows) {
+      if (k == group_end) header = w, w += g.header_bytes(), group_end += g.size;
+      const i64 run_end = std::min(all, k + each);
+      for (i64 turn = k; turn < run_end; turn += kTurnInputs) ahead.fetch();
+      Floats sum[Panels][2][Rows];
 #pragma GCC unroll 8
-    for (int step = 0; step < kTurn; ++step) {
-      // Or the compiler keeps the codes for the next step, and runs out of registers.
-      if constexpr (Rows > 2) asm volatile("" : "+r"(w));
-#pragma GCC unroll 4
-      for (int panel = 0; panel < Panels; ++panel) {
-        const char* words = w + panel * stride + step / kSteps * kPanel * 4;
-        const Floats low = Arithmetic::weights_at(read<Words>(words), step % kSteps);
-        const Floats high = Arithmetic::weights_at(read<Words>(words + 4 * kLanes), step % kSteps);
-#pragma GCC unroll 12
-        for (int row = 0; row < Rows; ++row) {
-          const Spread input = spread(x + row * kTurn, step);
-          sum[panel][0][row] = Arithmetic::add_product(input, low, sum[panel][0][row]);
-          sum[panel][1][row] = Arithmetic::add_product(input, high, sum[panel][1][row]);
-        }
+      for (int part = 0; part < Panels * 2; ++part) {
+        const bool given = Arithmetic::kTakesZeros && g.has_zeros;
+        const Floats zeros = given ? g.zeros(header + part / 2 * stride, part % 2) : Floats{};
+        start<Rows>(seeds, zeros, sum[part / 2][part % 2]);
       }
+      do {
+#pragma GCC unroll 32
+        for (int at = 0; at < kTurn * Panels; ++at) {
+          const int step = at / Panels, panel = at % Panels;
+          keep_in_memory<Rows>(w);
+          const char* own = w + panel * stride;
+          take_step<Rows>(x, step, weights_at(own, step, 0), weights_at(own, step, 1), sum[panel]);
+        }
+        x += Rows * kTurn;
+        w += kTurn / Arithmetic::kSteps * kPanel * 4;
+      } while ((k += kTurnInputs) < run_end);
+      keep_in_memory<Rows>(totals);
+#pragma GCC unroll 8
+      for (int part = 0; part < Panels * 2; ++part)
+        finish<Rows>(sum[part / 2][part % 2], g.scales(header + part / 2 * stride, part % 2),
+                     totals + part / 2 * Rows * kPanel + part % 2 * kLanes);
     }
+  }
+
+  // Or the compiler keeps what it read there for later, and spills the sums.
+  template <int Rows, class T>
+  static CAIRN_INLINE void keep_in_memory(T*& pointer) {
+    if constexpr (Rows > 2) asm volatile("" : "+r"(pointer));
+  }
+
+  static CAIRN_INLINE Floats weights_at(const char* w, int step, int half) {
+    const char* words = w + (step / Arithmetic::kSteps * kPanel + half * kLanes) * 4;
+    return Arithmetic::weights_at(read<Words>(words), step % Arithmetic::kSteps);
+  }
+
+  template <int Rows>
+  static CAIRN_INLINE void start(const float* seeds, Floats zeros, Floats (&sum)[Rows]) {
+#pragma GCC unroll 12
+    for (int row = 0; row < Rows; ++row)
+      sum[row] = Arithmetic::start((Floats)(read<std::uint32_t>(seeds + row) + Words{}), zeros);
+  }
+
+  template <int Rows>
+  static CAIRN_INLINE void take_step(const float* x, int step, Floats low, Floats high,
+                                     Floats (&sum)[2][Rows]) {
+#pragma GCC unroll 12
+    for (int row = 0; row < Rows; ++row) {
+      const Spread input = spread(x + row * kTurn, step);
+      sum[0][row] = Arithmetic::add_product(input, low, sum[0][row]);
+      sum[1][row] = Arithmetic::add_product(input, high, sum[1][row]);
+    }
+  }
+
+  template <int Rows>
+  static CAIRN_INLINE void finish(const Floats (&sum)[Rows], Floats scales, float* totals) {
+#pragma GCC unroll 12
+    for (int row = 0; row < Rows; ++row, totals += kPanel)
+      store(totals, fused(Arithmetic::finish(sum[row]), scales, load(totals)));
   }
 };
 

@@ -8,7 +8,7 @@
 namespace cairn {
 namespace {
 
-// A step takes the four even or the four odd inputs of a word, and sums them in int32.
+// A step takes the low or the high nibbles of a word, and sums them in int32.
 struct Quads {
   static constexpr int kInputs = 4, kSteps = 2;
   static constexpr i64 kLongestRun = std::numeric_limits<i64>::max();
@@ -59,32 +59,19 @@ struct Int8Inputs : GroupFormat<Arithmetic> {
     const i64 padded = this->padded, run = this->run;
     for (i64 start = 0, number = 0; start < padded; start += run, ++number) {
       Ints total = {};
-      for (i64 k = start; k < std::min(padded, start + run); k += kDepth)
-        total += pack_turn(row.values + k, row.scale, place.at<kTurn>(k / 4));
+      for (i64 k = start; k < std::min(padded, start + run); k += kDepth) {
+        char* const turn = (char*)place.at<kTurn>(k / 4);
+#pragma GCC unroll 8
+        for (int at = 0; at < kDepth; at += kLanes) {
+          const Ints codes = nearest_bytes(load(row.values + k + at) / row.scale);
+          store_bytes(turn + at, codes);
+          total += codes;
+        }
+      }
       const std::int32_t seed = Arithmetic::seed(sum_of(__builtin_convertvector(total, Floats)));
       std::memcpy(this->seed_of(place, number), &seed, 4);
     }
     return row.scale + row.poison;
-  }
-
-  // It returns the sums of the codes, by lane.
-  static CAIRN_INLINE Ints pack_turn(const float* values, float scale, float* to) {
-    constexpr int kVectors = kDepth / kLanes;
-    Ints codes[kVectors], total = {};
-    for (int at = 0; at < kVectors; ++at)
-      total += codes[at] = nearest_bytes(load(values + at * kLanes) / scale);
-#pragma GCC unroll 8
-    for (int at = 0; at < kVectors; ++at) {
-      Ints sorted;
-#pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const int k = at * kLanes + lane, from = (k & ~7) | (k & 3) << 1 | (k & 4) >> 2;
-        sorted[lane] = codes[from / kLanes][from % kLanes];
-      }
-      const Bytes narrow = __builtin_convertvector(sorted, Bytes);
-      std::memcpy((char*)to + at * kLanes, &narrow, sizeof narrow);
-    }
-    return total;
   }
 
   auto finisher(i64, i64) const {

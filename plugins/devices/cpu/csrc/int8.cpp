@@ -24,7 +24,6 @@ constexpr int kExcess = 128, kWordsTogether = kLanes;
 template <int Run>
 struct Int8Format {
   using Element = std::array<std::uint8_t, Run>;
-  using Narrow = std::conditional_t<Run == 4, Bytes, Shorts>;
   struct Note {
     float scale;
     std::int32_t excess;
@@ -55,14 +54,17 @@ struct Int8Format {
     Ints total = {};
     for (i64 k = 0; k < depth * Run; k += kLanes) {
       const Ints codes = nearest_bytes(load(row.values + k) / scale + offset);
-      Ints paired = codes;
+      float* const to = place.at<kWordsTogether>(k / Run);
       if constexpr (Run == 2) {
+        Ints paired;
 #pragma GCC unroll 16
         for (int lane = 0; lane < kLanes; ++lane)
           paired[lane] = codes[(lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1];
+        const Shorts narrow = __builtin_convertvector(paired, Shorts);
+        std::memcpy(to, &narrow, sizeof narrow);
+      } else {
+        store_bytes(to, codes);
       }
-      const Narrow narrow = __builtin_convertvector(paired, Narrow);
-      std::memcpy(place.at<kWordsTogether>(k / Run), &narrow, sizeof narrow);
       total += codes;
     }
     std::int32_t sum = 0;

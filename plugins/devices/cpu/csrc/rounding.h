@@ -70,4 +70,17 @@ CAIRN_INLINE Ints nearest_bytes(Floats x) {
   return (Ints)((low < 127.0f ? low : splat(127)) + 0x1.8p23f) - 0x4b400000;
 }
 
+// Each lane must be from -128 to 127.
+CAIRN_INLINE void store_bytes(void* to, Ints codes) {
+#if defined(__AVX2__) && CAIRN_LANES == 8
+  const __m256i wide = (__m256i)codes;
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(halves, halves));
+#else
+  const Bytes narrow = __builtin_convertvector(codes, Bytes);
+  std::memcpy(to, &narrow, sizeof narrow);
+#endif
+}
+
 }  // namespace cairn

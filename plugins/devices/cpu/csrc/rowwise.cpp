@@ -93,6 +93,28 @@ void rotate(const Rotate& a) {
   });
 }
 
+CAIRN_INLINE Floats gelu_of(Floats x) {
+  // (1 + tanh(y)) / 2 is sigmoid(2y).
+  return x * sigmoid(1.59576912f * x * (1.0f + 0.044715f * x * x));
+}
+
+struct Gelu {
+  const void* x;
+  void* out;
+  Type type;
+  i64 rows, width;
+};
+
+void gelu(const Gelu& a) {
+  with_type(a.type, [&](auto element) {
+    using T = decltype(element);
+    parallel_rows(a.rows, a.width, [&](i64 row) {
+      for (i64 at = row * a.width, end = at + a.width; at < end; at += kLanes)
+        store((T*)a.out + at, gelu_of(load((const T*)a.x + at, end - at)), end - at);
+    });
+  });
+}
+
 struct Gate {
   GatedRows rows;
   i64 gelu;
@@ -100,10 +122,7 @@ struct Gate {
 
 void gate(const Gate& a) {
   gate_rows(a.rows, [&](Floats control, Floats value) {
-    // GELU's (1 + tanh(y)) / 2 is sigmoid(2y).
-    const Floats argument =
-        a.gelu ? 1.59576912f * control * (1.0f + 0.044715f * control * control) : control;
-    return control * sigmoid(argument) * value;
+    return (a.gelu ? gelu_of(control) : control * sigmoid(control)) * value;
   });
 }
 
@@ -111,6 +130,7 @@ void gate(const Gate& a) {
 
 CAIRN_KERNEL(norm, Norm)
 CAIRN_KERNEL(rotate, Rotate)
+CAIRN_KERNEL(gelu, Gelu)
 CAIRN_KERNEL(gate, Gate)
 
 }  // namespace cairn

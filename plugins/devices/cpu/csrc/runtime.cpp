@@ -2,7 +2,8 @@
 //
 // A decode step has over a hundred parallel sections of a few microseconds each, on cores that the
 // API server also wants. So a section never waits for a helper that has not turned up: helpers
-// join while it is open, and whoever is there takes the others' tasks.
+// join while it is open, and whoever is there takes the others' tasks. A helper can also lead a
+// replay, while the caller does the engine's Python and then comes to help.
 #include "runtime.h"
 
 #include <pthread.h>
@@ -39,6 +40,18 @@ bool spin_briefly(Condition done) {
   return false;
 }
 
+struct Call {
+  void (*kernel)(const void*);
+  const void* arguments;
+};
+
+void replay(const Call* calls, i64 count) {
+  for (const Call* call = calls; call < calls + count; ++call) call->kernel(call->arguments);
+}
+
+// A helper's share of each section. Any other thread has the first.
+thread_local int own_share = 0;
+
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
@@ -46,6 +59,7 @@ class Pool {
   }
 
   ~Pool() {
+    join();
     stopping_ = true;
     announce();
     for (std::thread& helper : helpers_) helper.join();
@@ -53,7 +67,7 @@ class Pool {
 
   void run(i64 count, void (*task)(const void*, i64), const void* context) {
     const std::lock_guard<std::mutex> one_caller(caller_);
-    keep_helpers_off_this_core();
+    if (own_share == 0) keep_helpers_off_this_core();
     task_ = task;
     context_ = context;
     const i64 threads = shares_.size();
@@ -63,13 +77,32 @@ class Pool {
     }
     door_.store(kOpen, std::memory_order_release);
     announce();
-    work(0);
+    work();
     door_.fetch_and(~kOpen);
     while (!spin_briefly([this] { return door_.load(std::memory_order_acquire) == 0; })) {
     }
   }
 
+  void offer(const Call* calls, i64 count) {
+    keep_helpers_off_this_core();
+    calls_ = calls, call_count_ = count;
+    replay_ = kOffered;
+    announce();
+  }
+
+  // Helps with the replay that was offered, until it is done.
+  void join() {
+    lead_if_offered();
+    for (unsigned seen = section_ - 1; replay_ != kNone;) {
+      if (!spin_briefly([&] { return section_ != seen || replay_ == kNone; })) continue;
+      seen = section_;
+      enter();
+    }
+  }
+
  private:
+  enum Replay { kNone, kOffered, kLed };
+
   struct alignas(64) Share {
     std::atomic<i64> next;
     i64 end;
@@ -99,7 +132,8 @@ class Pool {
     }
   }
 
-  void work(size_t id) {
+  void work() {
+    const size_t id = own_share;
     for (size_t turn = 0; turn < shares_.size(); ++turn) {
       Share& share = shares_[(id + turn) % shares_.size()];
       while (share.next.load(std::memory_order_relaxed) < share.end) {
@@ -110,17 +144,30 @@ class Pool {
   }
 
   void help(int id) {
+    own_share = id;
     for (unsigned seen = 0;;) {
       await_section_after(seen);
       seen = section_;
       if (stopping_) return;
-      int door = door_.load();
-      while ((door & kOpen) && !door_.compare_exchange_weak(door, door + 1)) {
-      }
-      if (door & kOpen) {
-        work(id);
-        --door_;
-      }
+      lead_if_offered();
+      enter();
+    }
+  }
+
+  void lead_if_offered() {
+    Replay offered = kOffered;
+    if (replay_ != offered || !replay_.compare_exchange_strong(offered, kLed)) return;
+    replay(calls_, call_count_);
+    replay_ = kNone;
+  }
+
+  void enter() {
+    int door = door_.load();
+    while ((door & kOpen) && !door_.compare_exchange_weak(door, door + 1)) {
+    }
+    if (door & kOpen) {
+      work();
+      --door_;
     }
   }
 
@@ -139,10 +186,13 @@ class Pool {
   std::atomic<int> door_{0};
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
+  std::atomic<Replay> replay_{kNone};
   void (*task_)(const void*, i64) = nullptr;
   const void* context_ = nullptr;
   alignas(64) std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
+  const Call* calls_ = nullptr;
+  i64 call_count_ = 0;
   int callers_core_ = -1;
   std::mutex caller_, bed_;
   std::condition_variable alarm_;
@@ -153,11 +203,6 @@ Pool* pool = nullptr;
 
 // A forked child has none of the helpers, so it works alone until it asks for threads.
 const int forgets_pool_on_fork = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
-
-struct Call {
-  void (*kernel)(const void*);
-  const void* arguments;
-};
 
 }  // namespace
 
@@ -173,8 +218,13 @@ CAIRN_EXPORT void cairn_set_threads(int threads) {
   pool = threads > 1 ? new Pool(threads) : nullptr;
 }
 
-CAIRN_EXPORT void cairn_replay(const void* calls, i64 count) {
-  for (const Call* call = (const Call*)calls; count--; ++call) call->kernel(call->arguments);
+CAIRN_EXPORT void cairn_join() {
+  if (pool) pool->join();
+}
+
+// If it may work `aside`, cairn_join must come before any other call.
+CAIRN_EXPORT void cairn_replay(const void* calls, i64 count, i64 aside) {
+  aside && pool ? pool->offer((const Call*)calls, count) : replay((const Call*)calls, count);
 }
 
 }  // namespace cairn

@@ -99,7 +99,10 @@ CAIRN_INLINE std::uint32_t scramble(std::uint32_t bits) {
 i64 draw_row(const Draw& a, i64 row) {
   const float* const logits = a.logits + row * a.stride;
   const float peak = peak_of(logits, a.vocabulary);
-  const i64 likeliest = std::find(logits, logits + a.vocabulary, peak) - logits;
+  i64 near = 0;
+  while (near + 8 * kLanes <= a.vocabulary && peak_of(logits + near, 8 * kLanes) != peak)
+    near += 8 * kLanes;
+  const i64 likeliest = std::find(logits + near, logits + a.vocabulary, peak) - logits;
   if (likeliest == a.vocabulary) return 0;  // Every logit is NaN.
   if (!a.keys || a.keys[2 * row] < 0) return likeliest;
 
@@ -126,9 +129,47 @@ void draw(const Draw& a) {
   parallel_for(a.rows, [&](i64 row) { a.tokens[row] = draw_row(a, row); });
 }
 
+struct HighestLogits {
+  const float* logits;
+  i64 stride, rows, vocabulary;
+  float* highest;  // NaN if any is.
+};
+
+void highest_logits(const HighestLogits& a) {
+  parallel_rows(a.rows, a.vocabulary, [&](i64 row) {
+    const float* const logits = a.logits + row * a.stride;
+    Floats peaks = splat(-kInfinity);
+    Ints unordered = {};
+    for (i64 at = 0; at < a.vocabulary; at += kLanes) {
+      const i64 left = a.vocabulary - at;
+      const Floats some = load(logits + at, left);
+      peaks = larger(lane_numbers() < (int)std::min<i64>(left, kLanes) ? some : peaks, peaks);
+      unordered |= some != some;
+    }
+    a.highest[row] = max_of(peaks) + sum_of((Floats)unordered);  // All ones are a NaN.
+  });
+}
+
+struct DrawChecks {
+  const float* logits;
+  i64 stride, rows, vocabulary;
+  const i64* tokens;
+  const float* highest;
+  float* checks;  // [2][rows]
+};
+
+void draw_checks(const DrawChecks& a) {
+  for (i64 row = 0; row < a.rows; ++row) {
+    a.checks[row] = a.highest[row];
+    a.checks[a.rows + row] = a.logits[row * a.stride + bounded(a.tokens[row], a.vocabulary)];
+  }
+}
+
 }  // namespace
 
 CAIRN_KERNEL(truncate, Truncate)
 CAIRN_KERNEL(draw, Draw)
+CAIRN_KERNEL(highest_logits, HighestLogits)
+CAIRN_KERNEL(draw_checks, DrawChecks)
 
 }  // namespace cairn

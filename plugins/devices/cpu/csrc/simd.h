@@ -300,20 +300,21 @@ CAIRN_INLINE float max_of(Floats x) {
   return x[0];
 }
 
-// Good to about one part in ten million. It is exactly 0 below -87, and stops growing at 88.
-CAIRN_INLINE Floats exp(Floats x) {
-  const Floats bounded = x > 88.0f ? splat(88.0f) : x;
+// `exp`, without its bound above.
+CAIRN_INLINE Floats exp_of_negative(Floats x) {
   // After this sum, the nearest integer to x / ln 2 sits in the low bits of the mantissa.
-  const Floats shifted = fused(bounded, splat(1.44269504f), splat(0x1.8p23f));
+  const Floats shifted = fused(x, splat(1.44269504f), splat(0x1.8p23f));
   const Floats twos = shifted - 0x1.8p23f;
-  const Floats rest =
-      fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), bounded));
+  const Floats rest = fused(twos, splat(2.12194440e-4f), fused(twos, splat(-0.693359375f), x));
   Floats series = splat(1.0f / 720);
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
     series = fused(series, rest, splat(term));
   const Floats power = (Floats)(((Words)shifted + 127) << 23);
   return x < -87.0f ? Floats{} : series * power;
 }
+
+// Good to about one part in ten million. It is exactly 0 below -87, and stops growing at 88.
+CAIRN_INLINE Floats exp(Floats x) { return exp_of_negative(x > 88.0f ? splat(88.0f) : x); }
 
 CAIRN_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 CAIRN_INLINE Floats tanh(Floats x) { return 2.0f * sigmoid(2.0f * x) - 1.0f; }

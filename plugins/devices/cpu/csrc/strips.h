@@ -11,14 +11,11 @@ constexpr int kVectors = kStrip / kLanes;
 constexpr int kStripRows = 8 / kVectors;
 
 // sum[row] += the sum over i < count of a[row * a_stride + i * a_step] * b[i * b_stride + 0..16].
-// Given `ahead`, it also fetches 16 elements from there for each i: all at once, they would stall.
-template <int Rows, class T, class Ahead = std::nullptr_t>
+template <int Rows, class T>
 CAIRN_INLINE void accumulate(Floats (&sum)[Rows][kVectors], const float* a, i64 a_stride,
-                             const T* b, i64 b_stride, i64 count, i64 a_step = 1,
-                             Ahead ahead = nullptr) {
+                             const T* b, i64 b_stride, i64 count, i64 a_step = 1) {
 #pragma GCC unroll 2
   for (i64 i = 0; i < count; ++i, a += a_step, b += b_stride) {
-    if constexpr (std::is_pointer_v<Ahead>) __builtin_prefetch(ahead + i * kStrip, 0, 2);
     Floats wide[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) wide[v] = load(b + v * kLanes);
@@ -32,20 +29,20 @@ CAIRN_INLINE void accumulate(Floats (&sum)[Rows][kVectors], const float* a, i64 
 }
 
 // sum[row][v] = start(row, v).
-template <int Rows, class Start>
-CAIRN_INLINE void start_sums(Floats (&sum)[Rows][kVectors], Start start) {
+template <int Rows, int Width, class Start>
+CAIRN_INLINE void start_sums(Floats (&sum)[Rows][Width], Start start) {
 #pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row)
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) sum[row][v] = start(row, v);
+#pragma GCC unroll 16
+    for (int v = 0; v < Width; ++v) sum[row][v] = start(row, v);
 }
 
-template <int Rows>
-CAIRN_INLINE void store_sums(const Floats (&sum)[Rows][kVectors], float* to, i64 stride) {
+template <int Rows, int Width>
+CAIRN_INLINE void store_sums(const Floats (&sum)[Rows][Width], float* to, i64 stride) {
 #pragma GCC unroll 12
   for (int row = 0; row < Rows; ++row)
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) store(to + row * stride + v * kLanes, sum[row][v]);
+#pragma GCC unroll 16
+    for (int v = 0; v < Width; ++v) store(to + row * stride + v * kLanes, sum[row][v]);
 }
 
 }  // namespace cairn

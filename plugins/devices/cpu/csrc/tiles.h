@@ -98,8 +98,7 @@ class Multiplier {
       jobs_.push_back({*part, tiles, blocks, rows, tiles_, tasks_});
       rows += part->rows;
       tiles_ += tiles;
-      tasks_ +=
-          is_few(*part) ? panels_ / streams(part->rows) : blocks * divide_up(a.columns, kPanel);
+      tasks_ += part->rows == 1 ? panels_ / kStreams : blocks * divide_up(a.columns, kPanel);
     }
     static thread_local Scratch scratch;
     packed_ = scratch.reserve(rows * depth_);
@@ -115,28 +114,22 @@ class Multiplier {
     });
     parallel_for(tasks_, [&](i64 task) {
       const Job& job = job_of(task, &Job::first_task);
-      if (!is_few(job))
-        multiply_many(job, task - job.first_task);
-      else if (job.rows == 1)
-        multiply_few<1>(job, task - job.first_task);
+      if (job.rows == 1)
+        multiply_one(job, task - job.first_task);
       else
-        multiply_few<2>(job, task - job.first_task);
+        multiply_many(job, task - job.first_task);
     });
   }
 
  private:
   using Note = typename Format::Note;
 
-  static constexpr int streams(i64 rows) {
-    return std::min(kGroup / kPanel, kTileRows / rows > 3 ? 4 : 2);
-  }
+  static constexpr int kStreams = std::min(kGroup / kPanel, 4);
 
   static std::vector<Job>& planned() {
     static thread_local std::vector<Job> jobs;
     return jobs;
   }
-
-  static bool is_few(const Part& part) { return part.rows <= 2; }
 
   const Job& job_of(i64 index, i64 Job::* first) const {
     return *std::partition_point(jobs_.rbegin(), jobs_.rend(),
@@ -180,19 +173,17 @@ class Multiplier {
     }
   }
 
-  // For one or two rows, which only wait for memory. A task reads several distant panels at once,
+  // For one row, which only waits for memory. A task reads several distant panels at once,
   // and the next task goes on where each ended: the hardware prefetches such streams best.
-  template <int Rows>
-  void multiply_few(const Job& job, i64 task) const {
-    constexpr int kStreams = streams(Rows);
+  void multiply_one(const Job& job, i64 task) const {
     const i64 apart = panels_ / kStreams;
     for (int stream = 0; stream < kStreams; ++stream)
       format_.announce(job.matrix * a_.columns + (task + stream * apart) * kPanel);
-    alignas(64) float sums[kStreams][Rows * kPanel];
-    format_.template multiply<Rows, kStreams>(inputs_of(job, 0), panel_of(job, task),
-                                              apart * format_.panel_bytes, Ahead{}, sums[0]);
+    alignas(64) float sums[kStreams][kPanel];
+    format_.template multiply<1, kStreams>(inputs_of(job, 0), panel_of(job, task),
+                                           apart * format_.panel_bytes, Ahead{}, sums[0]);
     for (int stream = 0; stream < kStreams; ++stream)
-      store_tile(job, sums[stream], 0, Rows, (task + stream * apart) * kPanel);
+      store_tile(job, sums[stream], 0, 1, (task + stream * apart) * kPanel);
   }
 
   // For more rows. A task passes a block of them over one panel, and meanwhile fetches the next.

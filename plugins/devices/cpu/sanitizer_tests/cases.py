@@ -68,6 +68,11 @@ def gate(s):
     return s.dense(s.tokens, 2 * s.width()), s.pick("silu", "gelu_tanh")
 
 
+@case(core.gelu_tanh)
+def gelu(s):
+    return (s.dense(s.tokens, s.width()),)
+
+
 @case(core.top_k_top_p)
 def truncate(s):
     vocabulary, (heat, min_p, top_p) = s.width(), torch.rand(3, s.tokens).numpy()
@@ -79,6 +84,17 @@ def truncate(s):
 @case(core.gumbel_sample)
 def draw(s):
     return torch.randn(s.tokens, s.width()), s.maybe(torch.randint(2**32, (s.tokens, 2)))
+
+
+@case(core.highest_logits)
+def highest_logits(s):
+    return (torch.randn(s.tokens, s.width()) - 5,)
+
+
+@case(core.draw_checks)
+def draw_checks(s):
+    width = s.width()
+    return torch.randn(s.tokens, width), torch.randint(width, (s.tokens,)), torch.randn(s.tokens)
 
 
 def _int8(s, *stack, **more):
@@ -256,8 +272,8 @@ def add_sinks(s):
 
 @case(paged.attention_with_lse)
 def attention_with_lse(s):
-    shared, width, keys = s.few(), s.strips(), s.tokens + s.width()
-    key, value = s.strided(keys, shared, width), s.strided(keys, shared, s.strips())
+    shared, width, keys = s.few(), s.pick(s.strips(), 72), s.tokens + s.width()
+    key, value = s.strided(keys, shared, width), s.strided(keys, shared, s.pick(s.strips(), 5))
     return s.strided(s.tokens, shared * s.few(), width), key, value, 0.2, s.flag()
 
 

@@ -1,6 +1,7 @@
 """Recording and replaying."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -42,8 +43,25 @@ def test_native_kernels_replay_without_python(pool):
     graph = pool.capture(work)
     calls = kernel_calls()
     graph.replay()
-    assert (graph.callbacks, len(graph.steps), kernel_calls()) == (0, 1, calls)
+    assert (graph.callbacks, len(graph.steps), kernel_calls()) == (0, 0, calls)
     assert_replays(graph, work, x)
+
+
+@pytest.mark.parametrize("pause", [0, 0.01])
+def test_a_replay_that_is_left_to_a_helper_gives_the_same(pool, library, pause):
+    x = torch.randn(400, 32)
+    work = native_layers(x, depth=40)
+    graph = pool.capture(work)
+    for _ in range(20):
+        x.normal_()
+        library.may_work_aside = True
+        result = graph.replay()
+        library.may_work_aside = False
+        time.sleep(pause)  # So that the helper is done, or else has perhaps not begun.
+        assert library._unfinished is graph
+        after = ops.rms_norm(result, None, 1e-5)  # A kernel waits by itself.
+        assert library._unfinished is None
+        assert torch.equal(after, ops.rms_norm(work(), None, 1e-5))
 
 
 def test_other_operations_become_callbacks(pool):

@@ -112,6 +112,27 @@ def test_gate(dtype, activation):
     check(ops.act_and_mul, x.to(dtype), activation)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_gelu(dtype):
+    x = (3 * torch.randn(2, 5, 37)).to(dtype)
+    torch.testing.assert_close(ops.gelu_tanh(x), ops.gelu_tanh.portable(x))
+    assert set(kernel_calls()["gelu_tanh"]) == {"cpu"}
+
+
+@pytest.mark.parametrize("vocabulary", [1, 37, 4096])
+def test_the_checks_of_a_draw(vocabulary):
+    logits = torch.randn(5, vocabulary) - 9
+    logits[1, -1], logits[2, 0], logits[3, 0], logits[4] = (torch.nan,) * 2 + (
+        torch.inf,
+        -torch.inf,
+    )
+    tokens = torch.randint(vocabulary, (5,))
+    found = ops.draw_checks(logits, tokens, ops.highest_logits(logits))
+    wanted = torch.stack([logits.amax(1), logits[range(5), tokens]])
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
+    assert {*kernel_calls()["highest_logits"], *kernel_calls()["draw_checks"]} == {"cpu"}
+
+
 def test_what_a_kernel_declines_runs_portably_and_is_logged_once(caplog, monkeypatch):
     monkeypatch.setattr("vllm_cairn.kernels._log.handlers", [caplog.handler])
     monkeypatch.setattr("vllm_cairn.kernels._log.propagate", False)

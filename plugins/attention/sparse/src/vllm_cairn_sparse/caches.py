@@ -123,6 +123,6 @@ class TokenIndex(PageIndex):
         owned = np.zeros((len(rows), max(span.stop - span.start for span in spans)), np.int32)
         for own, row, span in zip(owned, rows, spans, strict=True):
             if row.request is not None:
-                blocks = row.request.blocks[self._group][span]
+                blocks = row.request.blocks[self.group][span]
                 own[: len(blocks)] = blocks
         return owned

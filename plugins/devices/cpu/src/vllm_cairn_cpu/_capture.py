@@ -6,7 +6,7 @@ torch operation is seen at the dispatcher, and becomes a callback on the same me
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -28,16 +28,20 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class CpuGraph(Graph):
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, library: Library, scratch: Scratch) -> None:
+        self._library = library
         self.callbacks = 0
         self.steps: list[Callable[[], object]] = []
+        self.last_kernels = library.program([])
         # The kernels hold raw pointers, into the scratch memory and into other tensors.
         self.kept: list[object] = [scratch]
         self.result = torch.empty(0)
 
     def replay(self) -> torch.Tensor:
+        self._library.join()
         for step in self.steps:
             step()
+        self.last_kernels(self if self._library.may_work_aside else None)
         return self.result
 
 
@@ -70,7 +74,7 @@ class _Recorder(TorchDispatchMode):
         self.watching = True
         self._library = library
         self._scratch = scratch
-        self._graph = CpuGraph(scratch)
+        self._graph = CpuGraph(library, scratch)
         self._kernels: list[tuple[int, bytes]] = []
 
     @contextmanager
@@ -85,10 +89,13 @@ class _Recorder(TorchDispatchMode):
     def add_kernel(self, kernel: int, arguments: bytes, fields: Sequence[Field]) -> None:
         if self.watching:
             self._kernels.append((kernel, arguments))
-            self._graph.kept += [t for t in _tensors(fields) if not self._scratch.owns(t)]
+            tensors = (each for each in fields if isinstance(each, torch.Tensor))
+            self._graph.kept += [each for each in tensors if not self._scratch.owns(each)]
 
     def add_callback(self, callback: Callable[[], object]) -> None:
-        self._end_run_of_kernels()
+        if self._kernels:
+            self._graph.steps.append(self._library.program(self._kernels))
+            self._kernels = []
         self._graph.steps.append(callback)
         self._graph.callbacks += 1
 
@@ -96,7 +103,7 @@ class _Recorder(TorchDispatchMode):
         return tree_map_only(torch.Tensor, self._scratch.pin, values)
 
     def finish(self, result: torch.Tensor) -> CpuGraph:
-        self._end_run_of_kernels()
+        self._graph.last_kernels = self._library.program(self._kernels)
         self._graph.result = self._scratch.pin(result)
         return self._graph
 
@@ -104,6 +111,8 @@ class _Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _is_plain_view(func):  # Most are, and none needs replaying.
+            return func(*args, **kwargs)
         if self.watching:
             if _depends_on_values(func, args, kwargs):
                 raise _cannot_capture(str(func))
@@ -140,11 +149,6 @@ class _Recorder(TorchDispatchMode):
             self.add_callback(partial(_redo, operation, args, kwargs, outputs))
         return result
 
-    def _end_run_of_kernels(self) -> None:
-        if self._kernels:
-            self._graph.steps.append(self._library.program(self._kernels))
-            self._kernels = []
-
 
 class _RefuseHostReads(TorchFunctionMode):
     """A value that reaches Python would be frozen into the graph. Not all such reads dispatch."""
@@ -156,9 +160,11 @@ class _RefuseHostReads(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name = getattr(func, "__name__", "")
-        data = (args[0] if args else (kwargs or {}).get("data")) if name in _LITERALS else None
-        from_list = not isinstance(data, torch.Tensor) and _tensors(data)
-        if self._recorder.watching and (name in _HOST_READS or from_list):
+        reads = name in _HOST_READS
+        if name in _LITERALS:
+            data = args[0] if args else (kwargs or {}).get("data")
+            reads = not isinstance(data, torch.Tensor) and bool(_tensors(data))
+        if reads and self._recorder.watching:
             raise _cannot_capture(f"{name}()")
         return func(*args, **(kwargs or {}))
 
@@ -173,6 +179,13 @@ def _redo(
             output.copy_(value)
 
 
+@cache
+def _is_plain_view(operation: Any) -> bool:
+    is_literal = operation is _aten.lift_fresh.default
+    return bool(operation.is_view) and not (is_literal or _is_composite(operation))
+
+
+@cache
 def _is_composite(operation: Any) -> bool:
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
     return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
@@ -180,9 +193,8 @@ def _is_composite(operation: Any) -> bool:
 
 def _depends_on_values(operation: Any, *arguments: object) -> bool:
     """Whether the values of the inputs decide a shape or a Python number."""
-    inputs = _tensors(arguments)
     if operation is _aten.index.Tensor:
-        return any(index.dtype is torch.bool for index in inputs[1:])
+        return any(index.dtype is torch.bool for index in _tensors(arguments)[1:])
     revealing = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
     return operation is _SPLIT_BY_VALUES or not revealing.isdisjoint(operation.tags)
 

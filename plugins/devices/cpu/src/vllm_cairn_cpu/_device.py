@@ -1,7 +1,8 @@
 """The device."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -23,10 +24,16 @@ class CpuDevice(Device):
     torch_type = "cpu"
     dispatch_key = "CPU"
     collectives = "gloo"
+    works_aside = True
     block_size = 32
     prompt_chunk = 512  # The products are as fast as they get with this many tokens.
     # Padding costs arithmetic here, so the sizes are close. Beyond them Python's share is small.
-    graph_sizes = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64)
+    graph_sizes = (
+        *range(1, 8),
+        *(n << doubled for doubled in range(1, 5) for n in range(4, 8)),
+        128,
+    )
+    fast_quantizations = "w4a8", "w8a8"
     torch_device = torch.device("cpu")
 
     def __init__(self, settings: Settings, local_rank: int) -> None:
@@ -87,6 +94,9 @@ class CpuDevice(Device):
     def trim(self) -> None:
         _memory.trim()
 
+    def reusing_memory(self) -> AbstractContextManager[None]:
+        return _memory.reusing_freed()
+
     def cache_layout(self, shape: CacheShape, block_size: int) -> CacheLayout:
         return attention.cache_layout(shape, block_size)
 
@@ -97,8 +107,22 @@ class CpuDevice(Device):
         into.numpy()[tuple(map(slice, values.shape))] = values
         return into
 
+    def gather(self, source: torch.Tensor, places: np.ndarray, into: torch.Tensor) -> None:
+        into.numpy()[:] = source.numpy()[places]
+
+    def scatter(self, target: torch.Tensor, places: np.ndarray, values: torch.Tensor) -> None:
+        target.numpy()[places] = values.numpy()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.library.may_work_aside = True
+        try:
+            yield
+        finally:
+            self.library.may_work_aside = False
+
     def synchronize(self) -> None:
-        """Every operation has finished when it returns."""
+        self.library.join()
 
     def graph_pool(self) -> GraphPool:
         from vllm_cairn_cpu._capture import CpuGraphPool

@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 _CACHE_LINE = 64
 _SHELF_BYTES = 64 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _map(size: int) -> mmap.mmap:
@@ -28,6 +29,23 @@ def allocate(size: int) -> torch.Tensor:
 def trim() -> None:
     with contextlib.suppress(AttributeError):  # Only glibc keeps freed memory in this way.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def reusing_freed() -> Iterator[None]:
+    """Have malloc keep a layer's tensors for the next. Fresh pages cost a tower a third more."""
+    _keep_on_heap(1 << 30)
+    try:
+        yield
+    finally:
+        _keep_on_heap(32 << 20)  # The most that glibc comes to by itself.
+
+
+def _keep_on_heap(size: int) -> None:
+    with contextlib.suppress(AttributeError):
+        set_option = ctypes.CDLL(None).mallopt
+        if set_option(_M_MMAP_THRESHOLD, size):
+            set_option(_M_TRIM_THRESHOLD, 2 * size - 1)
 
 
 class _Shelf:

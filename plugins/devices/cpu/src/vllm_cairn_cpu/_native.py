@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import hashlib
 import struct
@@ -54,10 +55,16 @@ class Library:
     is_dry = False
     """Whether the kernels are left out, so that their results hold nothing."""
 
+    may_work_aside = False
+    """Whether a graph's replay may return once a helper thread has been left to finish it."""
+
+    _unfinished: object = None
+
     def __init__(self, path: Path, threads: int) -> None:
         self._library = ctypes.CDLL(str(path))
         self._library.cairn_set_threads(threads)
-        self._library.cairn_replay.argtypes = ctypes.c_void_p, ctypes.c_int64
+        self._library.cairn_replay.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64
+        atexit.register(self.join)  # Before the interpreter frees what a replay reads.
         self._kernels: dict[str, tuple[Any, struct.Struct]] = {}
         self.lanes = self._constant("cairn_lanes")
 
@@ -71,20 +78,36 @@ class Library:
                 for f in fields
             ]
         )
+        if self._unfinished:
+            self.join()
         if not self.is_dry:
             kernel(arguments)
         if self.observer:
             self.observer(ctypes.cast(kernel, ctypes.c_void_p).value or 0, arguments, fields)
 
-    def program(self, calls: Sequence[tuple[int, bytes]]) -> Callable[[], None]:
-        """A function that makes all the observed `calls` without returning to Python."""
-        if self.is_dry:
-            return lambda: None
+    def program(self, calls: Sequence[tuple[int, bytes]]) -> Callable[..., None]:
+        """A function that makes all the observed `calls` without returning to Python.
+
+        Given the owner of their memory, it leaves them to a helper thread, until `join`.
+        """
         arguments = [ctypes.create_string_buffer(packed) for _, packed in calls]
         table = (ctypes.c_void_p * (2 * len(calls)))()
         table[0::2] = [kernel for kernel, _ in calls]
         table[1::2] = [ctypes.addressof(buffer) for buffer in arguments]
-        return lambda: self._library.cairn_replay(table, len(arguments))
+
+        def run(owner: object = None) -> None:
+            self.join()
+            if not self.is_dry:
+                self._unfinished = owner
+                self._library.cairn_replay(table, len(arguments), owner is not None)
+
+        return run
+
+    def join(self) -> None:
+        """Finish the program that was left to a helper thread, if there is one."""
+        if self._unfinished:
+            self._library.cairn_join()
+            self._unfinished = None
 
     def _look_up(self, name: str, fields: Sequence[Field]) -> tuple[Any, struct.Struct]:
         layout = struct.Struct("".join("d" if isinstance(f, float) else "q" for f in fields))

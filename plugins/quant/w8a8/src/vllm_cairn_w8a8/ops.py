@@ -93,8 +93,10 @@ def quantized(matrices: Tensor, mixing: int) -> tuple[Tensor, Tensor]:
     codes = torch.empty(rows.shape, dtype=torch.int8, device=rows.device)
     scales = torch.empty(len(rows), 1, dtype=torch.float32, device=rows.device)
     step = max(1, _ELEMENTS_AT_ONCE // rows.shape[1])
+    mixer = mixed(torch.eye(mixing, device=rows.device), mixing)  # One product is the fastest.
     for piece in (slice(start, start + step) for start in range(0, len(rows), step)):
-        codes[piece], scales[piece] = rounded(mixed(rows[piece], mixing))
+        blocks = rows[piece].float().reshape(-1, mixing)
+        codes[piece], scales[piece] = rounded((blocks @ mixer).view(-1, rows.shape[1]))
     return codes.view(matrices.shape), scales.view(matrices.shape[:-1]) * mixing
 
 

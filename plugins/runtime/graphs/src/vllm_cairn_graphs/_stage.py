@@ -20,6 +20,7 @@ _log = logging.getLogger("vllm.cairn.graphs")
 class GraphStage(Stage):
     # Innermost: the other stages' padding comes first, and their work is not captured.
     order = 1000
+    allows_overlap = True
 
     def __init__(self, buckets: Buckets, new_pool: Callable[[], GraphPool]) -> None:
         self._buckets = buckets

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vllm_cairn import StartupError, hookimpl
 
 if TYPE_CHECKING:
+    from vllm_cairn.loading import ModelEdit
     from vllm_cairn.services import Service, Worker
     from vllm_cairn.settings import Settings
 
@@ -50,6 +51,15 @@ def cairn_layers(settings: Settings) -> dict[str, type]:
     from vllm_cairn_multimodal._attention import replacements
 
     return replacements(settings.vllm_config.model_config)
+
+
+@hookimpl
+def cairn_model_edits(settings: Settings) -> list[ModelEdit]:
+    if settings.vllm_config.model_config.multimodal_config is None:
+        return []
+    from vllm_cairn_multimodal._activations import OfferActivations
+
+    return [OfferActivations()]
 
 
 @hookimpl

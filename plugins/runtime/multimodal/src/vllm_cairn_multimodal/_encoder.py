@@ -114,7 +114,11 @@ class Encoder(Service):
     def _run_tower(self, modality: str, payload: Any) -> Tensor:
         where = self._device.torch_device
         ((_, _, arguments),) = group_and_batch_mm_kwargs([(modality, payload)], device=where)
-        with set_current_vllm_config(self._config), torch.compiler.set_stance("force_eager"):
+        with (
+            set_current_vllm_config(self._config),
+            torch.compiler.set_stance("force_eager"),
+            self._device.reusing_memory(),
+        ):
             output: Tensor = self._module.embed_multimodal(**arguments)[0]
         return output
 

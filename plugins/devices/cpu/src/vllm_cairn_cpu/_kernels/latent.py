@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from vllm_cairn.caches import CacheShape, PagedCache, lay_out_pages
 from vllm_cairn.kernels import Kernel
@@ -40,10 +41,7 @@ _SPAN = Signature(
     key="T[keys kv_heads key_width]/key_width",
     value="T[keys kv_heads value_width]/value_width",
     causal="causal*",
-    where=lambda n: (
-        n.key_width % BLOCK == n.value_width % BLOCK == n.heads % n.kv_heads == 0
-        and not (n.causal and n.tokens > n.keys)
-    ),
+    where=lambda n: n.heads % n.kv_heads == 0 and not (n.causal and n.tokens > n.keys),
 )
 
 
@@ -73,6 +71,8 @@ def kernels(library: Library) -> list[Kernel]:
         query: Tensor, key: Tensor, value: Tensor, scale: float, causal: bool, cap: float = 0.0
     ) -> tuple[Tensor, Tensor]:
         """Paged attention, over a cache that lasts for this call."""
+        width = value.shape[2]
+        query, key, value = map(_in_strips, (query, key, value))
         shape = CacheShape(key.shape[1], key.shape[2], value.shape[2], key.dtype)
         memory = torch.empty(-(-len(key) // BLOCK), BLOCK * shape.token_bytes, dtype=torch.uint8)
         cache = pages(*lay_out_pages(memory, shape, cache_layout(shape, BLOCK), BLOCK))
@@ -90,7 +90,7 @@ def kernels(library: Library) -> list[Kernel]:
             *(query.shape[1] // shape.heads, 0, float(scale), float(cap), causal, lse),
             *(None, 0, *UNSCALED),  # No slopes, and no chunks.
         )
-        return out, lse
+        return out[..., :width].contiguous(), lse
 
     return [
         Kernel(
@@ -111,6 +111,12 @@ def kernels(library: Library) -> list[Kernel]:
             lambda query, key, value, *_: _SPAN.fits(query, key, value, True),
         ),
     ]
+
+
+def _in_strips(x: Tensor) -> Tensor:
+    """Zeros widen heads such as those of 72 channels, which many towers have."""
+    missing = -x.shape[2] % BLOCK
+    return functional.pad(x, (0, missing)) if missing else x
 
 
 def _takes_latent(cache: PagedCache, scale: float, *tensors: Tensor | None) -> bool:

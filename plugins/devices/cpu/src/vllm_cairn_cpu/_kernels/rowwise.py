@@ -18,6 +18,7 @@ _ROTATE = Signature(
     angles="T[places span]",
     where=lambda n: n.span <= n.width and n.span % 2 == 0,
 )
+_GELU = Signature(x="T[... width]")
 _GATE = Signature(x="T[... width]", where=lambda n: n.width % 2 == 0)
 
 
@@ -50,17 +51,23 @@ def kernels(library: Library) -> list[Kernel]:
         )
         return out
 
+    def gelu(x: torch.Tensor) -> torch.Tensor:
+        out, width = torch.empty(x.shape, dtype=x.dtype), x.shape[-1]
+        library.launch("gelu", x, out, DTYPES[x.dtype], x.numel() // width, width)
+        return out
+
     def gate(x: torch.Tensor, activation: str) -> torch.Tensor:
         width = x.shape[-1] // 2
         out = torch.empty((*x.shape[:-1], width), dtype=x.dtype)
-        gelu = activation == "gelu_tanh"
-        library.launch("gate", x, out, DTYPES[x.dtype], x.numel() // (2 * width), width, gelu)
+        is_gelu = activation == "gelu_tanh"
+        library.launch("gate", x, out, DTYPES[x.dtype], x.numel() // (2 * width), width, is_gelu)
         return out
 
     return [
         Kernel("rms_norm", "cpu", rms_norm, lambda x, scale, _: _NORM.fits(x, None, scale)),
         Kernel("add_rms_norm", "cpu", norm, lambda *given: _NORM.fits(*given[:3])),
         Kernel("rope", "cpu", rotate, lambda *given: _ROTATE.fits(*given[:3])),
+        Kernel("gelu_tanh", "cpu", gelu, _GELU.fits),
         Kernel("act_and_mul", "cpu", gate, _takes_gate),
     ]
 

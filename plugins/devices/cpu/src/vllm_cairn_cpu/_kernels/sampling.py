@@ -12,6 +12,9 @@ _LOGITS = Signature(
     keys="any?[keyed* pair]/",
     where=lambda n: not hasattr(n, "pair") or (n.pair == 2 and n.keyed in (1, n.rows)),
 )
+_CHECKS = Signature(
+    logits="f32[rows* vocabulary]/vocabulary", tokens="i64[rows*]", highest="f32[rows*]"
+)
 
 
 def kernels(library: Library) -> list[Kernel]:
@@ -31,7 +34,19 @@ def kernels(library: Library) -> list[Kernel]:
         library.launch("draw", logits, logits.stride(0), *logits.shape, keys, tokens)
         return tokens
 
+    def highest_logits(logits: torch.Tensor) -> torch.Tensor:
+        highest = torch.empty(logits.shape[0], dtype=torch.float32)
+        library.launch("highest_logits", logits, logits.stride(0), *logits.shape, highest)
+        return highest
+
+    def draw_checks(logits: torch.Tensor, *by_row: torch.Tensor) -> torch.Tensor:
+        checks = torch.empty(2, logits.shape[0], dtype=torch.float32)
+        library.launch("draw_checks", logits, logits.stride(0), *logits.shape, *by_row, checks)
+        return checks
+
     return [
+        Kernel("highest_logits", "cpu", highest_logits, lambda logits: _LOGITS.fits(logits, None)),
+        Kernel("draw_checks", "cpu", draw_checks, _CHECKS.fits),
         Kernel("top_k_top_p", "cpu", truncate, _takes_cutoffs),
         Kernel("gumbel_sample", "cpu", draw, _LOGITS.fits),
     ]
