@@ -38,6 +38,7 @@ WORKLOADS = {
     "decode": Workload(1, 16, 128),
     "prefill": Workload(1, 1024, 1),
     "batch": Workload(16, 64, 64),
+    "crowd": Workload(128, 16, 32),
     "long-prefill": Workload(1, 8000, 1),
     "long-decode": Workload(1, 8000, 128, cached=True),
 }
@@ -94,14 +95,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="after one that is not counted")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
-    parser.add_argument("--int8", action="store_true", help="for the limit")
+    parser.add_argument("--bits", type=int, choices=(4, 8, 16), default=16, help="for the limit")
     options = parser.parse_args()
 
-    model = ModelCost.of(options.model, options.int8)
+    model = ModelCost.of(options.model, options.bits)
     machine = Machine.measure(options.threads, model.weight_bytes)
     print(
-        f"{options.threads} threads read {machine.bytes_per_second / 1e9:.1f} GB/s "
-        f"and multiply at {machine.operations_per_second / 1e9:.0f} GFLOP/s.\n"
+        f"{options.threads} threads read {machine.bytes_per_second / 1e9:.1f} GB/s, and make "
+        f"{machine.float_operations / 1e9:.0f} G operations a second on floats "
+        f"or {machine.int8_operations / 1e9:.0f} G on int8.\n"
     )
     print("| Workload | Server | Tokens/s | Range | Ratio | Share of limit |\n" + "|---" * 6 + "|")
     for name in options.only:

@@ -1,23 +1,30 @@
-"""Time one request's decoding with and without drafts. The engines take turns, round by round.
+"""Time whole requests with and without drafts. The engines take turns, round by round.
 
-Each round has a new text, so that no store of earlier responses can help.
+Each request has a cache salt of its own, so that no earlier prompt or response can help.
 """
 
 import argparse
 import json
 import os
 import random
-import statistics
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
 _TOKENS = 128
-# The example that trains a draft uses none of these.
-_SUBJECTS = "lighthouses, tea, glaciers, juggling, maps, taxes, owls, bridges, pottery, vaccines"
+# No constant and no draft was tuned on these.
+_QUESTIONS = Path(__file__).with_name("chat_prompts.txt").read_text().splitlines()
+
+
+class Prompt(NamedTuple):
+    text: str
+    temperature: float = 0
+    ignore_eos: bool = False
 
 
 def _asking(llm: Any, question: str) -> str:
@@ -27,68 +34,79 @@ def _asking(llm: Any, question: str) -> str:
     )
 
 
-def editing(llm: Any, number: int) -> tuple[str, float]:
+def editing(llm: Any, number: int) -> Prompt:
     """Correct a passage of Python's language reference, in which every 15th word is misspelt."""
-    words = " ".join(topics["execmodel"].split()).split(" ")[150 * number + 20 :][:150]
+    words = topics["execmodel"].split()[100 * (number % 12) + 20 :][:100]
     faulty = [w[:1] + w[2:3] + w[1:2] + w[3:] if n % 15 == 14 else w for n, w in enumerate(words)]
     question = f"Repeat this text with its spelling corrected:\n\n{' '.join(faulty)}"
-    return _asking(llm, question) + " ".join(words[:3]), 0
+    return Prompt(_asking(llm, question) + " ".join(words[:3]))
 
 
-def chat(llm: Any, number: int) -> tuple[str, float]:
-    subjects = _SUBJECTS.split(", ")
-    return _asking(llm, f"Tell me about {subjects[number % len(subjects)]}."), 0
+def chat(llm: Any, number: int) -> Prompt:
+    return Prompt(_asking(llm, _QUESTIONS[number % len(_QUESTIONS)]))
 
 
-def novel(llm: Any, number: int) -> tuple[str, float]:
+def novel(llm: Any, number: int) -> Prompt:
     """Sampled text, in which next to nothing repeats."""
-    return random.Random(number).choice(["Yesterday", "In 1950", "Nobody"]), 1.2
+    return Prompt(random.Random(number).choice(["Yesterday", "In 1950", "Nobody"]), 1.2, True)
 
 
-WORKLOADS: dict[str, Callable[[Any, int], tuple[str, float]]] = {
+WORKLOADS: dict[str, Callable[[Any, int], Prompt]] = {
     each.__name__: each for each in (editing, chat, novel)
 }
 
 
-def decode(llm: Any, prompt: str, temperature: float, seed: int) -> tuple[float, int]:
-    """Tokens per second after the first, and the steps that those took."""
+def generate(llm: Any, workload: str, numbers: Sequence[int]) -> tuple[int, float, int]:
+    """The tokens that these requests get when sent at once, the seconds, and the drafts in them."""
     from vllm import SamplingParams
 
-    params = SamplingParams(max_tokens=_TOKENS, temperature=temperature, seed=seed, ignore_eos=True)
-    engine, arrivals = llm.llm_engine, []
-    engine.add_request(str(seed), {"prompt_token_ids": llm.get_tokenizer().encode(prompt)}, params)
-    while engine.has_unfinished_requests():
-        if engine.step():
-            arrivals.append(time.perf_counter())
-    time.sleep(0.2)  # A step may still be on its way, and would slow the next engine.
-    return (_TOKENS - 1) / (arrivals[-1] - arrivals[0]), len(arrivals) - 1
+    def accepted() -> int:
+        return int(llm.collective_rpc("cairn_statistics")[0].get("drafts_accepted", 0))
+
+    prompts = [WORKLOADS[workload](llm, number) for number in numbers]
+    inputs = [{"prompt": each.text, "cache_salt": uuid.uuid4().hex} for each in prompts]
+    params = [
+        SamplingParams(
+            max_tokens=_TOKENS, seed=n, temperature=p.temperature, ignore_eos=p.ignore_eos
+        )
+        for n, p in zip(numbers, prompts, strict=True)
+    ]
+    before, started = accepted(), time.perf_counter()
+    outputs = llm.generate(inputs, params, use_tqdm=False)
+    seconds = time.perf_counter() - started
+    return sum(len(each.outputs[0].token_ids) for each in outputs), seconds, accepted() - before
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("specs", nargs="+", type=json.loads, help="each a --speculative-config")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--requests", nargs="+", type=int, default=[1, 16], help="at once")
+    parser.add_argument("--rounds", type=int, help="after one that is not counted")
     options = parser.parse_args()
     os.environ.update(PRIVATE_ENVIRONMENT, VLLM_LOGGING_LEVEL="WARNING")
     from vllm import LLM
 
     specs = [None, *options.specs]
-    limits: dict[str, Any] = {"max_model_len": 1024, "max_num_seqs": 8}
-    llms = [LLM(options.model, speculative_config=s and dict(s), **limits) for s in specs]
-    print("| Workload | Drafts | Tokens/s | Ratio | Tokens a step |\n|---|---|---|---|---|")
-    for name in options.workloads:
-        rounds = [
-            [decode(llm, *WORKLOADS[name](llm, number), seed=number) for llm in llms]
-            for number in range(options.rounds)
-        ]
-        for column, spec in enumerate(specs):
-            speed = statistics.median(each[column][0] for each in rounds)
-            ratio = statistics.median(each[column][0] / each[0][0] for each in rounds)
-            length = (_TOKENS - 1) / statistics.mean(each[column][1] for each in rounds)
-            cells = name, json.dumps(spec), f"{speed:.1f}", f"{ratio:.2f}", f"{length:.2f}"
-            print(f"| {' | '.join(cells)} |")
+    common: dict[str, Any] = {"max_model_len": 1024, "quantization": options.quantization}
+    common |= {"max_num_seqs": max(options.requests), "kv_cache_memory_bytes": 1 << 30}
+    llms = [LLM(options.model, speculative_config=s and dict(s), **common) for s in specs]
+    print("| Workload | Requests | Drafts | Tokens/s | Ratio | Drafted |\n" + "|---" * 6 + "|")
+    for size in options.requests:
+        count = options.rounds or max(3, len(_QUESTIONS) // size)
+        for name in options.workloads:
+            rounds = [
+                [generate(llm, name, range(n * size, (n + 1) * size)) for llm in llms]
+                for n in range(count + 1)
+            ]
+            totals = [list(map(sum, zip(*c, strict=True))) for c in zip(*rounds[1:], strict=True)]
+            plain = totals[0][0] / totals[0][1]
+            for spec, (tokens, seconds, drafted) in zip(specs, totals, strict=True):
+                speed, share = tokens / seconds, f"{drafted / tokens:.0%}"
+                cells = name, size, json.dumps(spec), f"{speed:.1f}", f"{speed / plain:.2f}", share
+                print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":

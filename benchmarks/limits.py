@@ -1,6 +1,6 @@
 """The least time in which this machine could run a dense model.
 
-That is with 16-bit weights and fp32 sums, or with int8 weights, which count as twice as fast.
+Quantized weights are multiplied as int8, and attention in floats.
 """
 
 import os
@@ -23,10 +23,10 @@ class ModelCost:
     cache_bytes: int
     """A token's keys and values, in 16 bits."""
 
-    bytes_per_weight: int
+    bits: int
 
     @classmethod
-    def of(cls, name: str, int8: bool) -> "ModelCost":
+    def of(cls, name: str, bits: int) -> "ModelCost":
         config = AutoConfig.from_pretrained(name)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
@@ -37,24 +37,30 @@ class ModelCost:
             model.get_output_embeddings().weight.numel(),
             config.num_hidden_layers * heads * width,
             config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width * 4,
-            1 if int8 else 2,
+            bits,
         )
 
     @property
     def weight_bytes(self) -> int:
-        return self.bytes_per_weight * (self.body_weights + self.head_weights)
+        """4-bit weights have a 16-bit scale for every 32, and a head in int8."""
+        body, head = (4.5, 8) if self.bits == 4 else (self.bits, self.bits)
+        return int(body * self.body_weights + head * self.head_weights) // 8
 
-    def operations(self, tokens: int, context: int) -> float:
-        """For `tokens` after `context` earlier ones, with logits for the last, in fp32's time."""
-        attention = 4 * self.attention_width * (context + (tokens + 1) / 2)
-        products = tokens * self.body_weights + self.head_weights
-        return self.bytes_per_weight * products + tokens * attention
+    def sums(self, machine: "Machine", tokens: int, context: int) -> float:
+        """The seconds for `tokens` after `context` earlier ones, with logits for the last."""
+        attention = 4 * self.attention_width * tokens * (context + (tokens + 1) / 2)
+        products = 2 * (tokens * self.body_weights + self.head_weights)
+        rate = machine.float_operations if self.bits == 16 else machine.int8_operations
+        return products / rate + attention / machine.float_operations
 
 
 @dataclass(frozen=True)
 class Machine:
+    """Each rate is for a second."""
+
     bytes_per_second: float
-    operations_per_second: float
+    float_operations: float
+    int8_operations: float
 
     @classmethod
     def measure(cls, threads: int, working_set: int) -> "Machine":
@@ -78,7 +84,7 @@ class Machine:
             max(
                 (model.weight_bytes + requests * context * model.cache_bytes)
                 / self.bytes_per_second,
-                requests * model.operations(tokens, context) / self.operations_per_second,
+                requests * model.sums(self, tokens, context),
             )
             for tokens, context in steps
         )

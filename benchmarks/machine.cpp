@@ -1,4 +1,5 @@
-// Prints this machine's rate of memory reads (bytes/s) and of fp32 arithmetic (FLOP/s).
+// Prints this machine's rate of memory reads (bytes/s), and of arithmetic (operations/s) on
+// floats and on int8. Without AVX-512's byte products, int8 counts as twice as fast as fp32.
 // usage: machine THREADS BYTES. Build it with -march=native.
 #include <algorithm>
 #include <chrono>
@@ -35,6 +36,24 @@ double best_seconds(int threads, int runs, Work work) {
   return best;
 }
 
+// A second's multiplications and additions, by a step that makes so many products in each lane.
+template <class Step>
+double operations(int threads, int products, Step step) {
+  constexpr int kChains = 14;
+  constexpr long kRounds = 20'000'000;
+  const double seconds = best_seconds(threads, 15, [step](int) {
+    Vector chains[kChains];
+    for (Vector& chain : chains) chain = Vector{} + sink;
+    const Vector x = Vector{} + (sink * 0 + 0.5f);
+    for (long round = 0; round < kRounds; ++round)
+#pragma GCC unroll 14
+      for (Vector& chain : chains) chain = step(chain, x);
+    for (const Vector& chain : chains)
+      for (int lane = 0; lane < kBytes / 4; ++lane) sink = chain[lane];
+  });
+  return 2.0 * products * kBytes / 4 * kChains * kRounds * threads / seconds;
+}
+
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
   // Several streams at once, because one does not keep a core's prefetchers busy.
@@ -54,19 +73,19 @@ int main(int, char** arguments) {
       for (int lane = 0; lane < kBytes / 4; ++lane) sink = sum[lane];
   });
 
-  constexpr int kChains = 12;
-  constexpr long kRounds = 30'000'000;
-  const double multiplying = best_seconds(threads, 15, [](int) {
-    Vector chains[kChains];
-    for (Vector& chain : chains) chain = Vector{} + sink;
-    const Vector factor = Vector{} + 0.5f, term = Vector{} + sink;
-    for (long round = 0; round < kRounds; ++round)
-#pragma GCC unroll 12
-      for (Vector& chain : chains) chain = chain * factor + term;
-    for (const Vector& chain : chains)
-      for (int lane = 0; lane < kBytes / 4; ++lane) sink = chain[lane];
+  const double fp32 = operations(threads, 1, [](Vector sum, Vector x) { return sum * x + x; });
+  double floats = fp32, integers = 2 * fp32;
+#if defined(__AVX512BF16__)
+  floats = std::max(fp32, operations(threads, 2, [](Vector sum, Vector x) {
+    asm volatile("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(x));
+    return sum;
+  }));
+#endif
+#if defined(__AVX512VNNI__)
+  integers = operations(threads, 4, [](Vector sum, Vector x) {
+    asm volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x));
+    return sum;
   });
-
-  std::printf("%g %g\n", bytes * kPasses / reading,
-              2.0 * kBytes / 4 * kChains * kRounds * threads / multiplying);
+#endif
+  std::printf("%g %g %g\n", bytes * kPasses / reading, floats, integers);
 }

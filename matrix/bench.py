@@ -17,6 +17,7 @@ from matrix.runs import Run, ordered, plain, spelled
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
 ENVIRONMENT = PRIVATE_ENVIRONMENT | {
+    "CAIRN_FIXED_DRAFTS": "1",  # Or their number would depend on the clock.
     "HF_HUB_OFFLINE": "1",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     # Once torch has asked CUDA for its devices, vLLM no longer forks. With these, it never asks.

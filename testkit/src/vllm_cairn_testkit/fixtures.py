@@ -27,6 +27,7 @@ __all__ = [
 def pytest_configure() -> None:
     os.environ.update(PRIVATE_ENVIRONMENT)
     os.environ.setdefault("CAIRN_DEVICE", "cpu")  # Or Cairn would stay out on a host with a GPU.
+    os.environ.setdefault("CAIRN_FIXED_DRAFTS", "1")  # Or their number would depend on the clock.
     gc.set_threshold(100_000)  # Importing vLLM makes millions of objects, and little garbage.
 
 

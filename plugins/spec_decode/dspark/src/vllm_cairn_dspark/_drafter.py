@@ -10,7 +10,7 @@ from vllm_cairn.drafting import Advance, Drafter, Drafts, Taps, Workshop
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch, Kind, Row
 from vllm_cairn_dspark._config import DraftConfig
-from vllm_cairn_verify.drafts import Round, configured_taps
+from vllm_cairn_verify.drafts import FeatureBacklog, Round, configured_taps
 
 
 class BlockDrafter(Drafter):
@@ -33,6 +33,7 @@ class BlockDrafter(Drafter):
         self._block = workshop.new_pass(
             lambda tokens, positions, _: module(tokens, positions), row_length=self._config.block
         )
+        self._backlog = FeatureBacklog(workshop, self._context.run)
 
     def anticipate(self, batch: Batch, features: Tensor) -> None:
         """What it caches for a draft that fails, the block overwrites."""
@@ -43,7 +44,8 @@ class BlockDrafter(Drafter):
         this = Round(self._workshop, advances, depth)
         has_context, self._has_context = self._has_context, False
         if features is not None and not has_context:
-            self._context.run(*this.standing(features))
+            if not self._backlog.puts_off(this, features):
+                self._context.run(*this.standing(features))
         elif features is None and this.in_step:
             self._context.idle()
         if not this.live:

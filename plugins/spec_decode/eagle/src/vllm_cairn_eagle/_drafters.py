@@ -13,7 +13,8 @@ from vllm_cairn.drafting import Advance, Borrowing, Drafter, Drafts, Taps, Works
 from vllm_cairn.passes import Pass
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch, Kind, Row
-from vllm_cairn_verify.drafts import Round, configured_taps
+from vllm_cairn_eagle._backlog import TokenBacklog
+from vllm_cairn_verify.drafts import FeatureBacklog, Round, configured_taps
 
 
 class _Autoregressive(Drafter):
@@ -28,6 +29,8 @@ class _Autoregressive(Drafter):
         this = Round(self._workshop, advances, depth)
         anticipated, self._anticipated = self._anticipated, None
         if features is not None and anticipated is None:
+            if self._puts_off(this, advances, features):
+                return this.result()
             batch, given = self._first_inputs(this, advances, features)
             output = self._pass.run(batch, given)
         if not this.live:
@@ -47,8 +50,16 @@ class _Autoregressive(Drafter):
                 rows = tuple(Row(Kind.DECODE, a.request, a.length - back, 1) for a in this.live)
                 given = output[:, -self._width :] if model.token_shift else None
                 output = self._pass.run(Batch(rows), given)
-            this.draw(model.logits(output[:, : self._width]), offset)
+            logits = model.logits(output[:, : self._width])
+            goes_on = this.is_worth_more(logits, offset)
+            this.draw(logits, offset)
+            if not goes_on:
+                break
         return this.result()
+
+    @abstractmethod
+    def _puts_off(self, this: Round, advances: Sequence[Advance], features: Tensor) -> bool:
+        """Leave the step's tokens unread if that is allowed, or else read what was left before."""
 
     @abstractmethod
     def _first_inputs(
@@ -68,6 +79,11 @@ class ModelDrafter(_Autoregressive):
                 input_ids=tokens, positions=positions, intermediate_tensors=None, inputs_embeds=None
             )
         )
+        self._backlog = TokenBacklog(self._pass, workshop.settings.max_tokens)
+
+    def _puts_off(self, this: Round, advances: Sequence[Advance], features: Tensor) -> bool:
+        (self._backlog.put_off if this.rests else self._backlog.catch_up)(advances)
+        return this.rests
 
     def _first_inputs(
         self, this: Round, advances: Sequence[Advance], features: Tensor
@@ -91,6 +107,13 @@ class EagleDrafter(_Autoregressive):
         self._module = workshop.load(self._borrowing)
         self._width = getattr(self._module, "feature_width", self._width)
         self._pass = workshop.new_pass(self._forward, feature_width=self._width, token_shift=1)
+        self._backlog = FeatureBacklog(workshop, self._read)
+
+    def _read(self, batch: Batch, features: Tensor) -> Tensor:
+        return self._pass.run(batch, self._combined(features))
+
+    def _puts_off(self, this: Round, advances: Sequence[Advance], features: Tensor) -> bool:
+        return self._backlog.puts_off(this, features)
 
     def _forward(self, tokens: Tensor, positions: Tensor, features: Tensor) -> Tensor:
         """The state for the head, and beside it that for the next pass if the two differ."""
@@ -105,7 +128,7 @@ class EagleDrafter(_Autoregressive):
 
     def anticipate(self, batch: Batch, features: Tensor) -> None:
         """What it caches for a draft that fails lies beyond the request's length."""
-        self._anticipated = self._pass.run(batch, self._combined(features))
+        self._anticipated = self._read(batch, features)
 
     def _combined(self, features: Tensor) -> Tensor:
         return features

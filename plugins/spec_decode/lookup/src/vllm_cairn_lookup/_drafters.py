@@ -37,7 +37,7 @@ class _Lookup(Drafter):
             text = self._text_of(advance.request)
             text.extend(advance.tokens)
             ending = text.read(text.length - self._longest, self._longest)
-            drafts = self._guess(advance.request, text, ending, depth)
+            drafts = self._guess(advance.request, text, ending, depth) if depth else []
             guesses.append(drafts)
             cells += [(advance.request.row, *cell) for cell in enumerate(drafts, advance.length)]
         if cells:

@@ -12,6 +12,7 @@ import attrs
 from vllm_cairn import StartupError
 
 if TYPE_CHECKING:
+    from vllm_cairn.device import Device
     from vllm_cairn.settings import Settings
 
 _log = logging.getLogger("vllm.cairn.verify")
@@ -55,6 +56,16 @@ _OF_A_DRAFT_MODEL = (
 class DraftOptions:
     draft_taps: Literal["auto", "raw", "materialized"] = "auto"
     adaptive_verification: bool = False
+    fixed_drafts: bool = attrs.field(default=False, metadata={"variable": "CAIRN_FIXED_DRAFTS"})
+    quantize_draft: bool = True
+
+
+def is_paced(device: Device) -> bool:
+    """Whether the number of drafts follows what they gain and cost."""
+    settings = device.settings
+    # A card's graphs pad each row to the most drafts, and engines that share experts keep in step.
+    can = not device.queues_work and settings.vllm_config.parallel_config.data_parallel_size == 1
+    return can and not settings.options(DraftOptions).fixed_drafts
 
 
 def review(settings: Settings) -> Iterator[StartupError]:

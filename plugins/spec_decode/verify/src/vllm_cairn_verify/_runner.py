@@ -5,6 +5,7 @@ draft stands if it is the very token that was drawn in its place. The text is th
 without drafts, whoever made them and however.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -13,7 +14,9 @@ from weakref import WeakKeyDictionary
 import attrs
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from vllm.distributed import get_pcp_group, get_tp_group
 
 from vllm_cairn.drafting import Advance, Drafts
 from vllm_cairn.generation import GenerationRunner, Sampled, faults_of
@@ -23,7 +26,8 @@ from vllm_cairn.runner import RunnerParts
 from vllm_cairn.sampling import Draw
 from vllm_cairn.step import Batch, Kind
 from vllm_cairn_verify._budget import Budget
-from vllm_cairn_verify._options import DraftOptions
+from vllm_cairn_verify._options import DraftOptions, is_paced
+from vllm_cairn_verify._pacing import Pacer
 from vllm_cairn_verify.ops import verify_drafts
 
 
@@ -38,6 +42,7 @@ class VerifyingRunner(GenerationRunner):
         self._latest: list[Request] = []
         self._adaptive = settings.options(DraftOptions).adaptive_verification
         self._budget: Budget | None = None
+        self._pacer = Pacer(self._most, _first_ranks) if is_paced(parts.device) else None
         self._values = WeakKeyDictionary[Request, Callable[[], Sequence[int]]]()
         self._counts: Counter[str] = Counter(drafts_verified=0, drafts_accepted=0)
 
@@ -62,7 +67,8 @@ class VerifyingRunner(GenerationRunner):
         if self.parts.device.queues_work:
             drafter.anticipate(batch, features)
         # The step's one wait for the device: the drafts' positions must be known on the host.
-        return drafter.draft(_advances(batch, outcome.output().tokens), features, self._depth)
+        advances = _advances(batch, outcome.output().tokens)
+        return drafter.draft(advances, features, self._depth_after(batch, advances))
 
     def commit(self, outcome: Outcome, drafts: Drafts | None) -> None:
         device, requests = self.parts.device, outcome.requests
@@ -109,6 +115,14 @@ class VerifyingRunner(GenerationRunner):
 
     def statistics(self) -> dict[str, int]:
         return dict(self._counts)
+
+    def _depth_after(self, batch: Batch, advances: Sequence[Advance]) -> int:
+        if self._pacer is None:
+            return self._depth
+        accepted = [len(a.tokens) - 1 for a in advances if a.row.kind is not Kind.PREFILL]
+        longest = batch.rows[len(accepted) - 1].count - 1 if accepted else 0  # They are sorted.
+        prompts = len(advances) - len(accepted)
+        return self._pacer.next_depth(time.perf_counter(), self._depth, longest, accepted, prompts)
 
     def _standing(self, batch: Batch, draws: Sequence[Draw], *results: np.ndarray) -> StepOutput:
         agrees, checks, tokens, *reported = results
@@ -167,6 +181,14 @@ class VerifyingRunner(GenerationRunner):
 
         waits = [stage.share(message) for stage in self.parts.target.stages]
         self.parts.ledger.commit(StepResult(requests, message[:, 2:], waits, read_counts))
+
+
+def _first_ranks(values: np.ndarray) -> np.ndarray:
+    """Replace `values` with those of the first of the ranks that draft."""
+    for group in get_tp_group(), get_pcp_group():
+        if group.world_size > 1:
+            dist.broadcast(torch.from_numpy(values), group.first_rank, group.cpu_group)
+    return values
 
 
 def _advances(batch: Batch, tokens: Mapping[str, list[int]]) -> list[Advance]:

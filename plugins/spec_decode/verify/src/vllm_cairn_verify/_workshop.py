@@ -1,6 +1,7 @@
 """Building a drafter's model, and its passes."""
 
 import copy
+import logging
 from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
@@ -13,6 +14,7 @@ from vllm.distributed.parallel_state import single_pp_stage
 
 from vllm_cairn import StartupError
 from vllm_cairn.adapted import forward_context, load_model, read_checkpoint
+from vllm_cairn.device import Device
 from vllm_cairn.drafting import Borrowing, Drafter, Workshop
 from vllm_cairn.loading import Tensors
 from vllm_cairn.model import Model
@@ -22,6 +24,11 @@ from vllm_cairn.settings import Settings
 from vllm_cairn.states import RecurrentLayer
 from vllm_cairn_verify._basis import AcrossRotation, Bridge, Change
 from vllm_cairn_verify._embeddings import SharedEmbeddings
+from vllm_cairn_verify._options import DraftOptions
+
+_log = logging.getLogger("vllm.cairn.verify")
+
+_LEAST_QUANTIZED_WIDTH = 512  # A narrower model's pass is mostly Python.
 
 
 def drafter_class(settings: Settings) -> type[Drafter]:
@@ -32,7 +39,34 @@ def drafter_class(settings: Settings) -> type[Drafter]:
 
 
 def with_drafter(parts: RunnerParts, weights: Tensors | None) -> RunnerParts:
-    workshop = _DraftWorkshop(parts, weights)
+    if quantization := _faster_quantization(parts.device):
+        try:
+            built = _with_drafter(parts, weights, quantization)
+        except StartupError as refusal:
+            _log.info(
+                "The draft stays in floats, as %s is refused: %s", quantization, refusal.cause
+            )
+        else:
+            _log.info("The draft is quantized to %s, which cannot change the text.", quantization)
+            return built
+    return _with_drafter(parts, weights, None)
+
+
+def _faster_quantization(device: Device) -> str | None:
+    """For a float model of its own. Other drafts are small, and share the target's tables."""
+    settings = device.settings
+    spec: Any = settings.vllm_config.speculative_config
+    if spec.method != "draft_model" or not settings.options(DraftOptions).quantize_draft:
+        return None
+    draft = spec.draft_model_config
+    if draft.quantization or draft.get_hidden_size() < _LEAST_QUANTIZED_WIDTH:
+        return None
+    provided = settings.plugins.roles("cairn_quantizations", "quantization method '{}'")
+    return next((method for method in device.fast_quantizations if method in provided), None)
+
+
+def _with_drafter(parts: RunnerParts, weights: Tensors | None, method: str | None) -> RunnerParts:
+    workshop = _DraftWorkshop(parts, _draft_settings(parts.device.settings, method), weights)
     drafter = drafter_class(parts.device.settings)(workshop)
     if change := workshop.change_of_features():
         drafter = AcrossRotation(drafter, change)
@@ -41,12 +75,13 @@ def with_drafter(parts: RunnerParts, weights: Tensors | None) -> RunnerParts:
     return attrs.evolve(parts, drafter=drafter, draft_passes=workshop.passes)
 
 
-def _draft_settings(settings: Settings) -> Settings:
+def _draft_settings(settings: Settings, quantization: str | None) -> Settings:
     config: Any = copy.copy(settings.vllm_config)
     spec = config.speculative_config
     # It reads every token of the target, so its tables must be as long.
     config.model_config = copy.copy(spec.draft_model_config)
     config.model_config.max_model_len = settings.max_length
+    config.model_config.quantization = quantization or config.model_config.quantization
     config.load_config = spec.draft_load_config or config.load_config
     config.quant_config = VllmConfig.get_quantization_config(
         config.model_config, config.load_config
@@ -62,9 +97,9 @@ def _draft_settings(settings: Settings) -> Settings:
 
 
 class _DraftWorkshop(Workshop):
-    def __init__(self, parts: RunnerParts, weights: Tensors | None) -> None:
+    def __init__(self, parts: RunnerParts, settings: Settings, weights: Tensors | None) -> None:
         self.device, self.ledger, self.sampler = parts.device, parts.ledger, parts.sampler
-        self.settings = _draft_settings(parts.device.settings)
+        self.settings = settings
         self.passes: list[Pass] = []
         self._target = parts.target.model.module
         self.bridge = Bridge(self.device, self.settings, self._target)

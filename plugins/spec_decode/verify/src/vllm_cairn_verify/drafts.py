@@ -12,9 +12,13 @@ from vllm_cairn.drafting import Advance, Drafts, Taps, Workshop
 from vllm_cairn.sampling import Draw
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch
-from vllm_cairn_verify._options import DraftOptions
+from vllm_cairn_verify._backlog import FeatureBacklog
+from vllm_cairn_verify._options import DraftOptions, is_paced
 
-__all__ = ["Round", "configured_taps", "tapped_layers"]
+__all__ = ["FeatureBacklog", "Round", "configured_taps", "tapped_layers"]
+
+# Once a request's drafts are less likely than this to stand, another seldom repays its pass.
+_LEAST_CHANCE = 0.2
 
 
 def tapped_layers(hf_config: Any) -> list[int]:
@@ -56,12 +60,19 @@ class Round:
         self._depth = depth
         self.live = [advance for advance in advances if self._has_room(advance)]
         self._places = np.array([(a.request.row, a.length) for a in self.live]).reshape(-1, 2).T
+        self._counts = [depth] * len(self.live)
+        self._chances = [1.0] * len(self.live)
 
     @property
     def in_step(self) -> bool:
         """Engines that share the draft's experts run every pass together, with or without work."""
         config = self._workshop.settings.vllm_config
         return bool(config.model_config.is_moe and config.parallel_config.data_parallel_size > 1)
+
+    @property
+    def rests(self) -> bool:
+        """Whether no drafts are wanted, so that a draft model may put its reading off."""
+        return not self._depth and not self.in_step
 
     def standing(self, features: Tensor) -> tuple[Batch, Tensor]:
         """The step without the drafts that failed, and those rows of its `features`."""
@@ -91,8 +102,21 @@ class Round:
         workshop.ledger.write(self._places[0], self._places[1] + offset, tokens)
         return tokens
 
+    def is_worth_more(self, logits: Tensor, offset: int) -> bool:
+        """Whether to go on after draft number `offset`. Call it before `draw` changes `logits`.
+
+        A request gets no further drafts once the model has too little confidence in those so far.
+        """
+        if offset + 1 < self._depth and is_paced(self._workshop.device):
+            for number, top in enumerate(logits.softmax(1).amax(1).tolist()):
+                self._chances[number] *= top
+                if not self._chances[number] >= _LEAST_CHANCE:
+                    self._counts[number] = min(self._counts[number], offset + 1)
+        return max(self._counts) > offset + 1
+
     def result(self, confidences: Tensor | None = None) -> Drafts:
-        counts = [self._depth * self._has_room(each) for each in self._advances if each.tokens]
+        own = iter(self._counts)
+        counts = [next(own) if self._has_room(a) else 0 for a in self._advances if a.tokens]
         return Drafts(counts, confidences)
 
     def _has_room(self, advance: Advance) -> bool:

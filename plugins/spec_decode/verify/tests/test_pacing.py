@@ -1,0 +1,105 @@
+"""The pacer against simulated drafters, on a clock that is noisy and that drifts."""
+
+import random
+
+import attrs
+import pytest
+
+from vllm_cairn_verify._pacing import Pacer
+
+MOST = 7
+
+
+@attrs.frozen
+class World:
+    """Times are in plain steps."""
+
+    acceptance: float
+    making: float = 0.2
+    verifying: float = 0.03
+    finding: float = 1.0
+    reading: float = 0.0
+    """To catch up on one step of a rest."""
+    requests: int = 1
+
+
+class Engine:
+    def __init__(self, choose):
+        self._choose, self._luck = choose, random.Random(0)
+        self._now = self._depth = self._steps = self._unread = 0
+
+    def rate(self, world, steps=4000, limit=MOST):
+        """A request's tokens in the time of a plain step."""
+        luck, tokens, spent = self._luck, 0, 0
+        for _ in range(steps):
+            made = [self._depth * (luck.random() < world.finding) for _ in range(world.requests)]
+            stands = [[luck.random() < world.acceptance for _ in range(n)] for n in made]
+            accepted = [[*own, False].index(False) for own in stands]
+            cost = 1 + world.making * max(made) + world.verifying * sum(made)
+            if self._depth:
+                cost, self._unread = cost + world.reading * self._unread, 0
+            else:
+                self._unread = min(self._unread + 1, 200)
+            self._steps += 1
+            stall = 5 * (luck.random() < 0.01)
+            self._now += (cost * luck.gauss(1, 0.05) + stall) * (1 + self._steps % 2000 / 2000)
+            tokens, spent = tokens + 1 + sum(accepted) / world.requests, spent + cost
+            self._depth = self._choose(self._now, limit, max(made), accepted, 0)
+            assert 0 <= self._depth <= limit
+        return tokens / spent
+
+
+def paced():
+    return Engine(Pacer(MOST, lambda seconds: seconds).next_depth)
+
+
+def best_fixed(world, limit=MOST):
+    return max(Engine(lambda *_, depth=depth: depth).rate(world) for depth in range(limit + 1))
+
+
+GOOD, USELESS = World(0.7), World(0.05, reading=0.02)
+CROWD = World(0.7, making=0.4, reading=0.2, requests=16)
+COPYING, GUESSING = World(0.95, making=0), World(0.1, making=0, verifying=0.1, finding=0.3)
+
+
+@pytest.mark.parametrize("world", [USELESS, CROWD, GUESSING], ids=["useless", "crowd", "guessing"])
+def test_drafts_that_do_not_pay_cost_next_to_nothing(world):
+    assert Engine(lambda *_: MOST).rate(world) < 0.9
+    assert paced().rate(world) > 0.97
+
+
+@pytest.mark.parametrize("world", [GOOD, COPYING], ids=["good", "copying"])
+def test_drafts_that_pay_get_about_the_best_depth(world):
+    assert paced().rate(world) > 0.95 * best_fixed(world) > 1.3
+
+
+@pytest.mark.parametrize(("bad", "good"), [(USELESS, GOOD), (GUESSING, COPYING)])
+def test_it_follows_a_change_of_text(bad, good):
+    engine = paced()
+    for _ in range(2):
+        assert engine.rate(bad) > 0.96
+        assert engine.rate(good) > 0.88 * best_fixed(good)
+
+
+def test_each_size_of_batch_has_its_own_depth():
+    engine = paced()
+    rates = [engine.rate(world, steps=200) for _ in range(10) for world in (GOOD, CROWD)]
+    assert min(rates[4::2]) > 1.2
+    assert sorted(rates[5::2])[2] > 0.99
+
+
+@pytest.mark.parametrize("limit", [0, 1])
+def test_the_schedulers_limit_holds(limit):
+    assert paced().rate(COPYING, limit=limit) > 0.97 * best_fixed(COPYING, limit)
+
+
+def test_ranks_with_other_clocks_choose_alike():
+    sent = []
+    first = Pacer(MOST, lambda seconds: sent.append(seconds) or seconds)
+    second = Pacer(MOST, lambda seconds: sent.pop())
+
+    def both(now, *step):
+        assert (depth := first.next_depth(now, *step)) == second.next_depth(now**2, *step)
+        return depth
+
+    assert Engine(both).rate(GOOD) > 1.3
