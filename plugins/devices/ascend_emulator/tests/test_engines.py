@@ -64,7 +64,9 @@ def smollm2():
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.slow
-def test_smollm2_in_bf16_is_about_as_close_as_transformers_own_bf16(smollm2, mode):
+def test_smollm2_in_bf16_is_about_as_close_as_transformers_own_bf16(smollm2, mode, request):
+    if mode != "FULL":  # Triton's interpreter takes minutes over these 30 layers.
+        request.getfixturevalue("without_triton")
     text, last_rows = smollm2
     arguments = {"dtype": "bfloat16", "max_num_batched_tokens": 64, "max_num_seqs": 4}
     with engine(SMOLLM2, compilation_config=graphs(mode), **arguments) as llm:

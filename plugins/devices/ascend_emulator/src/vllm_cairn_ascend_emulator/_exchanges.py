@@ -8,6 +8,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from vllm_cairn_ascend_emulator import _graphs
 from vllm_cairn_ascend_emulator._card import card
 from vllm_cairn_ascend_emulator._collectives import MIB, buffer_variable, communicators
 from vllm_cairn_ascend_emulator._operators import HALVES, operator, require
@@ -131,6 +132,13 @@ def _aligned(size: int, step: int) -> int:
     return math.ceil(size / step) * step
 
 
+def _routed(ids: Tensor) -> Tensor:
+    """A capture runs an operator for its shapes alone, when no kernel has chosen experts yet."""
+    if _graphs.recording() is None:
+        return ids
+    return torch.arange(ids.shape[-1], dtype=ids.dtype, device=ids.device).expand_as(ids)
+
+
 _WORLD = "str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *"
 _CHOICES = "int global_bs=0, str comm_alg=''"
 
@@ -147,7 +155,7 @@ def dispatch(
     require(expert_scales is not None or not world.layered, "the hierarchy needs expert_scales")
     require(expert_scales is None or card() == "a2", "an A3's mesh takes no expert_scales")
     require(x.dtype in HALVES and tokens == len(ids), "x must be fp16 or bf16, with a row each")
-    most = world.most_tokens(ids, width)
+    most = world.most_tokens(ids := _routed(ids), width)
 
     def from_all(values: Tensor, filler: int = 0) -> Tensor:
         padded = torch.nn.functional.pad(values, (0, 0, 0, most - tokens), value=filler)
@@ -193,7 +201,7 @@ def combine(
     require(expand_scales is not None or not world.layered, "the hierarchy needs expand_scales")
     require(rows.dtype in HALVES, "expand_x must be fp16 or bf16")
     require((scales.shape, scales.dtype) == (ids.shape, torch.float32), "scales must be fp32")
-    most = world.most_tokens(ids, rows.shape[1])
+    most = world.most_tokens(_routed(ids), rows.shape[1])
     live = slice(0 if rows.is_meta else int(arrivals[world.experts - 1]))
     require(len(rows) == most * world.size * min(world.held, k), "expand_x must keep its rows")
     if world.layered and expand_scales is not None:
