@@ -162,6 +162,12 @@ def _int4(s, *stack):
     return s.strided(s.tokens, columns).mul_(4).round_(), w4a8.pack_int4(plain)
 
 
+@case(w4a8.round_to_int4)
+def round_to_int4(s):
+    blocks = s.pick(1, 2)
+    return torch.randn(blocks, 64, s.tokens), torch.randn(blocks, 64, 64) / 16
+
+
 @case(w4a8.int4_linear)
 def int4_linear(s):
     x, weight = _int4(s)

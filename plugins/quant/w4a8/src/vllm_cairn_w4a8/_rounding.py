@@ -14,17 +14,16 @@ from torch.nn import functional
 from vllm_cairn_quant_layers.matrices import Matrix, Share
 from vllm_cairn_quant_layers.nibbles import packed
 from vllm_cairn_w4a8._format import Int4Format
+from vllm_cairn_w4a8.ops import BLOCK, GROUP, round_to_int4
 from vllm_cairn_w8a8.ops import mixed, mixing_for
 
-_GROUP, _BLOCK = 32, 64
-_PEAK_CODES = -7.2, -7.8, -8.4, -9.0  # What a group's largest weight is tried as.
 _LEAST_ENERGY = 0.01  # Of the mean: a column of zeros says nothing of its input.
 _MOST_EXCESS = 10  # Of a column's peak over the mean one. More would spoil its neighbours.
 _TINY = 1e-30
 
 
 def format_for(columns: int) -> Int4Format:
-    return Int4Format(columns, _GROUP, torch.bfloat16, mixing_for(columns))
+    return Int4Format(columns, GROUP, torch.bfloat16, mixing_for(columns))
 
 
 class FloatMatrix(Matrix):
@@ -40,19 +39,19 @@ class FloatMatrix(Matrix):
         format, device = format_for(width), self._values.device
 
         def in_blocks(rows: slice) -> Tensor:
-            own = functional.pad(self._values[rows, columns].float(), (0, -width % _BLOCK))
-            return own.reshape(len(own), -1, _BLOCK).permute(1, 2, 0)
+            own = functional.pad(self._values[rows, columns].float(), (0, -width % BLOCK))
+            return own.reshape(len(own), -1, BLOCK).permute(1, 2, 0)
 
         tolerances = _tolerances(map(in_blocks, self.slabs(slice(0, self.rows))))
-        mixer = mixed(torch.eye(_BLOCK, device=device), format.mixing) * format.mixing
+        mixer = mixed(torch.eye(BLOCK, device=device), format.mixing) * format.mixing
         factors = torch.linalg.cholesky((mixer * tolerances[:, None]) @ mixer)
-        passing = factors / factors.diagonal(dim1=1, dim2=2)[:, None]
+        passing = (factors / factors.diagonal(dim1=1, dim2=2)[:, None]).contiguous()
 
         def convert(rows: slice) -> Mapping[str, Tensor]:
-            codes, scales = _rounded(mixer @ in_blocks(rows), passing)
+            codes, scales = round_to_int4(mixer @ in_blocks(rows), passing)
             return {
                 "weight": packed(codes.flatten(0, 1)[:width].T + 8),
-                "scales": scales.flatten(0, 1)[: -(-width // _GROUP)].T,
+                "scales": scales.flatten(0, 1)[: -(-width // GROUP)].T,
             }
 
         return Share(format, convert)
@@ -67,39 +66,3 @@ def _tolerances(slabs: Iterable[Tensor]) -> Tensor:
     energies = energies / energies.mean().clamp(min=_TINY) + _LEAST_ENERGY
     excess = (peak / peak.mean().clamp(min=_TINY)).clamp(1, _MOST_EXCESS)
     return energies / excess.square()
-
-
-def _rounded(values: Tensor, passing: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes and scales for `values`, which are [blocks, columns, rows] and are overwritten.
-
-    `passing` is [blocks, to, from]: how much of one column's error is taken from another.
-    """
-    scales = []
-    for start in range(0, _BLOCK, _GROUP):
-        stop = start + _GROUP
-        scale = _best_scale(values[:, start:stop])
-        errors = torch.empty_like(values[:, start:stop])
-        for column in range(start, stop):
-            own, error = values[:, column], errors[:, column - start]
-            codes = (own / scale).round_().clamp_(-8, 7)
-            torch.addcmul(own, codes, scale, value=-1, out=error)
-            own.copy_(codes)
-            shares = passing[:, column + 1 : stop, column, None]
-            values[:, column + 1 : stop].addcmul_(shares, error[:, None], value=-1)
-        values[:, stop:] -= passing[:, stop:, start:stop] @ errors
-        scales.append(scale)
-    return values, torch.stack(scales, 1)
-
-
-def _best_scale(group: Tensor) -> Tensor:
-    """The one with the least squared error, as bf16 holds it. Its sign gives the peak -8's side."""
-    low, high = group.amin(1), group.amax(1)
-    peak = torch.where(high > -low, high, low)
-    best, most = torch.full_like(peak, _TINY), torch.zeros_like(peak)
-    for code in _PEAK_CODES:
-        codes = (group * (code / peak)[:, None]).round_().clamp_(-8, 7)
-        overlap = (codes * group).sum(1)
-        scale = overlap / codes.square_().sum(1)
-        is_better = scale * overlap > most  # Never for a group of zeros, which gives NaN.
-        best, most = scale.where(is_better, best), (scale * overlap).where(is_better, most)
-    return best.bfloat16().float()

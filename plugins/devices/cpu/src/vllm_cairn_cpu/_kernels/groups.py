@@ -56,6 +56,11 @@ _PACKED = Signature(
     codes="u8[matrices size]",
     order="i32?[... columns]",
 )
+_ROUNDING = Signature(
+    values="f32[blocks columns rows*]",
+    passing="f32[blocks takers givers]",
+    where=lambda n: n.columns == n.takers == n.givers == 64,
+)
 _LINEAR = Signature(inputs="inputs", rows="rows", x="T[... inputs]/", bias="any?[rows]/")
 _GROUPED = Signature(
     inputs="inputs",
@@ -76,6 +81,12 @@ def kernels(library: Library) -> list[Kernel]:
     def pack_int4(weight: Any) -> Any:
         return _pack(library, weight, Codes.NIBBLES_FOR_INT8, weight.group, mixing=weight.mixing)
 
+    def round_to_int4(values: Tensor, passing: Tensor) -> tuple[Tensor, Tensor]:
+        blocks, _, rows = values.shape
+        codes, scales = torch.empty_like(values), values.new_empty(blocks, 2, rows)
+        library.launch("round_to_int4", values, passing, codes, scales, blocks, rows)
+        return codes, scales
+
     def pack_mxfp4(weight: Any) -> Any:
         return _pack(library, weight, Codes.FP4, _FP4_GROUP)
 
@@ -84,6 +95,7 @@ def kernels(library: Library) -> list[Kernel]:
         Kernel("vllm_cairn_wna16.ops:pack_wna16", "cpu", pack_wna16, _takes_wna16),
         Kernel("vllm_cairn_wna16.ops:wna16_linear", "cpu", linear, _panels.is_packed),
         Kernel("vllm_cairn_wna16.ops:wna16_grouped_linear", "cpu", grouped, _panels.is_packed),
+        Kernel("vllm_cairn_w4a8.ops:round_to_int4", "cpu", round_to_int4, _ROUNDING.fits),
         Kernel("vllm_cairn_w4a8.ops:pack_int4", "cpu", pack_int4, _takes_int4),
         Kernel("vllm_cairn_w4a8.ops:int4_linear", "cpu", linear, _panels.is_packed),
         Kernel("vllm_cairn_w4a8.ops:int4_grouped_linear", "cpu", grouped, _panels.is_packed),
