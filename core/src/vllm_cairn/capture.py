@@ -27,6 +27,10 @@ class Graph(ABC):
     def replay(self) -> torch.Tensor:
         """Do the work again. The result is valid until any graph of the pool is replayed."""
 
+    def launch(self) -> torch.Tensor:
+        """`replay`, for a caller that only passes the result on. It heeds `Device.aside`."""
+        return self.replay()
+
 
 class GraphPool(ABC):
     """Captures graphs that share their scratch memory, so only one of them runs at a time."""

@@ -146,7 +146,7 @@ class Device(ABC):
         return lambda: copies
 
     def aside(self) -> AbstractContextManager[None]:
-        """Within the block, a graph's replay may return before it is done.
+        """Within the block, `Graph.launch` may return before it is done.
 
         The caller then leaves its inputs, its result and the caches alone until `synchronize`.
         """

@@ -154,6 +154,7 @@ class Runner(ABC):
         is_unread = all(stage.allows_overlap for stage in parts.target.stages) and all(
             type(service).end is Service.end for service in parts.services
         )
+        is_unread &= type(self).start is Runner.start
         shares_thread = config.parallel_config.distributed_executor_backend == "uni"
         has_work = config.scheduler_config.async_scheduling
         can = parts.device.works_aside and parts.target.stages

@@ -1,5 +1,6 @@
 """Recording and replaying."""
 
+import copy
 import gc
 import time
 
@@ -55,13 +56,27 @@ def test_a_replay_that_is_left_to_a_helper_gives_the_same(pool, library, pause):
     for _ in range(20):
         x.normal_()
         library.may_work_aside = True
-        result = graph.replay()
+        result = graph.launch()
         library.may_work_aside = False
         time.sleep(pause)  # So that the helper is done, or else has perhaps not begun.
-        assert library._unfinished is graph
+        assert library._unfinished == (library, graph)
         after = ops.rms_norm(result, None, 1e-5)  # A kernel waits by itself.
         assert library._unfinished is None
         assert torch.equal(after, ops.rms_norm(work(), None, 1e-5))
+
+
+def test_two_engines_in_a_process_wait_for_each_others_replays(pool, library):
+    x, other = torch.randn(400, 32), copy.copy(library)
+    work = native_layers(x, depth=40)
+    graph = pool.capture(work)
+    library.may_work_aside = True
+    x.normal_()
+    result = graph.launch()
+    other.program([])(owner=x)
+    other.join()
+    assert torch.equal(result.clone(), work())
+    graph.replay()  # Its caller may read the result at once.
+    assert library._unfinished is None
 
 
 def test_other_operations_become_callbacks(pool):

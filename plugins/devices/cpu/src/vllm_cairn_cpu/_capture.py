@@ -38,10 +38,16 @@ class CpuGraph(Graph):
         self.result = torch.empty(0)
 
     def replay(self) -> torch.Tensor:
+        return self._run(aside=False)
+
+    def launch(self) -> torch.Tensor:
+        return self._run(self._library.may_work_aside)
+
+    def _run(self, aside: bool) -> torch.Tensor:
         self._library.join()
         for step in self.steps:
             step()
-        self.last_kernels(self if self._library.may_work_aside else None)
+        self.last_kernels(self if aside else None)
         return self.result
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import os
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -42,6 +43,8 @@ def reusing_freed() -> Iterator[None]:
 
 
 def _keep_on_heap(size: int) -> None:
+    if {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys():
+        return  # The user's values could not be read, and so not be put back.
     with contextlib.suppress(AttributeError):
         set_option = ctypes.CDLL(None).mallopt
         if set_option(_M_MMAP_THRESHOLD, size):

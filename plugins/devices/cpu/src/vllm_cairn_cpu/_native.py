@@ -8,7 +8,7 @@ import hashlib
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -56,9 +56,10 @@ class Library:
     """Whether the kernels are left out, so that their results hold nothing."""
 
     may_work_aside = False
-    """Whether a graph's replay may return once a helper thread has been left to finish it."""
+    """Whether a graph's launch may return once a helper thread has been left to finish it."""
 
-    _unfinished: object = None
+    # The threads belong to the process, so one engine must wait for another's program too.
+    _unfinished: ClassVar[tuple[Library, object] | None] = None
 
     def __init__(self, path: Path, threads: int) -> None:
         self._library = ctypes.CDLL(str(path))
@@ -98,16 +99,16 @@ class Library:
         def run(owner: object = None) -> None:
             self.join()
             if not self.is_dry:
-                self._unfinished = owner
+                Library._unfinished = None if owner is None else (self, owner)
                 self._library.cairn_replay(table, len(arguments), owner is not None)
 
         return run
 
     def join(self) -> None:
         """Finish the program that was left to a helper thread, if there is one."""
-        if self._unfinished:
-            self._library.cairn_join()
-            self._unfinished = None
+        if unfinished := self._unfinished:
+            unfinished[0]._library.cairn_join()
+            Library._unfinished = None
 
     def _look_up(self, name: str, fields: Sequence[Field]) -> tuple[Any, struct.Struct]:
         layout = struct.Struct("".join("d" if isinstance(f, float) else "q" for f in fields))

@@ -63,7 +63,7 @@ class GraphStage(Stage):
         if bucket := self._captured_for(view):
             graph = self._graphs[bucket]
             self._counts.update(graph_replays=1, graph_callbacks=graph.callbacks)
-            return graph.replay()
+            return graph.launch()
         self._counts.update(graph_misses=1)
         return proceed()
 
