@@ -26,7 +26,7 @@ from vllm_cairn_verify.drafts import FeatureBacklog
 def test_a_draft_catches_up_after_a_rest(tmp_path, tiny_qwen3, kind, backlog, method):
     draft = tiny_draft(tmp_path, kind, tiny_qwen3, Reference(tiny_qwen3))
     assert error_after_rests(draft) < TOLERANCE
-    with mock.patch.object(backlog, method, lambda *_: None):
+    with mock.patch.object(backlog, method, return_value=None):
         assert error_after_rests(draft, enforce_eager=True) > 10 * TOLERANCE
 
 

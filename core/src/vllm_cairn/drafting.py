@@ -72,6 +72,9 @@ class Drafts:
     tokens: Sequence[Sequence[int]] | None = None
     """The drafts that `counts` counts, if the host has them. That spares a wait for the device."""
 
+    catches_up: bool = False
+    """Whether time went into work that earlier steps put off, and so is not these drafts' cost."""
+
 
 class Workshop(ABC):
     """What a `Drafter` is made with: the worker's parts, and a way to load a draft model."""
@@ -125,5 +128,6 @@ class Drafter(ABC):
         """Write up to `depth` drafts into the ledger, from each `Advance.length` on.
 
         It is called after each step's tokens are drawn. `features` is [the step's tokens, width].
+        `depth` may change from step to step, and is 0 while drafts do not pay.
         An idle step has no advances and no features.
         """

@@ -116,8 +116,9 @@ class PageIndex(RowIndex):
         self._causal = causal
         self.group = group
         self._scheduler_block = scheduler_block
-        shards = settings.vllm_config.parallel_config.decode_context_parallel_size
-        self.block_span = scheduler_block * (shards if self.is_sharded else 1)
+        self.block_span = scheduler_block
+        if self.is_sharded:
+            self.block_span *= settings.vllm_config.parallel_config.decode_context_parallel_size
         self._parts = np.arange(scheduler_block // block_size, dtype=np.int32)
 
         longest = max(settings.max_length, settings.max_tokens)

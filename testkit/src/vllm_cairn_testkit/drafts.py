@@ -142,10 +142,12 @@ def error_after_rests(draft: TinyDraft, **arguments: Any) -> float:
     with engine(draft.target, **CHUNKED, **arguments) as llm, recorded_drafting() as records:
 
         def ask(prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]) -> Any:
-            is_wanted = prompts[0] != LONG_PROMPT
-            with mock.patch.object(Pacer, "next_depth", lambda *_: next(depths) * is_wanted):
+            own: Iterator[int] = depths
+            if len(prompts[0]) >= len(LONG_PROMPT):
+                own = itertools.repeat(0 if prompts[0] == LONG_PROMPT else 3)
+            with mock.patch.object(Pacer, "next_depth", side_effect=own):
                 return generate(llm, prompts, params)
 
         assert difference(transcript(ask), expected) < TOLERANCE
-    assert any(len(text) > len(LONG_PROMPT) for text, _, _ in records)
+    assert any(len(text) >= len(LONG_PROMPT) for text, _, _ in records)
     return worst_logit_error(draft, records[::2])

@@ -21,36 +21,44 @@ class World:
     reading: float = 0.0
     """To catch up on one step of a rest."""
     requests: int = 1
+    has_prompts: bool = False
 
 
 class Engine:
-    def __init__(self, choose):
-        self._choose, self._luck = choose, random.Random(0)
-        self._now = self._depth = self._steps = self._unread = 0
+    def __init__(self, choose, drafted=lambda *_: None):
+        self._choose, self._drafted, self._luck = choose, drafted, random.Random(0)
+        self._now = self._steps = self._unread = 0
+        self._made = {}
 
     def rate(self, world, steps=4000, limit=MOST):
-        """A request's tokens in the time of a plain step."""
+        """A request's tokens in the time of a plain step. Each size is a batch of its own."""
         luck, tokens, spent = self._luck, 0, 0
         for _ in range(steps):
-            made = [self._depth * (luck.random() < world.finding) for _ in range(world.requests)]
+            self._steps += 1
+            slowness = luck.gauss(1, 0.05) * (1 + self._steps % 2000 / 2000)
+            made = self._made.get(world.requests, [0] * world.requests)
             stands = [[luck.random() < world.acceptance for _ in range(n)] for n in made]
             accepted = [[*own, False].index(False) for own in stands]
-            cost = 1 + world.making * max(made) + world.verifying * sum(made)
-            if self._depth:
-                cost, self._unread = cost + world.reading * self._unread, 0
-            else:
-                self._unread = min(self._unread + 1, 200)
-            self._steps += 1
-            stall = 5 * (luck.random() < 0.01)
-            self._now += (cost * luck.gauss(1, 0.05) + stall) * (1 + self._steps % 2000 / 2000)
-            tokens, spent = tokens + 1 + sum(accepted) / world.requests, spent + cost
-            self._depth = self._choose(self._now, limit, max(made), accepted, 0)
-            assert 0 <= self._depth <= limit
+            step = 1 + world.verifying * sum(made)
+            self._now += (step + 5 * (luck.random() < 0.01)) * slowness
+            prompts = int(self._steps % 2 and world.has_prompts)
+            depth = self._choose(self._now, limit, max(made), accepted, prompts)
+            assert 0 <= depth <= limit
+
+            made = [depth * (luck.random() < world.finding) for _ in range(world.requests)]
+            reading = world.reading * self._unread * bool(depth)
+            drafting = world.making * max(made) + reading
+            self._now += drafting * slowness
+            self._drafted(self._now, reading > 0)
+            self._made[world.requests] = made
+            self._unread = 0 if depth else min(self._unread + 1, 200)
+            tokens, spent = tokens + 1 + sum(accepted) / world.requests, spent + step + drafting
         return tokens / spent
 
 
 def paced():
-    return Engine(Pacer(MOST, lambda seconds: seconds).next_depth)
+    pacer = Pacer(MOST, lambda seconds: seconds)
+    return Engine(pacer.next_depth, pacer.drafted)
 
 
 def best_fixed(world, limit=MOST):
@@ -60,9 +68,10 @@ def best_fixed(world, limit=MOST):
 GOOD, USELESS = World(0.7), World(0.05, reading=0.02)
 CROWD = World(0.7, making=0.4, reading=0.2, requests=16)
 COPYING, GUESSING = World(0.95, making=0), World(0.1, making=0, verifying=0.1, finding=0.3)
+BUSY = attrs.evolve(CROWD, requests=15, has_prompts=True)
 
 
-@pytest.mark.parametrize("world", [USELESS, CROWD, GUESSING], ids=["useless", "crowd", "guessing"])
+@pytest.mark.parametrize("world", [USELESS, CROWD, GUESSING, BUSY])
 def test_drafts_that_do_not_pay_cost_next_to_nothing(world):
     assert Engine(lambda *_: MOST).rate(world) < 0.9
     assert paced().rate(world) > 0.97
@@ -88,6 +97,19 @@ def test_each_size_of_batch_has_its_own_depth():
     assert sorted(rates[5::2])[2] > 0.99
 
 
+def test_batches_that_take_turns_as_in_a_pipeline_are_paced():
+    engine, batches = paced(), [World(0.05, requests=size) for size in (1, 2)]
+    rates = [engine.rate(each, steps=1) for _ in range(1000) for each in batches]
+    assert sum(rates) / len(rates) > 0.96
+
+
+def test_a_long_catching_up_does_not_end_the_trials():
+    engine = paced()
+    engine.rate(attrs.evolve(USELESS, reading=100), steps=100)
+    engine.rate(GOOD, steps=4200)
+    assert engine.rate(GOOD) > 1.3
+
+
 @pytest.mark.parametrize("limit", [0, 1])
 def test_the_schedulers_limit_holds(limit):
     assert paced().rate(COPYING, limit=limit) > 0.97 * best_fixed(COPYING, limit)
@@ -99,7 +121,12 @@ def test_ranks_with_other_clocks_choose_alike():
     second = Pacer(MOST, lambda seconds: sent.pop())
 
     def both(now, *step):
-        assert (depth := first.next_depth(now, *step)) == second.next_depth(now**2, *step)
+        depth = first.next_depth(now, *step)
+        assert depth == second.next_depth(now**2, *step)
         return depth
 
-    assert Engine(both).rate(GOOD) > 1.3
+    def drafted(now, catches_up):
+        first.drafted(now, catches_up)
+        second.drafted(now**2, catches_up)
+
+    assert Engine(both, drafted).rate(GOOD) > 1.3

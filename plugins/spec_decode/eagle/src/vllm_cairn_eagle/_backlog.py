@@ -1,5 +1,6 @@
 """What a draft model that reads only tokens has yet to read."""
 
+import sys
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
@@ -8,52 +9,56 @@ from vllm_cairn.indexes import PageIndex
 from vllm_cairn.ledger import Request
 from vllm_cairn.passes import Pass
 from vllm_cairn.step import Batch, Kind, Row
+from vllm_cairn_verify.drafts import Round
+
+_NOWHERE = sys.maxsize
+_MOST_AT_ONCE = 512  # Every request waits for the step.
 
 
 class TokenBacklog:
     """The ledger keeps the tokens, so the model can fall behind by any number of them."""
 
-    def __init__(self, reader: Pass, chunk: int) -> None:
-        self._pass, self._chunk = reader, chunk
-        self._behind = WeakKeyDictionary[Request, int | None]()
-        # Through the prefix cache, another request may come to own them.
+    def __init__(self, reader: Pass, max_tokens: int) -> None:
+        self._pass, self._room = reader, min(max_tokens, _MOST_AT_ONCE)
+        self._unread_from = WeakKeyDictionary[Request, int]()
+        # Through the prefix cache, several requests may own one of them.
         self._unread_blocks: set[int] = set()
 
     def put_off(self, advances: Sequence[Advance]) -> None:
         for advance in advances:
             request, row = advance.request, advance.row
-            self._behind[request] = self._first_unread(advance)
+            self._unread_from[request] = self._first_unread(advance)
             self._unread_blocks.update(self._blocks(request, row.start, row.stop))
 
-    def catch_up(self, advances: Sequence[Advance]) -> None:
-        """Read all that precedes these rows. The caller reads the rows themselves."""
-        rows: list[Row] = []
-        room = self._chunk
+    def catch_up(self, this: Round, advances: Sequence[Advance]) -> None:
+        """Read what precedes these rows, or a part of it. The caller reads the rows themselves."""
+        rows, room = [], self._room
         for advance in advances:
-            request, start = advance.request, self._first_unread(advance)
-            self._behind[request] = None
-            self._unread_blocks.difference_update(self._blocks(request, start, advance.row.stop))
-            while count := min(advance.row.start - start, room):
+            request, row, start = advance.request, advance.row, self._first_unread(advance)
+            if count := min(row.start - start, room):
                 rows.append(Row(Kind.PREFILL, request, start, count))
-                start, room = start + count, room - count
-                if not room:
-                    self._read(rows)
-                    rows, room = [], self._chunk
+            read, room = start + count, room - count
+            self._unread_blocks.difference_update(self._blocks(request, start, row.stop))
+            self._unread_from[request] = _NOWHERE
+            if read < row.start:
+                self._unread_from[request] = read
+                self._unread_blocks.update(self._blocks(request, read, row.stop))
+                this.leave_out(request)
         if rows:
-            self._read(rows)
+            this.catches_up = True
+            self._read(Batch(tuple(sorted(rows, key=lambda row: row.count))))
 
-    def _read(self, rows: Sequence[Row]) -> None:
-        self._pass.run(Batch(tuple(sorted(rows, key=lambda row: row.count))))
+    def _read(self, batch: Batch) -> None:
+        self._pass.run(batch)
 
     def _first_unread(self, advance: Advance) -> int:
-        request, start = advance.request, advance.row.start
-        if request in self._behind:
-            behind = self._behind[request]
-            return start if behind is None else min(behind, start)
-        for number, block in enumerate(self._blocks(request, 0, start)):
-            if block in self._unread_blocks and (index := self._index()):
-                return number * index.block_span
-        return start
+        request, stop = advance.request, advance.row.start
+        start = min(self._unread_from.get(request, 0), stop)
+        if start == stop or (index := self._index()) is None:
+            return start if request in self._unread_from else stop
+        blocks = enumerate(self._blocks(request, start, stop), start // index.block_span)
+        unread = (n * index.block_span for n, block in blocks if block in self._unread_blocks)
+        return max(start, next(unread, stop))
 
     def _blocks(self, request: Request, start: int, stop: int) -> list[int]:
         if (index := self._index()) is None:

@@ -82,7 +82,10 @@ class ModelDrafter(_Autoregressive):
         self._backlog = TokenBacklog(self._pass, workshop.settings.max_tokens)
 
     def _puts_off(self, this: Round, advances: Sequence[Advance], features: Tensor) -> bool:
-        (self._backlog.put_off if this.rests else self._backlog.catch_up)(advances)
+        if this.rests:
+            self._backlog.put_off(advances)
+        else:
+            self._backlog.catch_up(this, advances)
         return this.rests
 
     def _first_inputs(

@@ -41,6 +41,7 @@ class FeatureBacklog:
                 self._room -= batch.size
                 return True
         if self._rows:
+            this.catches_up = not this.rests
             self._catch_up()
         return False
 

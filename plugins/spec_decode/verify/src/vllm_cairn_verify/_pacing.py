@@ -1,7 +1,7 @@
 """Pacing: how many drafts to make, going by how many stood and by how long the steps took.
 
-A cycle runs from one drafting to the next, so it has the cost of making drafts and of verifying
-them. The depth holds for a spell of cycles, after which the estimates are brought up to date.
+A cycle is the making of a batch's drafts and the step that verifies them. The depth holds for a
+spell of cycles, after which the estimates are brought up to date.
 """
 
 import itertools
@@ -16,24 +16,28 @@ _SPELL = 8
 _MEMORY = 0.8  # What is left of a spell's weight after the next.
 _PROBING = 0.005  # The share of the time that trying other depths may lose.
 _MARGIN = 0.01  # Within it the deeper choice wins, as it notices a better text sooner.
-_LEAST_WAIT = 3
+_LEAST_WAIT, _MOST_WAIT = 4, 512  # In spells, between trials.
+
+
+class Drafting(NamedTuple):
+    """`seconds` is NaN if a prompt took some of the time."""
+
+    depth: int
+    seconds: float
+    catches_up: bool
 
 
 class Cycle(NamedTuple):
-    depth: int
-    """The most drafts that a request could get."""
+    drafting: Drafting
 
     longest: int
-    """The most that one got."""
+    """The most drafts that a request got."""
 
     accepted: Sequence[int]
     """For each request."""
 
     seconds: float
-    """NaN if a prompt took some of the time."""
-
-    resumes: bool
-    """Whether it is the first after a rest, in which a draft model falls behind."""
+    """With those of the drafting."""
 
 
 class Pacer:
@@ -41,23 +45,25 @@ class Pacer:
 
     def __init__(self, most: int, agree: Callable[[np.ndarray], np.ndarray]) -> None:
         self._paces: dict[int, Pace] = defaultdict(lambda: Pace(most, agree))
-        self._pace: Pace | None = None
-        self._depth, self._resumes, self._started = most, False, np.nan
+        self._draftings: dict[int, Drafting] = {}
+        self._size = self._depth = 0
+        self._since = np.nan
 
     def next_depth(
         self, now: float, limit: int, longest: int, accepted: Sequence[int], prompts: int
     ) -> int:
         """Take note of a step, which had so many `prompts` beside the requests that decoded."""
-        pace = self._paces[(len(accepted) + prompts - 1).bit_length()]
-        now = np.nan if prompts else now
-        if accepted and pace is self._pace:
-            # In a pipeline, the drafts may be older than the last choice.
-            depth = max(self._depth, longest)
-            pace.note(Cycle(depth, longest, accepted, now - self._started, self._resumes))
-        depth = pace.choose(limit)
-        self._resumes = bool(depth and not self._depth)
-        self._pace, self._depth, self._started = pace, depth, now
-        return depth
+        self._size = (len(accepted) + prompts - 1).bit_length()
+        pace, now = self._paces[self._size], np.nan if prompts else now
+        if accepted and (drafting := self._draftings.get(self._size)):
+            pace.note(Cycle(drafting, longest, accepted, drafting.seconds + now - self._since))
+        self._depth, self._since = pace.choose(limit), now
+        return self._depth
+
+    def drafted(self, now: float, catches_up: bool) -> None:
+        """The drafts that `next_depth` allowed have been made."""
+        self._draftings[self._size] = Drafting(self._depth, now - self._since, catches_up)
+        self._since = now
 
 
 class Pace:
@@ -69,7 +75,8 @@ class Pace:
         self._seconds = np.full(most + 1, np.nan)  # Of a cycle, by its longest draft.
         self._depth = self._limit = self._last_depth = most
         self._cycles: list[Cycle] = []
-        self._wait = 0.0
+        self._catching_up = self._wait = 0.0
+        self._spells = 0
         self._turns = itertools.cycle((1, -1, -most))
 
     def choose(self, limit: int) -> int:
@@ -77,39 +84,48 @@ class Pace:
         return min(self._depth, limit)
 
     def note(self, cycle: Cycle) -> None:
-        self._cycles.append(cycle)
-        if len(self._cycles) < _SPELL:
+        if cycle.drafting.catches_up:  # That says nothing of drafts, but a trial must pay for it.
+            self._catching_up += np.nan_to_num(cycle.drafting.seconds)
             return
-        cycles, self._cycles = self._cycles, []
-        tried = min(self._depth, self._limit)
-        self._made.update([(each.longest, each.depth) for each in cycles])
-        self._accepted.update([(count, each.depth) for each in cycles for count in each.accepted])
-        catching_up = self._time(cycles, tried == self._last_depth)
-        self._last_depth = tried
-        if np.isnan(self._seconds[0]):
-            self._depth = 0 if np.isfinite(self._seconds).any() else self._depth
+        self._cycles.append(cycle)
+        if len(self._cycles) == _SPELL:
+            self._end_spell()
+
+    def _end_spell(self) -> None:
+        cycles, tried = self._cycles, min(self._depth, self._limit)
+        own_times = np.array([*(each.seconds for each in cycles), self._catching_up])
+        *times, catching_up = self._agree(own_times).tolist()
+        self._cycles, self._catching_up = [], 0.0
+        # After a change of size, or in a pipeline, drafts may be older than the last choice.
+        rooms = [(each, max(each.longest, each.drafting.depth)) for each in cycles]
+        self._made.update([(each.longest, room) for each, room in rooms])
+        self._accepted.update([(count, room) for each, room in rooms for count in each.accepted])
+        timed = [(c.longest, spent) for c, spent in zip(cycles, times, strict=True) if spent > 0]
+        self._update_costs(timed, is_steady=tried == self._last_depth)
+        self._last_depth, self._spells = tried, self._spells + 1
+        # Steps that are full of prompts have no idle arithmetic for drafts to use.
+        if not timed or np.isnan(self._seconds[0]):
+            self._depth = 0
             return
 
         rates = self._rates()[: self._limit + 1]
         best = int(np.flatnonzero(rates >= (1 - _MARGIN) * rates.max())[-1])
         self._depth, self._wait = best, self._wait - 1
         if tried != best:
-            loss = 1 - rates[tried] / rates[best] + catching_up
-            self._wait = max(self._wait, loss / _PROBING)
+            # The first spells may have been unlucky, so their verdict does not hold for long.
+            wait = min((1 - rates[tried] / rates[best]) / _PROBING, 2 * self._spells)
+            wait += catching_up / self._seconds[0] / _SPELL / _PROBING
+            self._wait = min(max(self._wait, wait), _MOST_WAIT)
         elif self._wait <= 0 and self._limit:
             neighbour = min(max(best + next(self._turns), 0), self._limit)
             self._depth = neighbour if best else 1 + int(rates[1:].argmax())
-            self._wait = _LEAST_WAIT + 1
+            self._wait = _LEAST_WAIT
 
-    def _time(self, cycles: Sequence[Cycle], is_steady: bool) -> float:
-        """Update the costs, and return the time that catching up took, as a share of a spell."""
+    def _update_costs(self, timed: Sequence[tuple[int, float]], is_steady: bool) -> None:
         known, times = self._seconds, defaultdict(list)
-        measured = self._agree(np.array([each.seconds for each in cycles])).tolist()
-        timed = [pair for pair in zip(cycles, measured, strict=True) if pair[1] > 0]
-        for cycle, seconds in timed:
-            if not cycle.resumes:
-                times[cycle.longest].append(seconds)
-        ratios = [each / known[n] for n, own in times.items() for each in own if known[n] > 0]
+        for longest, seconds in timed:
+            times[longest].append(seconds)
+        ratios = [seconds / known[longest] for longest, seconds in timed if known[longest] > 0]
         # A change at one depth comes from longer contexts or a busier machine, and holds for all.
         half_change = median_low(ratios) ** 0.5 if is_steady and ratios else 1
         known *= half_change
@@ -118,8 +134,6 @@ class Pace:
             # A few cycles may all have been held up, so they cannot move a cost far.
             weight = len(own) / (len(own) + 4)
             known[longest] = old + weight * (min(new, 1.5 * old) - old) if old > 0 else new
-        resuming = [(s, known[c.longest]) for c, s in timed if c.resumes]
-        return float(sum(spent / usual - 1 for spent, usual in resuming if spent > usual)) / _SPELL
 
     def _rates(self) -> np.ndarray:
         """A request's tokens a second, at each depth."""

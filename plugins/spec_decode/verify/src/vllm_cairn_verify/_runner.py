@@ -68,7 +68,15 @@ class VerifyingRunner(GenerationRunner):
             drafter.anticipate(batch, features)
         # The step's one wait for the device: the drafts' positions must be known on the host.
         advances = _advances(batch, outcome.output().tokens)
-        return drafter.draft(advances, features, self._depth_after(batch, advances))
+        if (pacer := self._pacer) is None:
+            return drafter.draft(advances, features, self._depth)
+        accepted = [len(a.tokens) - 1 for a in advances if a.row.kind is not Kind.PREFILL]
+        longest = batch.rows[len(accepted) - 1].count - 1 if accepted else 0  # They are sorted.
+        prompts = len(advances) - len(accepted)
+        depth = pacer.next_depth(time.perf_counter(), self._depth, longest, accepted, prompts)
+        drafts = drafter.draft(advances, features, depth)
+        pacer.drafted(time.perf_counter(), drafts.catches_up)
+        return drafts
 
     def commit(self, outcome: Outcome, drafts: Drafts | None) -> None:
         device, requests = self.parts.device, outcome.requests
@@ -115,14 +123,6 @@ class VerifyingRunner(GenerationRunner):
 
     def statistics(self) -> dict[str, int]:
         return dict(self._counts)
-
-    def _depth_after(self, batch: Batch, advances: Sequence[Advance]) -> int:
-        if self._pacer is None:
-            return self._depth
-        accepted = [len(a.tokens) - 1 for a in advances if a.row.kind is not Kind.PREFILL]
-        longest = batch.rows[len(accepted) - 1].count - 1 if accepted else 0  # They are sorted.
-        prompts = len(advances) - len(accepted)
-        return self._pacer.next_depth(time.perf_counter(), self._depth, longest, accepted, prompts)
 
     def _standing(self, batch: Batch, draws: Sequence[Draw], *results: np.ndarray) -> StepOutput:
         agrees, checks, tokens, *reported = results

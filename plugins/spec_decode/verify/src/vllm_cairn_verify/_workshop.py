@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.distributed.parallel_state import single_pp_stage
+from vllm.model_executor.layers.quantization import get_quantization_config
 
 from vllm_cairn import StartupError
 from vllm_cairn.adapted import forward_context, load_model, read_checkpoint
@@ -81,11 +82,14 @@ def _draft_settings(settings: Settings, quantization: str | None) -> Settings:
     # It reads every token of the target, so its tables must be as long.
     config.model_config = copy.copy(spec.draft_model_config)
     config.model_config.max_model_len = settings.max_length
-    config.model_config.quantization = quantization or config.model_config.quantization
     config.load_config = spec.draft_load_config or config.load_config
-    config.quant_config = VllmConfig.get_quantization_config(
-        config.model_config, config.load_config
-    )
+    if quantization:  # vLLM's way would ask the hub for files that a float draft does without.
+        config.model_config.quantization = quantization
+        config.quant_config = get_quantization_config(quantization).from_config({})
+    else:
+        config.quant_config = VllmConfig.get_quantization_config(
+            config.model_config, config.load_config
+        )
     parallel = config.parallel_config = copy.copy(config.parallel_config)
     parallel.pipeline_parallel_size = 1
     parallel.enable_expert_parallel &= config.model_config.is_moe

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from vllm_cairn import StartupError, ops
 from vllm_cairn.drafting import Advance, Drafts, Taps, Workshop
+from vllm_cairn.ledger import Request
 from vllm_cairn.sampling import Draw
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch
@@ -58,10 +60,23 @@ class Round:
         self._workshop = workshop
         self._advances = advances
         self._depth = depth
-        self.live = [advance for advance in advances if self._has_room(advance)]
-        self._places = np.array([(a.request.row, a.length) for a in self.live]).reshape(-1, 2).T
-        self._counts = [depth] * len(self.live)
-        self._chances = [1.0] * len(self.live)
+        self._left_out: set[Request] = set()
+        self._chances: dict[Request, float] = {}
+        self._cut_at: dict[Request, int] = {}
+        self.catches_up = False
+        """What `result` reports as `Drafts.catches_up`."""
+
+    def leave_out(self, request: Request) -> None:
+        """Give it no drafts. This must precede any use of `live`."""
+        self._left_out.add(request)
+
+    @cached_property
+    def live(self) -> list[Advance]:
+        return [advance for advance in self._advances if self._has_room(advance)]
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        return np.array([(each.request.row, each.length) for each in self.live]).T
 
     @property
     def in_step(self) -> bool:
@@ -108,20 +123,22 @@ class Round:
         A request gets no further drafts once the model has too little confidence in those so far.
         """
         if offset + 1 < self._depth and is_paced(self._workshop.device):
-            for number, top in enumerate(logits.softmax(1).amax(1).tolist()):
-                self._chances[number] *= top
-                if not self._chances[number] >= _LEAST_CHANCE:
-                    self._counts[number] = min(self._counts[number], offset + 1)
-        return max(self._counts) > offset + 1
+            for advance, top in zip(self.live, logits.softmax(1).amax(1).tolist(), strict=True):
+                request = advance.request
+                self._chances[request] = chance = self._chances.get(request, 1.0) * top
+                if not chance >= _LEAST_CHANCE:
+                    self._cut_at.setdefault(request, offset + 1)
+        return offset + 1 < self._depth and len(self._cut_at) < len(self.live)
 
     def result(self, confidences: Tensor | None = None) -> Drafts:
-        own = iter(self._counts)
-        counts = [next(own) if self._has_room(a) else 0 for a in self._advances if a.tokens]
-        return Drafts(counts, confidences)
+        sampling = (each for each in self._advances if each.tokens)
+        counts = [self._cut_at.get(a.request, self._depth) * self._has_room(a) for a in sampling]
+        return Drafts(counts, confidences, catches_up=self.catches_up)
 
     def _has_room(self, advance: Advance) -> bool:
+        if not (advance.tokens and self._depth) or advance.request in self._left_out:
+            return False
         settings = self._workshop.device.settings
         spec: Any = settings.vllm_config.speculative_config
         limit = min(settings.max_length, spec.max_model_len or settings.max_length)
-        fits = advance.length + settings.max_drafts <= limit
-        return bool(advance.tokens and self._depth and fits)
+        return bool(advance.length + settings.max_drafts <= limit)

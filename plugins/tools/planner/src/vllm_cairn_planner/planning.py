@@ -59,6 +59,7 @@ def import_vllm(device: str) -> None:
     if "vllm.platforms" in sys.modules and os.environ.get("CAIRN_DEVICE") != device:
         raise RuntimeError(f"This process has imported vLLM for another device than {device}.")
     os.environ["CAIRN_DEVICE"] = device
+    os.environ["CAIRN_FIXED_DRAFTS"] = "1"  # Without weights, no draft would seem worth making.
     chosen = os.environ.get("CAIRN_PLUGINS", "").strip()
     if chosen and not chosen.startswith("-"):
         own = (name for name in (device, "planner") if name in startup.installed())
