@@ -129,7 +129,9 @@ def deepseek(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("buffer", [None, "32"], ids=["unset", "small"])
 @pytest.mark.parametrize("card", ["a2", "a3"])
-def test_deepseek_v3_in_steps_of_every_size(deepseek, monkeypatch, card, buffer):
+def test_deepseek_v3_in_steps_of_every_size(deepseek, monkeypatch, request, card, buffer):
+    if card == "a3" or buffer:  # Triton's interpreter takes ten minutes over these steps.
+        request.getfixturevalue("without_triton")
     monkeypatch.setenv("CAIRN_EMULATOR_CARD", card)
     monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
     if buffer:
