@@ -1,17 +1,46 @@
 """Drafts whose number follows what they gain, and draft models that are quantized unasked."""
 
+import itertools
 from unittest import mock
 
 import pytest
 from vllm import SamplingParams
 
 from vllm_cairn_eagle._backlog import TokenBacklog
-from vllm_cairn_testkit.drafts import PACED, error_after_rests, tiny_draft
+from vllm_cairn_testkit.drafts import recorded_drafting, tiny_draft, worst_logit_error
 from vllm_cairn_testkit.engines import engine, generate, statistics
 from vllm_cairn_testkit.layouts import arguments_for
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.scenarios import random_prompt
+from vllm_cairn_testkit.transcripts import (
+    CHUNKED,
+    LONG_PROMPT,
+    difference,
+    plain_transcript,
+    transcript,
+)
+from vllm_cairn_verify._pacing import Pacer
 from vllm_cairn_verify.drafts import FeatureBacklog
+
+PACED = {"fixed_drafts": False}  # The default, which other tests do without.
+
+
+def error_after_rests(draft, **arguments):
+    """In a draft's logits, when most steps want no drafts, nor any for a prompt that others hit."""
+    expected, depths = plain_transcript(draft.target), itertools.cycle((0, 0, 0, 3, 0, 2))
+    arguments |= {"speculative_config": dict(draft.spec), "additional_config": PACED}
+    with engine(draft.target, **CHUNKED, **arguments) as llm, recorded_drafting() as records:
+
+        def ask(prompts, params):
+            own = depths
+            if len(prompts[0]) >= len(LONG_PROMPT):
+                own = itertools.repeat(0 if prompts[0] == LONG_PROMPT else 3)
+            with mock.patch.object(Pacer, "next_depth", side_effect=own):
+                return generate(llm, prompts, params)
+
+        assert difference(transcript(ask), expected) < TOLERANCE
+    assert any(len(text) >= len(LONG_PROMPT) for text, _, _ in records)
+    return worst_logit_error(draft, records[::2])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Tiny drafts, trained for a moment on a `transcript`'s prompts so that some tokens stand."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,19 +17,13 @@ from vllm_cairn_testkit.checkpoints import SIZES
 from vllm_cairn_testkit.engines import engine, generate
 from vllm_cairn_testkit.reference import TOLERANCE, Reference
 from vllm_cairn_testkit.transcripts import (
-    CHUNKED,
     LONG_PROMPT,
     SHORT_PROMPTS,
     check_drafts,
-    difference,
     plain_transcript,
-    transcript,
 )
 
 __all__: list[str] = []
-
-PACED = {"fixed_drafts": False}
-"""The `additional_config` that restores the default, which tests otherwise do without."""
 
 
 @attrs.frozen
@@ -131,23 +124,3 @@ def error_with_late_features(draft: TinyDraft, **arguments: Any) -> float:
     ):
         generate(llm, SHORT_PROMPTS[-1:], SamplingParams(max_tokens=4, ignore_eos=True))
     return worst_logit_error(draft, records)
-
-
-def error_after_rests(draft: TinyDraft, **arguments: Any) -> float:
-    """`worst_logit_error` when most steps want no drafts, nor any for a prompt that others hit."""
-    from vllm_cairn_verify._pacing import Pacer
-
-    expected, depths = plain_transcript(draft.target), itertools.cycle((0, 0, 0, 3, 0, 2))
-    arguments |= {"speculative_config": dict(draft.spec), "additional_config": PACED}
-    with engine(draft.target, **CHUNKED, **arguments) as llm, recorded_drafting() as records:
-
-        def ask(prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]) -> Any:
-            own: Iterator[int] = depths
-            if len(prompts[0]) >= len(LONG_PROMPT):
-                own = itertools.repeat(0 if prompts[0] == LONG_PROMPT else 3)
-            with mock.patch.object(Pacer, "next_depth", side_effect=own):
-                return generate(llm, prompts, params)
-
-        assert difference(transcript(ask), expected) < TOLERANCE
-    assert any(len(text) >= len(LONG_PROMPT) for text, _, _ in records)
-    return worst_logit_error(draft, records[::2])

@@ -82,6 +82,7 @@ def test_faults_fail_their_own_lines(install_plugin):
     }
 
 
+@pytest.mark.usefixtures("without_triton")
 def test_a_rank_that_leaves_the_others_stuck_and_a_kernel_that_only_the_trial_finds(install_plugin):
     install_plugin(
         "faults",
@@ -102,7 +103,7 @@ def test_a_rank_that_leaves_the_others_stuck_and_a_kernel_that_only_the_trial_fi
                 torch_npu.npu_mm_reduce_scatter_base = None
         """,
     )
-    status, lines = check("--cards", "2")
+    status, lines, _ = check("--cards", "2")
     assert status == 1
     assert lines["tiny qwen3", "2 ranks"][1].startswith("FAILED")
     assert lines["tiny qwen3", "FULL"][1].endswith("dropped the kernels of act_and_mul")
