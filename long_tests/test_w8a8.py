@@ -156,6 +156,8 @@ def test_a_tutorials_command_line(floats, tiny_qwen3, tmp_path, name, device):
             rows = reference.logprobs(prompt + choice.token_ids)[len(prompt) - 1 : -1]
             expected = rows[range(10), choice.token_ids]
             errors.append((expected - torch.tensor(choice.logprobs.token_logprobs)).abs())
+        # The draft knows only the float model's texts, which rounding soon leaves after those.
+        client.completions.create(model=path, prompt=SHORT_PROMPTS[:2], max_tokens=4, temperature=0)
         with urllib.request.urlopen(f"{served.url}/metrics") as reply:
             metrics = reply.read().decode()
         assert not re.search(r"No kernel takes this \w*int8", served.output())
