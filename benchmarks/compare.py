@@ -14,7 +14,7 @@ import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from limits import Machine, ModelCost
@@ -92,7 +92,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("servers", nargs="+", type=Server, metavar="NAME=PORT|URL")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="as served")
-    parser.add_argument("--rounds", type=int, default=5, help="after one that is not counted")
+    parser.add_argument("--rounds", type=int, default=5, help="after a warm-up")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:3])
     parser.add_argument("--bits", type=int, choices=(4, 8, 16), default=16, help="for the limit")
@@ -108,8 +108,10 @@ def main() -> None:
     print("| Workload | Server | Tokens/s | Range | Ratio | Share of limit |\n" + "|---" * 6 + "|")
     for name in options.only:
         workload = WORKLOADS[name]
-        rounds = [[s.seconds(workload) for s in options.servers] for _ in range(options.rounds + 1)]
-        timings = list(zip(*rounds[1:], strict=True))
+        for server in options.servers:
+            server.seconds(replace(workload, prompt=min(workload.prompt, 512), cached=False))
+        rounds = [[s.seconds(workload) for s in options.servers] for _ in range(options.rounds)]
+        timings = list(zip(*rounds, strict=True))
         least = machine.least_seconds(model, *astuple(workload))
         tokens, baseline = workload.counted_tokens, statistics.median(timings[-1])
         for server, seconds in zip(options.servers, timings, strict=True):

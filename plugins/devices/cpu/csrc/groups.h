@@ -57,7 +57,7 @@ constexpr int kTurn = 8;
 //   weights_at, add_product  one step of the sums
 //   start, finish            a sum from a seed and the zero points, and that sum as floats
 template <class Arithmetic>
-struct GroupFormat {
+struct GroupFormat : AsStored {
   static constexpr int kTurnInputs = kTurn * Arithmetic::kInputs;
 
   GroupFormat(const Grouping& grouping, i64 width)
@@ -86,7 +86,7 @@ struct GroupFormat {
   const Grouping grouping;
   const i64 width, padded, run, turns, depth, panel_bytes;
 
- private:
+ protected:
   // For runs of one turn, in which scaling the sums would otherwise take as long as making them.
   template <int Rows, int Panels>
   __attribute__((noinline)) void multiply_turns(const float* x, const char* w, i64 stride,

@@ -81,10 +81,66 @@ struct Int8Inputs : GroupFormat<Arithmetic> {
   const i64 mixing;
 };
 
+#ifdef CAIRN_SHORT_PAIRS
+
+// The same sums for many rows, from a panel whose turns are [column] scales in fp32 and then
+// [step][column] words of bytes.
+struct UnpackedNibbles : Int8Inputs<ShortQuads> {
+  static constexpr int kTurnWords = (1 + kTurn) * kPanel;
+
+  using Int8Inputs::Int8Inputs;
+
+  const char* unpacked(const char* w) const {
+    static thread_local Scratch scratch;
+    float* const start = scratch.reserve(turns * kTurnWords);
+    const Grouping g = grouping;
+    const char* header = w;
+    i64 left = 0;
+    for (float *out = start, *end = out + turns * kTurnWords; out < end; out += kTurnWords) {
+      if (left == 0) header = w, w += g.header_bytes(), left = g.size;
+      store(out, g.scales(header, 0));
+      store(out + kLanes, g.scales(header, 1));
+#pragma GCC unroll 16
+      for (int at = 0; at < 2 * kTurn; ++at)
+        store(out + kPanel + at * kLanes, weights_at(w, at / 2, at % 2));
+      w += g.bytes_of(kDepth) * kPanel, left -= kDepth;
+    }
+    return (const char*)start;
+  }
+
+  template <int Rows, int Panels>
+  void multiply(const float* x, const char* w, i64 stride, Ahead ahead, float* totals) const {
+    if constexpr (Panels > 1)
+      Int8Inputs::multiply<Rows, Panels>(x, w, stride, ahead, totals);
+    else
+      multiply_unpacked<Rows>(x, (const float*)w, ahead, totals);
+  }
+
+ private:
+  template <int Rows>
+  __attribute__((noinline)) void multiply_unpacked(const float* x, const float* w, Ahead ahead,
+                                                   float* totals) const {
+    for (int at = 0; at < Rows * kPanel; at += kLanes) store(totals + at, Floats{});
+    const float *seeds = x + turns * kTurn * Rows, *const end = seeds;
+    for (; x < end; x += Rows * kTurn, seeds += Rows, w += kTurnWords) {
+      ahead.fetch();
+      keep_in_memory<Rows>(totals);
+      const auto weights = [&](int step, int half) {
+        return load(w + (1 + step) * kPanel + half * kLanes);
+      };
+      take_band<Rows>(x, seeds, weights, {load(w), load(w + kLanes)}, totals);
+    }
+  }
+};
+
+#endif
+
 }  // namespace
 
 void multiply_by_int8(const GroupProduct& a, const Part* parts, i64 count) {
 #ifdef CAIRN_SHORT_PAIRS
+  if (!multiplies_byte_quads() && has_many_rows(parts, count))
+    return Multiplier(a.product, UnpackedNibbles(a), parts, count).run();
   if (!multiplies_byte_quads())
     return Multiplier(a.product, Int8Inputs<ShortQuads>(a), parts, count).run();
 #endif

@@ -22,7 +22,7 @@ constexpr int kExcess = 128, kWordsTogether = kLanes;
 
 // A step takes `Run` inputs: four neighbours as bytes, or the even or odd two of them as int16.
 template <int Run>
-struct Int8Format {
+struct Int8Format : AsStored {
   using Element = std::array<std::uint8_t, Run>;
   struct Note {
     float scale;
@@ -106,6 +106,92 @@ struct Int8Format {
   const i64 width, depth, turns, panel_bytes;
 };
 
+#ifdef CAIRN_SHORT_PAIRS
+
+// Winograd's inner product, which trades half the multiplications for additions:
+//   x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1.
+// Fewer of a core's units multiply than add, so this is faster, and in integers it is exact.
+// A tile ends with each row's sum of x0 x1, and an unpacked panel with each column's of w0 w1.
+struct WinogradFormat : Int8Format<2> {
+  static constexpr int kRows = kTileRows * 2 / 3;
+
+  using Int8Format::Int8Format;
+
+  template <class T>
+  Note pack_row(const T* x, Place place) const {
+    const Note note = Int8Format::pack_row(x, place);
+    Floats both_ways = {};
+    for (i64 k = 0; k < words; k += kLanes) {
+      const Floats own = load(place.at<kLanes>(k));
+      both_ways = add_pairs(both_ways, own, neighbours(own));
+    }
+    std::uint32_t sum = 0;
+    for (int lane = 0; lane < kLanes; lane += 2) sum += ((Words)both_ways)[lane];
+    std::memcpy(place.at<1>(words), &sum, 4);
+    return note;
+  }
+
+  const char* unpacked(const char* panel) const {
+    static thread_local Scratch scratch;
+    float* const out = scratch.reserve((words + 1) * kPanel);
+    Floats sum[2] = {};
+    for (i64 k = 0, end = words; k < end; k += 2)
+#pragma GCC unroll 2
+      for (int half = 0; half < 2; ++half) {
+        const Element* const quads = (const Element*)panel + k * kPanel;
+        const Floats even = weights_at(quads, 0, half), odd = weights_at(quads, 1, half);
+        store(out + k * kPanel + half * kLanes, even);
+        store(out + (k + 1) * kPanel + half * kLanes, odd);
+        sum[half] = add_pairs(sum[half], even, odd);
+      }
+    store(out + words * kPanel, sum[0]);
+    store(out + words * kPanel + kLanes, sum[1]);
+    return (const char*)out;
+  }
+
+  template <int Rows, int Panels>
+  void multiply(const float* x, const char* w, i64 stride, Ahead ahead, float* sums) const {
+    if constexpr (Panels > 1)
+      Int8Format::multiply<Rows, Panels>(x, w, stride, ahead, sums);
+    else
+      multiply_unpacked<Rows>(x, (const float*)w, ahead, sums);
+  }
+
+  const i64 words = Int8Format::depth, depth = words + 16;
+
+ private:
+  template <int Rows>
+  __attribute__((noinline)) void multiply_unpacked(const float* x, const float* w, Ahead ahead,
+                                                   float* sums) const {
+    Floats sum[Rows][2] = {};
+    for (const float* end = w + words * kPanel; w < end; w += kLanes * kPanel, x += Rows * kLanes) {
+      ahead.fetch();
+#pragma GCC unroll 8
+      for (int k = 0; k < kLanes; k += 2) {
+        const float* const own = w + k * kPanel;
+        const Floats even[] = {load(own), load(own + kLanes)};
+        const Floats odd[] = {load(own + kPanel), load(own + kPanel + kLanes)};
+#pragma GCC unroll 8
+        for (int row = 0; row < Rows; ++row) {
+          const Floats first = spread(x + row * kLanes, k),
+                       second = spread(x + row * kLanes, k + 1);
+#pragma GCC unroll 2
+          for (int half = 0; half < 2; ++half)
+            sum[row][half] =
+                add_pairs_of_sums(sum[row][half], first, odd[half], second, even[half]);
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int part = 0; part < 2 * Rows; ++part) {
+      const Words excess = (Words)spread(x, part / 2) + read<Words>(w + part % 2 * kLanes);
+      store(sums + part * kLanes, (Floats)((Words)sum[part / 2][part % 2] - excess));
+    }
+  }
+};
+
+#endif
+
 struct Int8Embed {
   const i64* tokens;
   const std::uint8_t* weight;
@@ -140,6 +226,8 @@ void int8_embed(const Int8Embed& a) {
 
 void multiply_int8_parts(const Product& a, const Part* parts, i64 count) {
 #ifdef CAIRN_SHORT_PAIRS
+  if (!multiplies_byte_quads() && has_many_rows(parts, count))
+    return Multiplier(a, WinogradFormat(a), parts, count).run();
   if (!multiplies_byte_quads()) return Multiplier(a, Int8Format<2>(a), parts, count).run();
 #endif
   Multiplier(a, Int8Format<4>(a), parts, count).run();

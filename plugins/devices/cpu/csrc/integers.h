@@ -79,6 +79,21 @@ CAIRN_INLINE Floats add_pairs(Floats sum, Floats a, Floats b) {
   return sum;
 }
 
+// add_pairs(sum, a + b, c + d), with those sums in int16.
+CAIRN_INLINE Floats add_pairs_of_sums(Floats sum, Floats a, Floats b, Floats c, Floats d) {
+  Ints left, right;
+  asm volatile("vpaddw %4, %3, %1; vpaddw %6, %5, %2; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(left), "=&v"(right)
+               : "v"(a), "v"(b), "v"(c), "v"(d));
+  return sum;
+}
+
+// Lanes 0 and 1 change places, as do 2 and 3, and so on.
+CAIRN_INLINE Floats neighbours(Floats x) {
+  asm("vpshufd $0xb1, %0, %0" : "+v"(x));
+  return x;
+}
+
 // In each int16: sum + two nibbles of `a` times two signed bytes of `b`.
 CAIRN_INLINE Floats add_nibble_pairs(Floats sum, Floats a, Floats b) {
   Ints products;

@@ -10,7 +10,7 @@ struct Pair {
 };
 
 template <class W>
-struct FloatFormat {
+struct FloatFormat : AsStored {
   using Element = W;
   struct Note {};
   static constexpr int kPerElement = std::is_same_v<W, Pair> ? 2 : 1;

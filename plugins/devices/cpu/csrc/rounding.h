@@ -23,6 +23,7 @@ CAIRN_INLINE Floats mix_lanes(Floats x, i64 width) {
 // The Hadamard transform of each `width` of kInt8Depth values, divided by `width`.
 CAIRN_INLINE void mix(Floats* values, i64 width) {
   constexpr int kCount = kInt8Depth / kLanes;
+#pragma GCC unroll 16
   for (int at = 0; at < kCount; ++at) values[at] = mix_lanes<1>(values[at] * (1.0f / width), width);
 #pragma GCC unroll 4
   for (int half = 1; half < kCount; half *= 2) {
@@ -48,20 +49,27 @@ MixedRow mixed_row(const T* x, i64 width, i64 mixing) {
   static thread_local Scratch scratch;
   const i64 padded = round_up(width, kInt8Depth);
   float* const row = scratch.reserve(padded);
-  Floats peak = splat(1e-30f), poison = {};
+  Ints peak = (Ints)splat(1e-30f);  // As integers, sizes keep their order, with NaN on top.
+  T end[kInt8Depth] = {};
+  std::copy(x + width / kInt8Depth * kInt8Depth, x + width, end);
   for (i64 k = 0; k < padded; k += kInt8Depth) {
+    const T* const from = k + kInt8Depth <= width ? x + k : end;
     Floats values[kInt8Depth / kLanes];
-    for (i64 at = 0; at < kInt8Depth; at += kLanes)
-      values[at / kLanes] = load(x + k + at, std::max<i64>(0, width - k - at));
-    if (mixing > 1) mix(values, mixing);
+#pragma GCC unroll 16
+    for (i64 at = 0; at < kInt8Depth; at += kLanes) values[at / kLanes] = load(from + at);
+    // The usual width, as a constant, keeps the values in registers.
+    if (mixing == kInt8Depth)
+      mix(values, kInt8Depth);
+    else if (mixing > 1)
+      mix(values, mixing);
+#pragma GCC unroll 16
     for (i64 at = 0; at < kInt8Depth; at += kLanes) {
-      const Floats value = values[at / kLanes];
-      peak = larger((Floats)((Words)value & 0x7fffffff), peak);
-      poison = fused(value, Floats{}, poison);
-      store(row + k + at, value);
+      const Ints size = (Ints)values[at / kLanes] & 0x7fffffff;
+      peak = size > peak ? size : peak;
+      store(row + k + at, values[at / kLanes]);
     }
   }
-  return {row, max_of(peak) / 127, sum_of(poison)};
+  return {row, max_of((Floats)peak) / 127, sum_of((Floats)peak * 0.0f)};
 }
 
 CAIRN_INLINE Ints nearest_bytes(Floats x) {

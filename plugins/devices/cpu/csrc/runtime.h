@@ -26,9 +26,10 @@ void parallel_for(i64 count, const Body& body) {
 // The same for cheap rows of `width` elements, which are shared out only when there are enough.
 template <class Body>
 void parallel_rows(i64 rows, i64 width, const Body& body) {
-  const i64 per_task = std::max<i64>(1, 8192 / std::max<i64>(1, width));
-  parallel_for(divide_up(rows, per_task), [&](i64 task) {
-    for (i64 row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
+  const i64 tasks = divide_up(rows, std::max<i64>(1, 8192 / std::max<i64>(1, width)));
+  parallel_for(tasks, [&](i64 task) {
+    for (i64 row = rows * task / tasks, end = rows * (task + 1) / tasks; row < end; ++row)
+      body(row);
   });
 }
 

@@ -253,9 +253,15 @@ CAIRN_INLINE Floats load(const Half* from) { return from_half(read<Shorts>(from)
 
 CAIRN_INLINE void store(Bf16* to, Floats value) {
   const Words bits = (Words)value;
-  const Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  const Shorts narrow =
-      __builtin_convertvector(value == value ? nearest_even : Words{} + 0x7fc0, Shorts);
+  const Words nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
+  const Words upper = value == value ? nearest_even : Words{} + 0x7fc00000;
+#if defined(__AVX2__) && CAIRN_LANES == 8
+  const __m256i halves =
+      _mm256_shuffle_epi8((__m256i)upper, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+  const __m128i narrow = _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8));
+#else
+  const Shorts narrow = __builtin_convertvector(upper >> 16, Shorts);
+#endif
   std::memcpy(to, &narrow, sizeof narrow);
 }
 

@@ -8,6 +8,7 @@
 //   turns                    how often `multiply` fetches ahead
 //   announce(column)         starts fetching what a panel's finisher will read
 //   finisher(column, left)   a function of those columns' sums and a Note, for the results
+//   kRows, unpacked(panel)   as in AsStored
 #pragma once
 
 #include "products.h"
@@ -26,6 +27,21 @@ struct Ahead {
     for (i64 line = 0; line < lines; ++line, next += 64) __builtin_prefetch(next, 0, 2);
   }
 };
+
+// For a Format whose tiles read a panel as it is stored.
+struct AsStored {
+  static constexpr int kRows = kTileRows;  // The most in a tile.
+
+  // What `multiply` gets for one panel and several rows. It lasts until the thread's next panel.
+  static const char* unpacked(const char* panel) { return panel; }
+};
+
+// Whether enough rows meet each panel to repay unpacking it first.
+inline bool has_many_rows(const Part* parts, i64 count) {
+  i64 spare = 0;
+  for (const Part* part = parts; part < parts + count; ++part) spare += part->rows - 12;
+  return spare >= 0;
+}
 
 // A row of a tile of `height` rows, and the matrix of the stack that it meets.
 struct Place {
@@ -88,13 +104,12 @@ class Multiplier {
         depth_(format.depth),
         panels_(round_up(a.columns, kGroup) / kPanel),
         jobs_(planned()) {
-    const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kTileRows * depth_));
+    const i64 tiles_per_block = std::max<i64>(8, kRowBlockBytes / (4 * kRows * depth_));
     i64 rows = 0;
     jobs_.clear();
     for (const Part* part = parts; part < parts + count; ++part) {
       if (part->rows == 0) continue;
-      const i64 tiles = divide_up(part->rows, kTileRows),
-                blocks = divide_up(tiles, tiles_per_block);
+      const i64 tiles = divide_up(part->rows, kRows), blocks = divide_up(tiles, tiles_per_block);
       jobs_.push_back({*part, tiles, blocks, rows, tiles_, tasks_});
       rows += part->rows;
       tiles_ += tiles;
@@ -108,7 +123,7 @@ class Multiplier {
   }
 
   void run() const {
-    parallel_rows(tiles_, kTileRows * depth_, [&](i64 tile) {
+    parallel_rows(tiles_, kRows * depth_, [&](i64 tile) {
       const Job& job = job_of(tile, &Job::first_tile);
       pack_tile(job, tile - job.first_tile);
     });
@@ -124,7 +139,7 @@ class Multiplier {
  private:
   using Note = typename Format::Note;
 
-  static constexpr int kStreams = std::min(kGroup / kPanel, 4);
+  static constexpr int kRows = Format::kRows, kStreams = std::min(kGroup / kPanel, 4);
 
   static std::vector<Job>& planned() {
     static thread_local std::vector<Job> jobs;
@@ -165,10 +180,15 @@ class Multiplier {
         with_type(a_.x_type, [&](auto e) { bias = load((const decltype(e)*)a_.bias + at, left); });
       with_type(a_.out_type, [&](auto element) {
         auto* out = (decltype(element)*)a_.out + job.out_offset + first * a_.out_stride + at;
-        for (i64 row = 0; row < height; ++row) {
-          const Floats sum = load(sums + row * kPanel + at - column);
-          store(out + row * a_.out_stride, finished(sum, notes[row]) + bias, left);
-        }
+        const i64 stride = a_.out_stride;
+        const auto result = [&](i64 row) {
+          return finished(load(sums + row * kPanel + at - column), notes[row]) + bias;
+        };
+        // Two loops, since the call in a partial store would push the constants out of registers.
+        if (left >= kLanes)
+          for (i64 row = 0; row < height; ++row) store(out + row * stride, result(row));
+        else
+          for (i64 row = 0; row < height; ++row) store(out + row * stride, result(row), left);
       });
     }
   }
@@ -190,7 +210,7 @@ class Multiplier {
   void multiply_many(const Job& job, i64 task) const {
     const i64 panels = divide_up(a_.columns, kPanel), block = task / panels, panel = task % panels;
     const i64 last_tile = job.tiles * (block + 1) / job.blocks, turns = format_.turns;
-    const char* weights = panel_of(job, panel);
+    const char* weights = format_.unpacked(panel_of(job, panel));
     format_.announce(job.matrix * a_.columns + panel * kPanel);
     const char* next = panel_of(job, panel + 1);
     i64 lines_left = format_.panel_bytes / 64;
@@ -199,8 +219,8 @@ class Multiplier {
       const Ahead ahead{next, divide_up(std::max<i64>(0, lines_left), (last_tile - tile) * turns)};
       next += ahead.lines * turns * 64;
       lines_left -= ahead.lines * turns;
-      alignas(64) float sums[kTileRows * kPanel];
-      with_count<kTileRows>(height, [&](auto rows) {
+      alignas(64) float sums[kRows * kPanel];
+      with_count<kRows>(height, [&](auto rows) {
         format_.template multiply<rows, 1>(inputs_of(job, first), weights, 0, ahead, sums);
       });
       store_tile(job, sums, first, height, panel * kPanel);

@@ -63,15 +63,16 @@ def test_the_largest_values_neither_saturate_nor_overflow(group):
         return torch.where(torch.cat([picks, ~picks]), low, high)
 
     weight, matrix = weight_and_matrix(extremes(0, 15), group, scales=torch.float8_e5m2)
-    x = extremes(-1.0, 1.0)
-    assert_close(ops.int4_linear(x, weight, None), product(x, matrix))
+    for copies in 1, 3:  # Many rows may take another kernel.
+        x = extremes(-1.0, 1.0).repeat(copies, 1)
+        assert_close(ops.int4_linear(x, weight, None), product(x, matrix))
 
 
 def test_experts():
     weight, matrices = weight_and_matrix(torch.randint(16, (5, 70, 96)), 64)
-    counts, x = [1, 0, 30, 2, 7], torch.randn(43, 96)
+    counts, x = [1, 0, 50, 2, 7], torch.randn(63, 96)
     out = ops.int4_grouped_linear(x, weight, torch.tensor(counts))
-    assert_close(out[:40], torch.cat(list(map(product, x[:40].split(counts), matrices))))
+    assert_close(out[:60], torch.cat(list(map(product, x[:60].split(counts), matrices))))
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS[1:], indirect=True)

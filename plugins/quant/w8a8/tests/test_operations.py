@@ -53,7 +53,7 @@ def test_static_in_16_bits(dtype):
     assert ops.int8_linear(x, weight, None, dtype).dtype is dtype
 
 
-@pytest.mark.parametrize("tokens", [1, 8])
+@pytest.mark.parametrize("tokens", [1, 8, 15])
 @pytest.mark.parametrize("value", [-128, 127])
 def test_the_largest_values_neither_saturate_nor_overflow(tokens, value):
     columns = 65536
@@ -89,8 +89,8 @@ def test_a_token_is_not_disturbed_by_the_others():
 
 
 def test_experts():
-    counts = torch.tensor([1, 0, 30, 2, 7])
-    codes, scales, x = random_codes(5, 70, 67), torch.rand(5, 70), torch.randn(43, 67)
+    counts = torch.tensor([1, 0, 50, 2, 7])
+    codes, scales, x = random_codes(5, 70, 67), torch.rand(5, 70), torch.randn(63, 67)
     out = ops.int8_grouped_linear(x, packed(codes, scales), counts)
-    expected = map(dynamic_product, x[:40].split(counts.tolist()), codes, scales)
-    assert_close(out[:40], torch.cat(list(expected)), 1e-6)
+    expected = map(dynamic_product, x[:60].split(counts.tolist()), codes, scales)
+    assert_close(out[:60], torch.cat(list(expected)), 1e-6)
