@@ -23,20 +23,20 @@ def main() -> None:
     table = rows()
     models, weights = (list(dict.fromkeys(row[column] for row in table)) for column in (0, 1))
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cairn"})
-    figure, panels = plt.subplots(1, len(models), figsize=(9, 3.2), sharex=True, sharey=True)
+    figure, panels = plt.subplots(1, len(models), figsize=(9, 4.2), sharex=True, sharey=True)
     workloads = list(dict.fromkeys(row[2] for row in table))
     for panel, model in zip(panels, models, strict=True):
         for number, kind in enumerate(weights):
             own = [row for row in table if row[:2] == (model, kind)]
-            places = [workloads.index(row[2]) + 0.4 * number - 0.2 for row in own]
-            bars = panel.barh(places, [row[3] for row in own], 0.4, label=kind)
+            places = [workloads.index(row[2]) + 0.28 * (number - 1) for row in own]
+            bars = panel.barh(places, [row[3] for row in own], 0.28, label=kind)
             panel.bar_label(bars, fmt="%.2f", padding=2)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.set(title=model, xlabel="Times llama.cpp's speed")
         panel.margins(x=0.15)
     panels[0].set_yticks(range(len(workloads)), workloads)
     panels[0].invert_yaxis()
-    panels[-1].legend(loc="lower right")
+    panels[-1].legend(loc="upper right")
     figure.tight_layout()
     figure.savefig(_DOCS / "llama.svg", metadata={"Date": None, "Creator": None})
 
