@@ -36,8 +36,8 @@ def main() -> None:
         panel.margins(x=0.15)
     panels[0].set_yticks(range(len(workloads)), workloads)
     panels[0].invert_yaxis()
-    panels[-1].legend(loc="upper right")
-    figure.tight_layout()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="upper center", ncols=len(weights))
+    figure.tight_layout(rect=(0, 0, 1, 0.93))
     figure.savefig(_DOCS / "llama.svg", metadata={"Date": None, "Creator": None})
 
 
