@@ -60,7 +60,10 @@ def test_the_index_notices_a_command_that_asks_it_for_cairn(environment, install
 
 
 def test_every_package_has_a_wheel_and_a_source_release(repository, releases):
-    files = ["pyproject.toml", "core/pyproject.toml", "testkit/pyproject.toml"]
+    files = [
+        "pyproject.toml",
+        *(f"{each}/pyproject.toml" for each in ("core", "installer", "testkit")),
+    ]
     files += repository.glob("plugins/*/*/pyproject.toml")
     names = {tomllib.loads((repository / file).read_text())["project"]["name"] for file in files}
     assert {parse_wheel_filename(file.name)[0] for file in releases.glob("*.whl")} == names

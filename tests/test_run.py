@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import venv
-import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distributions
@@ -14,6 +13,8 @@ from pathlib import Path
 from threading import Thread
 
 import pytest
+
+from vllm_cairn_testkit.wheels import publish
 
 ROOT = Path(__file__).parents[1]
 PINS = dict(re.findall(r"(?m)^([\w-]+)==([\w.]+)", (ROOT / "constraints.txt").read_text()))
@@ -46,21 +47,6 @@ def build_editable(folder, *_, **__):
 """
 
 
-def publish(index, name, version, *requirements):
-    stem = f"{name.replace('-', '_')}-{version}"
-    fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-    fields += [f"Requires-Dist: {each}" for each in requirements]
-    files = {"METADATA": "\n".join(fields), "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true"}
-    files["RECORD"] = "".join(f"{stem}.dist-info/{file},,\n" for file in [*files, "RECORD"])
-    path = index / name / f"{stem}-py3-none-any.whl"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w") as wheel:
-        for file, text in files.items():
-            wheel.writestr(f"{stem}.dist-info/{file}", text)
-    (path.parent / "index.html").write_text(f'<a href="{path.name}">{path.name}</a>')
-    return path
-
-
 class Host:
     """A clone with an empty .venv, on a host whose /dev, /usr/local and home are in `folder`."""
 
@@ -72,7 +58,8 @@ class Host:
         self.write("clone/backend.py", BACKEND)
         publish(self.clone, "project", "1")
         shutil.copy(ROOT / "constraints.txt", self.clone)
-        shutil.copytree(ROOT / "tools", self.clone / "tools")
+        for name in "tools", "installer/src":
+            shutil.copytree(ROOT / name, self.clone / name)
         for name in "pyproject.toml", "hatch_build.py", "csrc/a.cpp", "startup/a.py":
             self.write(f"clone/plugins/a/a/{name}")
         self.write("clone/core/pyproject.toml")

@@ -36,6 +36,6 @@ for package in distributions(path=[str(source)]):
         if not (target / top).exists():
             (target / top).symlink_to(source / top)
 
-# It may be the empty folder that ascend_stack.py makes, which belongs to no package.
+# It may be the empty folder that ./run makes for Ascend, which belongs to no package.
 if kept and "torchcodec" not in left_out and not (target / "torchcodec").exists():
     (target / "torchcodec").symlink_to(source / "torchcodec")

@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[4]
-STACK = runpy.run_path(str(ROOT / "tools/ascend_stack.py"))
-TORCH = STACK["cpu_build"]("torch")
+SCRIPT = runpy.run_path(str(ROOT / "tools/ascend_stack.py"))
+TORCH = SCRIPT["STACK"].cpu_build("torch")
+TRITON = sys.modules["vllm_cairn_installer.stack"].TRITON_ASCEND
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def resolve(requirements, *options):
 @pytest.mark.parametrize("platform", ["x86_64-manylinux_2_34", "aarch64-manylinux_2_34"])
 @pytest.mark.parametrize("python", ["3.11", "3.12"])
 def test_everything_has_a_wheel_and_nothing_is_for_cuda(cpu_torch, tmp_path, platform, python):
-    (tmp_path / "excludes").write_text("\n".join(STACK["EXCLUDED"]))
+    (tmp_path / "excludes").write_text("\n".join(SCRIPT["EXCLUDED"]))
     host = ["--python-platform", platform, "--python-version", python, "--find-links", cpu_torch]
     options = ["--constraints", "constraints.txt", "--excludes", tmp_path / "excludes"]
     pins = resolve(["-e .[all,testing,npu]", TORCH], *host, *options, "--group", "dev")
@@ -51,7 +52,7 @@ def test_everything_has_a_wheel_and_nothing_is_for_cuda(cpu_torch, tmp_path, pla
     assert TORCH in pins
     assert {"vllm", "torch-npu", "decorator", "scipy"} <= names
     assert [name for name in names if re.search("cuda|nvidia|triton|flashinfer", name)] == []
-    pins = resolve([*pins, *STACK["TRITON"]], *host, *options, "--no-deps")
+    pins = resolve([*pins, *TRITON], *host, *options, "--no-deps")
     assert any(pin.startswith("triton-ascend==") for pin in pins)
     # Apart, because Cairn's own packages are built from source.
     assert resolve(pins, *host, "--no-deps", "--only-binary", ":all:") == pins

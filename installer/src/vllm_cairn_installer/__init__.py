@@ -1,0 +1,1 @@
+"""`cairn-install`. ./run imports `stack` before anything is installed, so keep this file empty."""
