@@ -23,7 +23,7 @@ _HEAD = """# Public API
 
 Generated from each module's `__all__` by `./run python tools/public_api.py`. These names, their
 public members and the [hooks](hooks.md) are [stable](plugins.md#what-is-stable). Each one's
-docstring says what it returns, when it is called and what an implementer owes.
+docstring says what it returns, when it is called and what an implementation must do.
 """
 
 

@@ -1,13 +1,14 @@
 """Every hook that a plugin can implement.
 
 A plugin is a module named by an entry point in the group `vllm_cairn`. It marks functions with
-`hookimpl`, and each takes only those of the hook's arguments that it needs. The module imports
-neither torch nor vLLM at its top: the hooks import what they hand over.
+`hookimpl`, and each declares only those of the hook's arguments that it needs. The module must not
+import torch or vLLM at the top level, so import them inside the hooks.
 
-Hooks run at start-up, never per token, and the order of plugins has no effect. A *role* has one
-owner: a plugin's answer replaces core's, and two plugins that answer are an error. A *provider*
-says what it accepts, and the one with the highest `priority` that accepts is used. The default is
-0, and a tie between packages is an error.
+Hooks run at start-up, never per token, and the order of plugins has no effect. Where only one
+plugin may supply something, its result replaces core's, and a second plugin's is an error. Kernels,
+attention and weight formats can have several *providers*. Each says what it accepts, and the one
+with the highest `priority` that accepts is used. The default is 0, and a tie between packages is an
+error.
 
 `hookimpl(optionalhook=True)` marks a hook that an older core may lack. Hook wrappers are refused.
 """
@@ -85,46 +86,50 @@ class Command:
 
 @_hookspec
 def cairn_devices() -> Iterable[DeviceOffer]:
-    """The devices that this plugin drives. One role per name."""
+    """The devices that this plugin supports. Only one plugin may use each name."""
 
 
 @_hookspec
 def cairn_features() -> Iterable[str]:
     """Names of the vLLM features that this plugin provides, from `features.FEATURES`.
 
-    A configuration that asks for a feature which no plugin names is refused. One role per name.
-    A name that is not in that table gets a warning.
+    A configuration that asks for a feature which no plugin names is refused. Only one plugin may
+    name each feature. A name that is not in that table causes a warning.
     """
 
 
 @_hookspec
 def cairn_options() -> Iterable[type]:
-    """attrs classes whose fields are keys of `--additional-config`. One role per key.
+    """attrs classes whose fields are keys of `--additional-config`.
 
-    Every field has a default. Values are checked against the annotations and the validators;
-    a field that is itself an attrs class takes a JSON object. Read them with `Settings.options`.
-    A field's `metadata={"variable": NAME}` names an environment variable, which the key outranks.
+    Only one plugin may define each key, and every field must have a default. Values are checked
+    against the annotations and the validators. A field that is itself an attrs class takes a JSON
+    object. Read the values with `Settings.options`. A field's `metadata={"variable": NAME}` names
+    an environment variable, which the key overrides.
     """
 
 
 @_hookspec
 def cairn_models() -> Mapping[str, str]:
-    """Model classes as {architecture: "module:Class"}, for vLLM's registry. One role per name."""
+    """Model classes as {architecture: "module:Class"}, for vLLM's registry.
+
+    Only one plugin may supply each architecture.
+    """
 
 
 @_hookspec
 def cairn_quantizations() -> Mapping[str, str]:
-    """`quantization.Quantization` classes as {method: "module:Class"}. One role per method.
+    """`quantization.Quantization` classes as {method: "module:Class"}.
 
-    A model that is quantized by any other method is refused.
+    Only one plugin may supply each method. A model with a method that none supplies is refused.
     """
 
 
 @_hookspec
 def cairn_connectors() -> Mapping[str, str]:
-    """KV connectors as {name: "module:Class"}, for `--kv-transfer-config`. One role per name.
+    """KV connectors as {name: "module:Class"}, for `--kv-transfer-config`.
 
-    One takes the place of vLLM's connector of that name.
+    Only one plugin may use each name. A connector replaces vLLM's connector of the same name.
     """
 
 
@@ -139,9 +144,10 @@ def cairn_quant_schemes() -> Iterable[QuantScheme]:
 
 @_hookspec
 def cairn_drafters() -> Mapping[str, str]:
-    """`Drafter` classes as {method of --speculative-config: "module:Class"}. One role per method.
+    """`Drafter` classes as {method of --speculative-config: "module:Class"}.
 
-    A method that vLLM does not know has no draft model, and may take `speculator_options`.
+    Only one plugin may supply each method. A method that vLLM does not know has no draft model, and
+    may take `speculator_options`.
     """
 
 
@@ -172,7 +178,7 @@ def cairn_scheduler_mixins(settings: Settings, device_class: type[Device]) -> It
 
 @_hookspec
 def cairn_kernels(settings: Settings, device: Device) -> Iterable[Kernel]:
-    """Providers of operations. Return none for a device that is not yours.
+    """Providers of operations. Return none for a device that you do not support.
 
     Each call goes to the kernel of the highest priority that accepts it. Those of one plugin and
     priority are tried in the order given. An unknown operation is an error, unless its package is
@@ -182,19 +188,21 @@ def cairn_kernels(settings: Settings, device: Device) -> Iterable[Kernel]:
 
 @_hookspec
 def cairn_slots(settings: Settings, device: Device) -> Mapping[type, Callable[..., object]]:
-    """What to build in place of classes that are slots, with the same arguments. One role per slot.
+    """Replacements for slot classes, which take the same arguments as the class that they replace.
 
-    The process groups exist by now, and the model does not. Core's slots are `PageIndex` and
-    `TokenShards`, and a plugin makes a class of its own one by building it through `slots.filled`.
+    Only one plugin may replace each slot. This runs after the process groups are created and before
+    the model is built. Core's slots are `PageIndex` and `TokenShards`. To make a class of your own
+    a slot, instantiate it through `slots.filled`.
     """
 
 
 @_hookspec
 def cairn_layers(settings: Settings) -> Mapping[str, type]:
-    """Subclasses that take the place of vLLM's pluggable layers, by class name. One role per name.
+    """Subclasses that replace vLLM's pluggable layers, by class name.
 
-    Any module of a model gets a cache by being a `caches.CachedLayer`. Its method
-    `process_weights_after_loading()`, if it has one, runs while the weights are still plain.
+    Only one plugin may replace each layer. Any module of a model gets a cache if it is a
+    `caches.CachedLayer`. If it has a `process_weights_after_loading()`, that runs before the
+    weights are packed.
     """
 
 
@@ -208,9 +216,10 @@ def cairn_attention() -> Mapping[str, Callable[[AttentionShape], Attention]]:
 
 @_hookspec
 def cairn_caches() -> Mapping[type, type[CacheKind]]:
-    """Cache kinds, by the class of what a layer declares as its `cache_spec`. One role per class.
+    """Cache kinds, by the class of what a layer declares as its `cache_spec`.
 
-    A subclass without a kind of its own gets that of its nearest base. Core has `CacheShape`'s.
+    Only one plugin may supply the kind for each class. A subclass without a kind of its own gets
+    that of its nearest base. Core supplies the kind for `CacheShape`.
     """
 
 
@@ -221,7 +230,7 @@ def cairn_model_edits(settings: Settings, device: Device) -> Iterable[ModelEdit]
 
 @_hookspec
 def cairn_weight_loader(settings: Settings, device: Device) -> WeightLoader | None:
-    """What fills the model with weights, or None to leave that to others. One role."""
+    """The weight loader, or None to leave that to others. Only one plugin may return one."""
 
 
 @_hookspec
@@ -233,14 +242,14 @@ def cairn_weight_transforms(settings: Settings, device: Device) -> Iterable[Weig
 def cairn_logits_filters(
     settings: Settings, device: Device, ledger: Ledger
 ) -> Iterable[LogitsFilter]:
-    """Changes to the logits before a token is drawn. They run by `LogitsFilter.order`."""
+    """Changes to the logits before a token is sampled. They run by `LogitsFilter.order`."""
 
 
 @_hookspec
 def cairn_sampler(
     settings: Settings, device: Device, filters: tuple[LogitsFilter, ...]
 ) -> Sampler | None:
-    """What turns logits into tokens, or None to leave that to others. One role."""
+    """The sampler, or None to leave that to others. Only one plugin may return one."""
 
 
 @_hookspec
@@ -250,28 +259,32 @@ def cairn_stages(settings: Settings, device: Device, model: Model) -> Iterable[S
 
 @_hookspec
 def cairn_draft_parts(parts: RunnerParts, weights: Tensors | None) -> RunnerParts | None:
-    """`parts` with a drafter and its passes added, or None if this rank has none. One role.
+    """`parts` with a drafter and its passes added, or None if this rank has none.
 
-    `weights` are a reload's tensors, if the draft lies in the target's checkpoint. Core finds the
-    caches of the passes' models, and gives them the block numbers of the target's.
+    Only one plugin may return parts. During a reload, `weights` are the new tensors, if the draft
+    model is in the target's checkpoint. Core finds the caches of the passes' models, and gives them
+    the target's block tables.
     """
 
 
 @_hookspec
 def cairn_runner(parts: RunnerParts) -> Runner | None:
-    """What runs the steps, or None to leave that to others. One role."""
+    """The model runner, or None to leave that to others. Only one plugin may return one."""
 
 
 @_hookspec
 def cairn_services(settings: Settings, worker: Worker) -> Iterable[Service]:
-    """What answers vLLM's calls to the worker, and follows its steps. One role per call."""
+    """Objects that handle vLLM's calls to the worker, and observe its steps.
+
+    Only one service may handle each call.
+    """
 
 
 @_hookspec
 def cairn_trials() -> Iterable[Trial]:
-    """How to try kernels of this plugin's operations, on a device that does so at start-up.
+    """Tests for the kernels of this plugin's operations, for a device that runs them at start-up.
 
-    One role per operation. The kernels of an operation that has no trial are used untried.
+    Only one plugin may supply each operation's trial. Without one, its kernels are used untested.
     """
 
 
@@ -280,9 +293,9 @@ def cairn_trials() -> Iterable[Trial]:
 
 @_hookspec
 def cairn_commands() -> Iterable[Command]:
-    """Subcommands of `cairn`, and flags of them. One role per name.
+    """Subcommands of `cairn`, and flags of them. Only one plugin may use each name.
 
-    Every installed plugin is asked, unless `CAIRN_PLUGINS` has its name after a minus.
+    Every installed plugin is asked, unless `CAIRN_PLUGINS` excludes it with a minus sign.
     """
 
 
@@ -293,7 +306,7 @@ def cairn_findings() -> Iterable[Finding]:
 
 @_hookspec
 def cairn_examples() -> Iterable[Example]:
-    """Uses of this plugin's operations, which `cairn check` runs with and without kernels.
+    """Calls of this plugin's operations, which `cairn check` runs with and without kernels.
 
     With `--cards`, each rank asks again, and runs the exchanges among `collectives.tensor_group()`.
     """
