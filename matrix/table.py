@@ -18,44 +18,45 @@ _CELLS = {
 }
 
 _LEGEND = """\
-✓ passes. V is refused by vLLM's configuration, and C by Cairn. ? is unknown. A cell is empty for
-alternatives, and where a family lacks the experts, MTP layer or vision tower that a feature needs.
+✓ means that the pair passes, V that vLLM refuses it, C that Cairn refuses it, and ? that it is
+unknown. A cell is empty if the two features are alternatives, or if the model lacks the experts,
+MTP layer or vision encoder that the feature needs.
 """.strip()
 
 _METHOD = """\
 ## What a pass means
 
-Both features were on in one engine, its counters or answers showed that each was active, and it
-gave the tokens of the plain engine, with the same log-probabilities up to rounding. The plain
-engine has one CPU rank, no graphs and synchronous scheduling, and the same weights, adapter, images
-and grammars.
+A pair passes if one engine ran with both features, its counters or output showed that both were
+active, and it gave the same tokens as a baseline, with the same log-probabilities up to rounding.
+The baseline has one CPU rank, no graphs and synchronous scheduling, and the same weights, adapter,
+images and grammars.
 
-- The checkpoints are tiny and seeded, and run in fp32. Each parallel size is 2.
-- The emulator is not an Ascend card. In fp32, many of its operations take their portable path.
-- For preemption, the scheduler is told now and then that the cache is full.
+- The checkpoints are tiny and random, and run in fp32. Each parallel size is 2.
+- The emulator is not an Ascend card. In fp32, many of its operations use the portable path.
+- To force preemption, the scheduler is occasionally told that the KV cache is full.
 - W8A8 is quantized while loading. The other formats are checkpoints: ModelSlim's W4A8, FP8 by
-  block, and compressed-tensors' MXFP4 and W4A16. AWQ and GPTQ become the latter as they load.
-- Each row of each rank's quantized matrices, as the kernels apply it, is the plain engine's within
-  3%.
-- Rounding to int8 magnifies small differences. So with W8A8, W4A8, FP8 or the int8 cache, the
-  median difference is limited, to 0.01, and the run counts for no pair without that feature.
-- Under TP, each rank rounds its own part of an input, so that limit is 1 for those weights. Such
-  a run counts for their pairs with TP and SP alone.
+  block, and compressed-tensors' MXFP4 and W4A16. AWQ and GPTQ are converted to W4A16 on loading.
+- Every row of every rank's quantized matrices, as the kernels apply it, must be within 3% of the
+  baseline's.
+- Quantizing to int8 magnifies small differences. With W8A8, W4A8, FP8 or the int8 cache, only the
+  median difference is limited, to 0.01, and the run counts only for pairs with that feature.
+- Under TP, each rank quantizes its own part of the activations, so that limit is 1 for those weight
+  formats. Such a run counts only for the format's pairs with TP and SP.
 
 ## Measuring
 
-`./run python -m matrix` writes this page. It goes on from the results in `.matrix/`, unless the
-sources have changed since. It exits with status 1 if a pair is unknown, if any run fails, or if
+`./run python -m matrix` generates this page. It resumes from the results in `.matrix/`, unless the
+code has changed since. It exits with status 1 if a pair is unknown, if any run fails, or if
 fewer than 95% pass.
 
-| Option | Does |
+| Option | Effect |
 |---|---|
 | `--minutes N` | Stops after that time. |
-| `--only FEATURE` | Runs for the pairs of one feature. |
-| `--keep-passes` | Counts the passes from before the sources changed. This page then says so. |
+| `--only FEATURE` | Tests only the pairs with that feature. |
+| `--keep-passes` | Keeps the passes from before the code changed. This page then says so. |
 | `--plan` | Lists the runs that are left. |
-| `--run A,B,...` | Makes one run, and names its log. |
-| `--sample N` | Makes N runs of the plan, which vary with the sources. CI makes one. |"""
+| `--run A,B,...` | Runs one combination, and prints where its log is. |
+| `--sample N` | Does N of the planned runs, chosen by the state of the code. CI does one. |"""
 
 
 def refused_in(text: str) -> list[frozenset[str]]:
