@@ -26,7 +26,9 @@ from vllm_cairn_testkit.servers import server
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OLDER = "2.13.0"
-FOR_A_GPU = "cuda|nvidia|nvtx|triton|flashinfer|tilelang|kernels|tensors?$|tokenspeed|pynv"
+FOR_A_GPU = re.compile(
+    "cuda|nvidia|nvtx|pynv|triton|flashinfer|tilelang|tokenspeed|humming|quack|fastsafe|instantt"
+)
 CHAT = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
 
 
@@ -51,11 +53,11 @@ def older_torch(tmp_path_factory):
     return {"CAIRN_TORCH_WHEELS": str(folder), "UV_OVERRIDE": str(folder / "overrides.txt")}
 
 
-def install(documented, source, options, **variables):
+def install(documented, source, options, cwd=None, **variables):
     (command,) = (line for line in documented["One command"].splitlines() if source in line)
     folder = Path("server").resolve()
     variables = os.environ | variables | {"FOLDER": str(folder)}
-    subprocess.run(["bash", "-ec", f"{command} {options}"], env=variables, check=True)
+    subprocess.run(["bash", "-ec", f"{command} {options}"], cwd=cwd, env=variables, check=True)
     return folder
 
 
@@ -65,8 +67,7 @@ def packages(folder):
 
 
 def for_a_gpu(folder):
-    found = {name for name in packages(folder) if re.search(FOR_A_GPU, name)}
-    return found - {"compressed-tensors", "safetensors", "kernels"}
+    return set(filter(FOR_A_GPU.match, packages(folder)))
 
 
 def problems(*doctor, variables=None):
@@ -96,7 +97,7 @@ def test_wheels_with_the_default_torch(documented, releases):
     check = subprocess.run([folder / "bin/pip", "check"], capture_output=True, text=True).stdout
     unmet = re.findall(r"requires (\S+), which is not installed", check)
     assert len(unmet) == len(check.splitlines()) > 0, check
-    assert [name for name in unmet if not re.search(FOR_A_GPU, name)] == []
+    assert [name for name in unmet if not FOR_A_GPU.match(name)] == []
     assert all(re.match("cuda|nvidia", name) for name in for_a_gpu(folder))  # torch links to these.
     assert "nvidia-cutlass-dsl" in unmet
     with chatting(folder, MODEL):
@@ -114,6 +115,13 @@ def test_a_git_url_with_the_cpu_build(documented, repository, older_torch):
     assert origins == {commit.strip()}
     with chatting(folder, MODEL):
         pass
+
+
+def test_a_clone_is_not_needed_afterwards(documented, repository):
+    clone = shutil.copytree(repository, Path("clone").resolve(), symlinks=True)
+    folder = install(documented, "./installer", "--default-torch", cwd=clone)
+    shutil.rmtree(clone)
+    assert problems(folder / "bin/cairn", "doctor") == []
 
 
 class Image:
@@ -206,17 +214,20 @@ def test_the_cpu_image_serves_and_drains_as_its_manifest_says(repository):
 def test_the_ascend_image_lacks_only_cann_and_a_card(repository, older_torch, monkeypatch):
     monkeypatch.setenv("UV_OVERRIDE", older_torch["UV_OVERRIDE"])
     set_env = Path("set_env.sh").resolve()
+    page = (ROOT / "docs/operating.md").read_text()
+    sets, options = re.search(r'SETS=(\S+) --build-arg INSTALL_OPTIONS="(.*)"', page).groups()
     image = Image(
         "Containerfile.ascend",
         repository,
-        SETS="npu,serving",
-        INSTALL_OPTIONS=f"--with torch=={OLDER} torch-npu=={OLDER} vllm-router",
+        SETS=sets,
+        INSTALL_OPTIONS=f"{options} --with torch=={OLDER} torch-npu=={OLDER}",
         CAIRN_TORCH_WHEELS=older_torch["CAIRN_TORCH_WHEELS"],
         CANN_SET_ENV=str(set_env),
     )
     folder = image.root / "opt/cairn"
     assert for_a_gpu(folder) == {"triton-ascend"}
-    assert {"torch-npu", "vllm-cairn-mooncake", "vllm-router"} <= packages(folder).keys()
+    split = {"mooncake-transfer-engine-npu", "vllm-cairn-mooncake", "vllm-router"}
+    assert split <= packages(folder).keys()
 
     def enter(*command):
         command = [*image.entry_point, *command]

@@ -91,6 +91,12 @@ def test_a_command_for_cards_would_start(name, tmp_path):
     assert (plan["refusals"], plan["starts"], done.returncode) == ([], True, 0)
 
 
+def test_the_documented_plans_start():
+    page = (FOLDER.parents[1] / "docs/operating.md").read_text()
+    commands = re.findall(r"(?m)^\./run (cairn plan .*)", page)
+    assert [subprocess.call(command.split()) for command in commands] == [0, 0]
+
+
 def test_only_the_router_and_prometheus_reach_the_sides_from_outside():
     (policy,) = (each["spec"] for each in FILES["split"] if each["kind"] == "NetworkPolicy")
 
