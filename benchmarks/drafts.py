@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
-_TOKENS = 128
 # No constant and no draft was tuned on these.
 _QUESTIONS = Path(__file__).with_name("chat_prompts.txt").read_text().splitlines()
 
@@ -25,6 +24,7 @@ class Prompt(NamedTuple):
     text: str
     temperature: float = 0
     ignore_eos: bool = False
+    tokens: int = 128
 
 
 def _asking(llm: Any, question: str) -> str:
@@ -51,8 +51,14 @@ def novel(llm: Any, number: int) -> Prompt:
     return Prompt(random.Random(number).choice(["Yesterday", "In 1950", "Nobody"]), 1.2, True)
 
 
+def document(llm: Any, number: int) -> Prompt:
+    """A short answer about a long passage."""
+    passage = " ".join(topics["specialnames"].split()[300 * (number % 24) :][:300])
+    return Prompt(_asking(llm, f"{passage}\n\nWhat is this passage about?"), tokens=24)
+
+
 WORKLOADS: dict[str, Callable[[Any, int], Prompt]] = {
-    each.__name__: each for each in (editing, chat, novel)
+    each.__name__: each for each in (editing, chat, novel, document)
 }
 
 
@@ -67,7 +73,7 @@ def generate(llm: Any, workload: str, numbers: Sequence[int]) -> tuple[int, floa
     inputs = [{"prompt": each.text, "cache_salt": uuid.uuid4().hex} for each in prompts]
     params = [
         SamplingParams(
-            max_tokens=_TOKENS, seed=n, temperature=p.temperature, ignore_eos=p.ignore_eos
+            max_tokens=p.tokens, seed=n, temperature=p.temperature, ignore_eos=p.ignore_eos
         )
         for n, p in zip(numbers, prompts, strict=True)
     ]

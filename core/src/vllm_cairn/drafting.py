@@ -72,8 +72,12 @@ class Drafts:
     tokens: Sequence[Sequence[int]] | None = None
     """The drafts that `counts` counts, if the host has them. That spares a wait for the device."""
 
-    catches_up: bool = False
-    """Whether time went into work that earlier steps put off, and so is not these drafts' cost."""
+    caught_up: int = 0
+    """Tokens read now that earlier steps put off. Their time is not the cost of these drafts."""
+
+    burden: float | None = None
+    """From a drafter that can put prompts off: the tokens that it must read in order to draft for
+    these requests, for each token that they are expected to generate."""
 
 
 class Workshop(ABC):

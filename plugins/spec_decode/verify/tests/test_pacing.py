@@ -49,7 +49,7 @@ class Engine:
             reading = world.reading * self._unread * bool(depth)
             drafting = world.making * max(made) + reading
             self._now += drafting * slowness
-            self._drafted(self._now, reading > 0)
+            self._drafted(self._now, int(reading > 0), None)
             self._made[world.requests] = made
             self._unread = 0 if depth else min(self._unread + 1, 200)
             tokens, spent = tokens + 1 + sum(accepted) / world.requests, spent + step + drafting
@@ -90,6 +90,38 @@ def test_it_follows_a_change_of_text(bad, good):
         assert engine.rate(good) > 0.88 * best_fixed(good)
 
 
+def speed_up(prompt, answer, requests=1, hiccup=0):
+    """Over plain steps, for rounds of requests whose prompts a draft model can put off."""
+    pacer, luck, now = Pacer(MOST, lambda seconds: seconds), random.Random(0), 0
+    verifying, reading, rounds = (0.03, 0.05, 300) if requests == 1 else (0.5, 0.01, 60)
+    prefill = 4 * reading * prompt * requests
+    for _ in range(rounds):
+        now, done, unread, accepted, made = now + prefill, 1, prompt, [], 0
+        while done < answer:
+            depth = pacer.next_depth(now, MOST, made, accepted, 0 if accepted else requests)
+            read, made, unread = (unread * requests, depth, 0) if depth else (0, 0, unread + 1)
+            now += reading * read + 0.2 * made
+            if read and accepted:
+                now, hiccup = now + hiccup, 0
+            burden = max(prompt / answer, unread / (answer - done))
+            pacer.drafted(now, read * bool(accepted), burden)
+            stood = [*(luck.random() < 0.7 for _ in range(made)), False].index(False)
+            now, done, accepted = now + 1 + verifying * made, done + 1 + stood, [stood] * requests
+    return rounds * (prefill + answer - 1) / now
+
+
+@pytest.mark.parametrize("load", [(1024, 32), (2000, 2), (2000, 300, 16)])
+def test_prompts_are_not_read_for_drafts_that_cannot_repay_it(load):
+    assert speed_up(*load) > 0.97
+
+
+@pytest.mark.parametrize(
+    ("load", "least"), [((32, 128), 1.3), ((256, 512), 1.2), ((32, 128, 1, 200), 1.15)]
+)
+def test_prompts_are_read_for_drafts_that_repay_it(load, least):
+    assert speed_up(*load) > least
+
+
 def test_each_size_of_batch_has_its_own_depth():
     engine = paced()
     rates = [engine.rate(world, steps=200) for _ in range(10) for world in (GOOD, CROWD)]
@@ -125,8 +157,8 @@ def test_ranks_with_other_clocks_choose_alike():
         assert depth == second.next_depth(now**2, *step)
         return depth
 
-    def drafted(now, catches_up):
-        first.drafted(now, catches_up)
-        second.drafted(now**2, catches_up)
+    def drafted(now, *report):
+        first.drafted(now, *report)
+        second.drafted(now**2, *report)
 
     assert Engine(both, drafted).rate(GOOD) > 1.3

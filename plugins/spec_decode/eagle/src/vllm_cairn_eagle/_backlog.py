@@ -45,8 +45,12 @@ class TokenBacklog:
                 self._unread_blocks.update(self._blocks(request, read, row.stop))
                 this.leave_out(request)
         if rows:
-            this.catches_up = True
+            this.caught_up = self._room - room
             self._read(Batch(tuple(sorted(rows, key=lambda row: row.count))))
+
+    def unread(self, advance: Advance) -> int:
+        """At most so many of a request's tokens are unread after this step."""
+        return max(advance.row.stop - self._unread_from[advance.request], 0)
 
     def _read(self, batch: Batch) -> None:
         self._pass.run(batch)

@@ -14,7 +14,8 @@ from vllm_cairn.passes import Pass
 from vllm_cairn.settings import Settings
 from vllm_cairn.step import Batch, Kind, Row
 from vllm_cairn_eagle._backlog import TokenBacklog
-from vllm_cairn_verify.drafts import FeatureBacklog, Round, configured_taps
+from vllm_cairn_eagle._outlook import Outlook
+from vllm_cairn_verify.drafts import FeatureBacklog, Round, configured_taps, is_paced
 
 
 class _Autoregressive(Drafter):
@@ -80,12 +81,15 @@ class ModelDrafter(_Autoregressive):
             )
         )
         self._backlog = TokenBacklog(self._pass, workshop.settings.max_tokens)
+        self._outlook = Outlook(workshop.ledger) if is_paced(workshop.device) else None
 
     def _puts_off(self, this: Round, advances: Sequence[Advance], features: Tensor) -> bool:
         if this.rests:
             self._backlog.put_off(advances)
         else:
             self._backlog.catch_up(this, advances)
+        if self._outlook and advances:
+            this.burden = self._outlook.burden(advances, sum(map(self._backlog.unread, advances)))
         return this.rests
 
     def _first_inputs(

@@ -41,7 +41,7 @@ class FeatureBacklog:
                 self._room -= batch.size
                 return True
         if self._rows:
-            this.catches_up = not this.rests
+            this.caught_up = 0 if this.rests else sum(row.count for row in self._rows)
             self._catch_up()
         return False
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from statistics import median_low
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 _SPELL = 8
@@ -17,6 +18,8 @@ _MEMORY = 0.8  # What is left of a spell's weight after the next.
 _PROBING = 0.005  # The share of the time that trying other depths may lose.
 _MARGIN = 0.01  # Within it the deeper choice wins, as it notices a better text sooner.
 _LEAST_WAIT, _MOST_WAIT = 4, 512  # In spells, between trials.
+_FEW_TOKENS = 64  # The time of reading fewer says little.
+_HOPED_SAVING = 0.25  # The share of a plain step that a depth on trial is taken to save.
 
 
 class Drafting(NamedTuple):
@@ -24,7 +27,7 @@ class Drafting(NamedTuple):
 
     depth: int
     seconds: float
-    catches_up: bool
+    caught_up: int
 
 
 class Cycle(NamedTuple):
@@ -40,11 +43,30 @@ class Cycle(NamedTuple):
     """With those of the drafting."""
 
 
+@attrs.define
+class Costs:
+    """What the paces of all sizes learn together, in seconds."""
+
+    reading: float = 0.0
+    """For a draft model, of one token."""
+    plain_step: float = np.inf
+    """The latest estimate at any size."""
+
+    def note_reading(self, tokens: int, seconds: float) -> None:
+        """It fades while nothing is read, so that one slow pass cannot end the drafts for good."""
+        if tokens:
+            self.reading += (seconds - tokens * self.reading) / (tokens + _FEW_TOKENS)
+        else:
+            self.reading *= 1 - _PROBING
+
+
 class Pacer:
     """It keeps a `Pace` for each size of batch. `agree` gives all ranks the same times."""
 
     def __init__(self, most: int, agree: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._paces: dict[int, Pace] = defaultdict(lambda: Pace(most, agree))
+        costs = Costs()
+        self._paces: dict[int, Pace] = defaultdict(lambda: Pace(most, agree, costs))
+        self._burden: float | None = None
         self._draftings: dict[int, Drafting] = {}
         self._size = self._depth = 0
         self._since = np.nan
@@ -57,35 +79,43 @@ class Pacer:
         pace, now = self._paces[self._size], np.nan if prompts else now
         if accepted and (drafting := self._draftings.get(self._size)):
             pace.note(Cycle(drafting, longest, accepted, drafting.seconds + now - self._since))
-        self._depth, self._since = pace.choose(limit), now
+        self._depth, self._since = pace.choose(limit, (self._burden or 0) * len(accepted)), now
+        # Prompts are put off until the batch that they end up in is known to want drafts.
+        if not accepted and self._burden is not None:
+            self._depth = 0
         return self._depth
 
-    def drafted(self, now: float, catches_up: bool) -> None:
-        """The drafts that `next_depth` allowed have been made."""
-        self._draftings[self._size] = Drafting(self._depth, now - self._since, catches_up)
-        self._since = now
+    def drafted(self, now: float, caught_up: int, burden: float | None) -> None:
+        """The drafts that `next_depth` allowed have been made. The rest is as in `Drafts`."""
+        self._draftings[self._size] = Drafting(self._depth, now - self._since, caught_up)
+        self._since, self._burden = now, burden
 
 
 class Pace:
     """The depth that gives the most tokens a second, and now and then another on trial."""
 
-    def __init__(self, most: int, agree: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._agree = agree
+    def __init__(self, most: int, agree: Callable[[np.ndarray], np.ndarray], costs: Costs) -> None:
+        self._agree, self._costs = agree, costs
         self._made, self._accepted = _Runs(most), _Runs(most)
         self._seconds = np.full(most + 1, np.nan)  # Of a cycle, by its longest draft.
         self._depth = self._limit = self._last_depth = most
         self._cycles: list[Cycle] = []
-        self._catching_up = self._wait = 0.0
+        self._catching_up: list[Drafting] = []
+        self._saving: float | None = None  # Seconds, for one token of each request.
+        self._wait = 0.0
         self._spells = 0
         self._turns = itertools.cycle((1, -1, -most))
 
-    def choose(self, limit: int) -> int:
-        self._limit = limit
-        return min(self._depth, limit)
+    def choose(self, limit: int, burden: float) -> int:
+        """No drafts if they save less than it takes to read `burden` tokens."""
+        costs, self._limit = self._costs, limit
+        saving = _HOPED_SAVING * costs.plain_step if self._saving is None else self._saving
+        return 0 if burden and burden * costs.reading > saving else min(self._depth, limit)
 
     def note(self, cycle: Cycle) -> None:
-        if cycle.drafting.catches_up:  # That says nothing of drafts, but a trial must pay for it.
-            self._catching_up += np.nan_to_num(cycle.drafting.seconds)
+        if cycle.drafting.caught_up:  # That says nothing of drafts, but a trial must pay for it.
+            if not np.isnan(cycle.drafting.seconds):
+                self._catching_up.append(cycle.drafting)
             return
         self._cycles.append(cycle)
         if len(self._cycles) == _SPELL:
@@ -93,9 +123,10 @@ class Pace:
 
     def _end_spell(self) -> None:
         cycles, tried = self._cycles, min(self._depth, self._limit)
-        own_times = np.array([*(each.seconds for each in cycles), self._catching_up])
+        own_times = np.array([*(each.seconds for each in cycles), self._reading_time()])
         *times, catching_up = self._agree(own_times).tolist()
-        self._cycles, self._catching_up = [], 0.0
+        self._costs.note_reading(sum(each.caught_up for each in self._catching_up), catching_up)
+        self._cycles, self._catching_up = [], []
         # After a change of size, or in a pipeline, drafts may be older than the last choice.
         rooms = [(each, max(each.longest, each.drafting.depth)) for each in cycles]
         self._made.update([(each.longest, room) for each, room in rooms])
@@ -111,6 +142,7 @@ class Pace:
         rates = self._rates()[: self._limit + 1]
         best = int(np.flatnonzero(rates >= (1 - _MARGIN) * rates.max())[-1])
         self._depth, self._wait = best, self._wait - 1
+        self._saving, self._costs.plain_step = 1 / rates[0] - 1 / rates[best], self._seconds[0]
         if tried != best:
             # The first spells may have been unlucky, so their verdict does not hold for long.
             wait = min((1 - rates[tried] / rates[best]) / _PROBING, 2 * self._spells)
@@ -120,6 +152,12 @@ class Pace:
             neighbour = min(max(best + next(self._turns), 0), self._limit)
             self._depth = neighbour if best else 1 + int(rates[1:].argmax())
             self._wait = _LEAST_WAIT
+            self._saving = max(self._saving, _HOPED_SAVING * self._seconds[0])
+
+    def _reading_time(self) -> float:
+        """That of this spell's catching up, less that of the drafts which were made with it."""
+        usual = [each.drafting.seconds for each in self._cycles if each.drafting.seconds >= 0]
+        return sum(max(each.seconds - median_low(usual or [0]), 0) for each in self._catching_up)
 
     def _update_costs(self, timed: Sequence[tuple[int, float]], is_steady: bool) -> None:
         known, times = self._seconds, defaultdict(list)

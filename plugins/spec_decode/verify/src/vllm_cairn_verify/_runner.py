@@ -75,7 +75,7 @@ class VerifyingRunner(GenerationRunner):
         prompts = len(advances) - len(accepted)
         depth = pacer.next_depth(time.perf_counter(), self._depth, longest, accepted, prompts)
         drafts = drafter.draft(advances, features, depth)
-        pacer.drafted(time.perf_counter(), drafts.catches_up)
+        pacer.drafted(time.perf_counter(), drafts.caught_up, drafts.burden)
         return drafts
 
     def commit(self, outcome: Outcome, drafts: Drafts | None) -> None:

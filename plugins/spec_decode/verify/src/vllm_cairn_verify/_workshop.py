@@ -44,13 +44,14 @@ def with_drafter(parts: RunnerParts, weights: Tensors | None) -> RunnerParts:
         try:
             built = _with_drafter(parts, weights, quantization)
         except StartupError as refusal:
-            _log.info(
-                "The draft stays in floats, as %s is refused: %s", quantization, refusal.cause
-            )
+            cause = refusal.cause
         else:
             _log.info("The draft is quantized to %s, which cannot change the text.", quantization)
             return built
-    return _with_drafter(parts, weights, None)
+    built = _with_drafter(parts, weights, None)
+    if quantization:  # Only now is it known that the format was at fault.
+        _log.info("The draft stays in floats, as %s is refused: %s", quantization, cause)
+    return built
 
 
 def _faster_quantization(device: Device) -> str | None:

@@ -17,7 +17,7 @@ from vllm_cairn.step import Batch
 from vllm_cairn_verify._backlog import FeatureBacklog
 from vllm_cairn_verify._options import DraftOptions, is_paced
 
-__all__ = ["FeatureBacklog", "Round", "configured_taps", "tapped_layers"]
+__all__ = ["FeatureBacklog", "Round", "configured_taps", "is_paced", "tapped_layers"]
 
 # Once a request's drafts are less likely than this to stand, another seldom repays its pass.
 _LEAST_CHANCE = 0.2
@@ -63,8 +63,10 @@ class Round:
         self._left_out: set[Request] = set()
         self._chances: dict[Request, float] = {}
         self._cut_at: dict[Request, int] = {}
-        self.catches_up = False
-        """What `result` reports as `Drafts.catches_up`."""
+        self.caught_up = 0
+        """What `result` reports as `Drafts.caught_up`."""
+        self.burden: float | None = None
+        """What `result` reports as `Drafts.burden`."""
 
     def leave_out(self, request: Request) -> None:
         """Give it no drafts. This must precede any use of `live`."""
@@ -133,7 +135,7 @@ class Round:
     def result(self, confidences: Tensor | None = None) -> Drafts:
         sampling = (each for each in self._advances if each.tokens)
         counts = [self._cut_at.get(a.request, self._depth) * self._has_room(a) for a in sampling]
-        return Drafts(counts, confidences, catches_up=self.catches_up)
+        return Drafts(counts, confidences, caught_up=self.caught_up, burden=self.burden)
 
     def _has_room(self, advance: Advance) -> bool:
         if not (advance.tokens and self._depth) or advance.request in self._left_out:
