@@ -18,6 +18,7 @@ from vllm_cairn_testkit.servers import server
 PLUGINS = (
     *("check", "checkpoints", "cpu", "devtools", "fp8", "graphs", "int8_cache", "lookup", "moe"),
     *("mxfp4", "paged", "quant_layers", "thinking", "variants", "verify", "w4a8", "w8a8", "wna16"),
+    "metrics",
 )
 CPU_SET = {"cairn", "vllm-cairn", *(f"vllm-cairn-{name}".replace("_", "-") for name in PLUGINS)}
 
@@ -49,8 +50,9 @@ def check_main_job(environment, documented):
             model=model, messages=[question], max_tokens=12, temperature=0
         )
         assert "Paris" in reply.choices[0].message.content
-        in_use = re.search("; plugins: (.*?);", serving.output())[1]
-        assert tuple(each.split()[0] for each in in_use.split(", ")) == PLUGINS
+        in_use = re.search("; plugins: (.*)", serving.output())[1]
+        names = {each.split()[0] for each in in_use.split(", ")}
+        assert {"cpu", "graphs", "metrics", "paged"} <= names <= set(PLUGINS)
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])

@@ -4,6 +4,6 @@ What is exported here imports neither torch nor vLLM, so a plugin's entry module
 """
 
 from vllm_cairn.errors import StartupError
-from vllm_cairn.hookspecs import Command, DeviceOffer, Finding, hookimpl
+from vllm_cairn.hookspecs import Command, DeviceOffer, Finding, Series, hookimpl
 
-__all__ = ["Command", "DeviceOffer", "Finding", "StartupError", "hookimpl"]
+__all__ = ["Command", "DeviceOffer", "Finding", "Series", "StartupError", "hookimpl"]

@@ -73,7 +73,7 @@ class Service:
         """Take as much memory as this service could, and return what would stay allocated."""
         return None
 
-    def statistics(self) -> Mapping[str, int]:
+    def statistics(self) -> Mapping[str, float]:
         """Counters for the worker's `cairn_statistics` call, under names of the service's own."""
         return {}
 

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from vllm_cairn.settings import Settings
     from vllm_cairn.step import Stage
 
-__all__ = ["Command", "DeviceOffer", "Finding", "hookimpl"]
+__all__ = ["Command", "DeviceOffer", "Finding", "Series", "hookimpl"]
 
 hookimpl = pluggy.HookimplMarker("cairn")
 _hookspec = pluggy.HookspecMarker("cairn")
@@ -79,6 +79,21 @@ class Command:
     help: str
     run: Callable[[Namespace], int]
     add_arguments: Callable[[ArgumentParser], object] = lambda parser: None
+
+
+@attrs.frozen
+class Series:
+    """A Prometheus series for a value that a runner's, stage's or service's `statistics` returns.
+
+    It is exported as `cairn_NAME_total`, or as `cairn_NAME` if it `is_gauge`. The value is the
+    statistic `key`, which is `name` by default, times `scale`. It is 0 where a worker has none.
+    """
+
+    name: str = attrs.field(validator=attrs.validators.matches_re(r"[a-zA-Z0-9_]+"))
+    help: str
+    is_gauge: bool = False
+    key: str = attrs.Factory(lambda self: self.name, takes_self=True)
+    scale: float = 1
 
 
 # Called in every process.
@@ -285,6 +300,22 @@ def cairn_trials() -> Iterable[Trial]:
     """Tests for the kernels of this plugin's operations, for a device that runs them at start-up.
 
     Only one plugin may supply each operation's trial. Without one, its kernels are used untested.
+    """
+
+
+# Called in the API server.
+
+
+@_hookspec
+def cairn_middleware() -> Iterable[str]:
+    """ASGI middleware classes as "module:Class", to wrap around vLLM's routes."""
+
+
+@_hookspec
+def cairn_series() -> Iterable[Series]:
+    """Statistics of this plugin that the `metrics` plugin exports.
+
+    Only one plugin may use each name.
     """
 
 

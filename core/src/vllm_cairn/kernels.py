@@ -20,6 +20,7 @@ __all__ = [
     "Operation",
     "install_kernels",
     "kernel_calls",
+    "objections",
     "operations",
     "other_kernels",
 ]
@@ -34,7 +35,7 @@ _CORE_MODULES = "vllm_cairn.ops", "vllm_cairn.collectives"
 _defined: dict[str, Operation[..., Any]] = {}
 _installed: dict[Operation[..., Any], list[Kernel]] = {}
 _calls: defaultdict[str, Counter[str]] = defaultdict(Counter)
-_objected: set[str] = set()
+_objected: dict[str, str] = {}
 _silent = False
 
 
@@ -115,7 +116,7 @@ class Operation(Generic[_Arguments, _Result]):
     def _report(self, objection: str) -> None:
         if self.name not in _objected and not _silent:
             _log.warning("%s runs as slower portable PyTorch: %s.", self.name, objection)
-            _objected.add(self.name)
+            _objected[self.name] = objection
 
     def _count_fall_back(self) -> None:
         if not (_calls[self.name]["portable"] or self.name in _objected or _silent):
@@ -153,12 +154,17 @@ def other_kernels(kernels: Iterable[Kernel]) -> Iterator[None]:
     """Within the block, use only `kernels`. Their calls are counted apart, and never logged."""
     global _installed, _calls, _objected, _silent
     before = _installed, _calls, _objected, _silent
-    _installed, _calls, _objected, _silent = {}, defaultdict(Counter), set(), True
+    _installed, _calls, _objected, _silent = {}, defaultdict(Counter), {}, True
     try:
         install_kernels(kernels)
         yield
     finally:
         _installed, _calls, _objected, _silent = before
+
+
+def objections() -> dict[str, str]:
+    """By operation, the first `Kernel.objection` that left a call to the portable definition."""
+    return dict(_objected)
 
 
 def kernel_calls() -> dict[str, dict[str, int]]:

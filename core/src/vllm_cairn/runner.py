@@ -171,6 +171,6 @@ class Runner(ABC):
         """
         return {}
 
-    def statistics(self) -> Mapping[str, int]:
+    def statistics(self) -> Mapping[str, float]:
         """Counters for the worker's `cairn_statistics` call."""
         return {}

@@ -179,6 +179,6 @@ class Stage:
     def reset(self) -> None:
         """Drop what `warm_up` made. It ran on stand-in caches for measuring, and runs again."""
 
-    def statistics(self) -> Mapping[str, int]:
+    def statistics(self) -> Mapping[str, float]:
         """Counters for the worker's `cairn_statistics` call, under names of the stage's own."""
         return {}

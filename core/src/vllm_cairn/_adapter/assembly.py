@@ -3,14 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import importlib_metadata
-
-from vllm_cairn import startup
 from vllm_cairn._builtin.filters import OwnFilter
 from vllm_cairn._builtin.guarded_filter import GuardedFilter
 from vllm_cairn.device import Device
 from vllm_cairn.ledger import Ledger
-from vllm_cairn.runner import Runner
 from vllm_cairn.sampling import Sampler
 from vllm_cairn.services import Service, Worker
 
@@ -38,19 +34,3 @@ def services(worker: Worker) -> tuple[list[Service], dict[str, Callable[..., Any
         "cairn_services", "call '{}'", calls_of, settings=worker.device.settings, worker=worker
     )
     return sorted(made, key=lambda each: (each.order, type(each).__module__)), calls
-
-
-def summary(runner: Runner) -> str:
-    """What is logged at start-up."""
-    parts, plugins = runner.parts, runner.parts.device.settings.plugins
-    names = ", ".join(f"{each.name} {each.version}" for each in plugins.selection.plugins)
-    stages = ", ".join(type(stage).__name__ for stage in parts.target.stages) or "none"
-    drafter = f"; drafter: {type(parts.drafter).__name__}" if parts.drafter else ""
-    stranded = plugins.selection.stranded.items()
-    off = "".join(f"\nThe plugin {p.name} is off: {absence}" for p, absence in stranded)
-    return (
-        f"Cairn {importlib_metadata.version('vllm-cairn')} "
-        f"on {startup.device_offer(plugins).name} ({parts.device.describe()}); plugins: {names}; "
-        f"runner: {type(runner).__name__}; sampler: {type(parts.sampler).__name__}; "
-        f"stages: {stages}{drafter}{off}"
-    )

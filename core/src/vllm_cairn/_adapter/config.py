@@ -25,6 +25,7 @@ def check_installation(plugins: Composition) -> None:
     """Raise what is wrong with the plugins themselves, whatever the model and the flags."""
     startup.device_class(plugins)
     plugins.features()
+    plugins.roles("cairn_series", "series '{}'", lambda own: {each.name: each for each in own})
     for hook in "quantization", "drafter", "model", "connector":
         plugins.roles(f"cairn_{hook}s", f"{hook} '{{}}'")
 
@@ -52,6 +53,9 @@ def apply_defaults(config: VllmConfig, plugins: Composition) -> None:
     if faults:
         StartupError.raise_all([*faults, *damage.in_local_weights(config)])
 
+    with _unset_as_none(passes := config.compilation_config.pass_config):
+        for name in "fuse_norm_quant", "fuse_act_quant":  # Or vLLM would log that they are on.
+            setattr(passes, name, bool(getattr(passes, name)))
     loopback.confine_engines(Settings(config, {}))
     device, scheduler = startup.device_class(plugins), config.scheduler_config
     if not config.cache_config.user_specified_block_size:

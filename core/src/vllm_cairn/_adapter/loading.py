@@ -33,9 +33,6 @@ from vllm_cairn.slots import install_slots
 
 _log = logging.getLogger("vllm.cairn")
 
-# How vLLM's classes decline. Some divide by a rank's share of the heads.
-_DECLINING = AssertionError, NotImplementedError, ValueError, ZeroDivisionError
-
 
 class VllmWeightLoader(WeightLoader):
     """Loads as `--load-format` says."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 from collections.abc import Set
@@ -45,6 +46,10 @@ class CairnPlatform(Platform):
 
     def __init__(self) -> None:
         _hide_triton()
+        # torch's warning that it finds no CUDA, when a dependency of vLLM imports its build tools.
+        logging.getLogger("torch.utils.cpp_extension").addFilter(
+            lambda record: not record.getMessage().startswith("No CUDA runtime")
+        )
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         try:
             device = startup.device_class(startup.compose())

@@ -13,7 +13,9 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from vllm_cairn import startup
 from vllm_cairn._adapter import reaper
+from vllm_cairn.errors import StartupError
 
 if TYPE_CHECKING:
     import asyncio
@@ -31,6 +33,9 @@ _may_serve, _engine_died = threading.Event(), threading.Event()
 def add_to_server(parser: argparse.ArgumentParser) -> None:
     """Only a server's parser has the flag. What the user gives it is appended to this default."""
     if (middleware := parser.get_default("middleware")) is not None:
+        with suppress(StartupError):  # The platform raises it when an engine is asked for.
+            offers = startup.compose().offers("cairn_middleware")
+            middleware = [*middleware, *(name.replace(":", ".") for _, name in offers)]
         parser.set_defaults(middleware=[*middleware, *_MIDDLEWARE])
         _may_serve.set()
         atexit.register(_exit_with_the_truth)  # This early, so that it comes after vLLM's own.

@@ -25,7 +25,7 @@ from vllm_cairn.services import Worker
 
 class WorkerState(Worker):
     has_caches = is_outdated = False
-    _kernels: Sequence[Kernel]
+    kernels: Sequence[Kernel]
 
     def __init__(self, device: Device) -> None:
         self.device, self.ledger = device, Ledger(device)
@@ -105,7 +105,7 @@ class WorkerState(Worker):
             raise ValueError("A step is under way. Pause generation first.")
         self.device.synchronize()
         restore, old = _clear_register(self.device), (self.runner, self.parts, self.caches)
-        do, kernels = partial(on_every_rank, failure="The weights were not replaced"), self._kernels
+        do, kernels = partial(on_every_rank, failure="The weights were not replaced"), self.kernels
         try:
             runner, parts, caches = self._assemble(weights, do)
             do(lambda: caches.take_over(self.caches))
@@ -130,7 +130,7 @@ class WorkerState(Worker):
     def _go_back(self, restore: Callable[[], None], kernels: Sequence[Kernel], *old: Any) -> None:
         restore()
         install_kernels(kernels)
-        self._kernels = kernels
+        self.kernels = kernels
         self._install(*old)
 
     def _reset_stages(self, parts: RunnerParts) -> None:
@@ -139,10 +139,10 @@ class WorkerState(Worker):
                 stage.reset()
 
     def _load(self, weights: Tensors | None) -> Any:
-        self._kernels = startup.kernels_of(self.device)  # Anew: they may hold a model's tensors.
+        self.kernels = startup.kernels_of(self.device)  # Anew: they may hold a model's tensors.
         for service in self.services:
-            self._kernels = service.screen(self._kernels)
-        install_kernels(self._kernels)
+            self.kernels = service.screen(self.kernels)
+        install_kernels(self.kernels)
         read = read_checkpoint if weights is None else lambda *_: weights
         return load_model(self.device, self.device.settings, read=read)
 

@@ -4,12 +4,12 @@ import gc
 import logging
 import multiprocessing
 import os
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
+import importlib_metadata
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -24,7 +24,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, DraftTokenIds, KVConnectorOu
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from vllm_cairn import startup
-from vllm_cairn._adapter import assembly, messages
+from vllm_cairn._adapter import messages, usage
 from vllm_cairn._adapter.communicator import join_groups
 from vllm_cairn._adapter.profiler import Profiler
 from vllm_cairn._adapter.reporting import in_vllms_process, startup_phase
@@ -33,7 +33,7 @@ from vllm_cairn._adapter.watchdog import Watchdog
 from vllm_cairn._builtin.layers import register_norms
 from vllm_cairn.collectives import from_every_rank
 from vllm_cairn.errors import StartupError
-from vllm_cairn.kernels import kernel_calls
+from vllm_cairn.kernels import kernel_calls, objections
 
 _log = logging.getLogger("vllm.cairn")
 
@@ -106,7 +106,7 @@ class CairnWorker(WorkerBase):
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         state = self._state = WorkerState.approved(self._device)
         vars(self).update({name: self._answering(call) for name, call in state.calls.items()})
-        _log.info("%s", assembly.summary(state.runner))
+        _log.info("%s", usage.summary(state))
 
     def _answering(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def answer(*args: Any, **kwargs: Any) -> Any:
@@ -154,7 +154,6 @@ class CairnWorker(WorkerBase):
 
     @startup_phase()
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        started = time.perf_counter()
         self._state.warm_up()
         if in_vllms_process() or self.parallel_config.use_ray:
             watched, parallel = {self._name: os.getpid()}, self.parallel_config
@@ -162,7 +161,7 @@ class CairnWorker(WorkerBase):
             if self.rank == 0 and parent and parent.name.startswith("EngineCore"):
                 watched[f"The process of engine {parallel.data_parallel_index}"] = os.getppid()
             self._beat = Watchdog(watched, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS).beat
-        return CompilationTimes(language_model=time.perf_counter() - started, encoder=0.0)
+        return CompilationTimes(language_model=0.0, encoder=0.0)  # Cairn compiles nothing.
 
     def shutdown(self) -> None:
         if not hasattr(self, "_state"):
@@ -280,6 +279,20 @@ class CairnWorker(WorkerBase):
     def cairn_statistics(self) -> dict[str, Any]:
         """For `collective_rpc`: kernel calls by operation, and each stage's counters."""
         self._catch_up()
+        return {"kernels": kernel_calls(), **self._counters()}
+
+    def cairn_report(self) -> dict[str, Any]:
+        """The fields of a `reports.Report`. It waits for no step."""
+        kernels = {"calls": kernel_calls(), "objections": objections()}
+        return {"statistics": self._counters(), "versions": self._versions, **kernels}
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        version = importlib_metadata.version
+        basis = {"cairn": version("vllm-cairn"), "vllm": version("vllm")}
+        return basis | usage.plugins_in_use(self._state)
+
+    def _counters(self) -> dict[str, float]:
         counters = dict(self._state.runner.statistics())
         for service in self._state.services:
             counters.update(service.statistics())
@@ -287,7 +300,7 @@ class CairnWorker(WorkerBase):
             prefix = "" if each is self._state.parts.target else "draft_"
             for name, count in (item for s in each.stages for item in s.statistics().items()):
                 counters[prefix + name] = counters.get(prefix + name, 0) + count
-        return {"kernels": kernel_calls(), **counters}
+        return counters
 
     def get_model(self) -> torch.nn.Module:
         self._catch_up()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import DeviceOffer, Finding, hookimpl
+from vllm_cairn import DeviceOffer, Finding, Series, hookimpl
 from vllm_cairn_ascend import _installation, _options
 
 if TYPE_CHECKING:
@@ -80,3 +80,14 @@ def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
 @hookimpl
 def cairn_findings() -> list[Finding]:
     return _installation.findings()
+
+
+@hookimpl
+def cairn_series() -> list[Series]:
+    return [
+        Series(
+            "kernels_dropped",
+            "Kernels that failed their start-up trial, and are not used.",
+            is_gauge=True,
+        ),
+    ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_cairn import hookimpl
+from vllm_cairn import Series, hookimpl
 from vllm_cairn_eplb._options import BalanceOptions, is_balanced, settle
 
 if TYPE_CHECKING:
@@ -60,3 +60,21 @@ def cairn_stages(settings: Settings, model: Model) -> list[Stage]:
     from vllm_cairn_eplb._edit import stages_of
 
     return stages_of(model.module)
+
+
+@hookimpl
+def cairn_series() -> list[Series]:
+    return [
+        Series(
+            "expert_choices",
+            "Choices of experts by tokens, in the windows that balancing counts.",
+            key="counted_choices",
+        ),
+        Series(
+            "expert_busiest_rank_choices",
+            "Those that went to the busiest rank of each layer.",
+            key="busiest_rank_choices",
+        ),
+        Series("expert_ranks", "Ranks that the experts are balanced over.", is_gauge=True),
+        Series("experts_moved", "Experts that balancing copied to another place."),
+    ]

@@ -102,7 +102,7 @@ class BalanceStage(MappingStage):
         return proceed(batch)
 
     def statistics(self) -> dict[str, int]:
-        return dict(self._counts)
+        return {"expert_ranks": self._ranks.world_size, **self._counts}
 
     def _read(self) -> list[np.ndarray]:
         """The loads of each layer's places, from all ranks. It waits for the device."""

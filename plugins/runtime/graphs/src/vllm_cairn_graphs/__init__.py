@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import hookimpl
+from vllm_cairn import Series, hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.device import Device
@@ -32,3 +32,12 @@ def cairn_stages(settings: Settings, device: Device, model: Model) -> list[Stage
 
     buckets = Buckets.configured(settings, model.row_length)
     return [GraphStage(buckets, device.graph_pool)] if buckets.all() else []
+
+
+@hookimpl
+def cairn_series() -> list[Series]:
+    return [
+        Series("graph_replays", "Forward passes that replayed a graph."),
+        Series("graph_misses", "Forward passes that no graph was captured for."),
+        Series("graph_callbacks", "Calls from replayed graphs back into Python."),
+    ]

@@ -36,12 +36,10 @@ class GraphStage(Stage):
             self._capturing = bucket
             dummy_run(bucket.fill(Batch()))
         self._capturing = None
-        _log.info(
-            "Captured %d graphs in %.1f s. A replay calls back into Python at most %d times.",
-            len(self._graphs),
-            time.perf_counter() - started,
-            max(graph.callbacks for graph in self._graphs.values()),
-        )
+        callbacks = max(graph.callbacks for graph in self._graphs.values())
+        rest = f" A replay calls back into Python up to {callbacks} times." if callbacks else ""
+        seconds = time.perf_counter() - started
+        _log.info("Captured %d graphs in %.1f s.%s", len(self._graphs), seconds, rest)
 
     def reset(self) -> None:
         self._graphs.clear()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from vllm_cairn import hookimpl
+from vllm_cairn import Series, hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.services import Service, Worker
@@ -66,3 +66,19 @@ def cairn_services(settings: Settings, worker: Worker) -> list[Service]:
     from vllm_cairn_kv_transfer._transfers import Transfers
 
     return [Transfers(worker)]
+
+
+@hookimpl
+def cairn_series() -> list[Series]:
+    return [
+        Series("kv_loads", "Caches that a decoder loaded from a prefiller.", key="loads"),
+        Series("kv_failed_loads", "Caches that a decoder failed to load.", key="failed_loads"),
+        Series("kv_loaded_bytes", "Bytes that a decoder loaded.", key="loaded_bytes"),
+        Series(
+            "kv_load_seconds", "Time that those loads took.", key="load_microseconds", scale=1e-6
+        ),
+        Series(
+            "recomputed_tokens",
+            "Tokens computed again, to replace an unusable cache.",
+        ),
+    ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import StartupError, hookimpl
+from vllm_cairn import Series, StartupError, hookimpl
 
 if TYPE_CHECKING:
     from vllm_cairn.settings import Settings
@@ -35,3 +35,11 @@ def cairn_configure(settings: Settings) -> None:
 @hookimpl
 def cairn_scheduler_mixins(settings: Settings) -> list[str]:
     return [f"{__name__}._scheduler:Tiered"] if settings.vllm_config.kv_transfer_config else []
+
+
+@hookimpl
+def cairn_series() -> list[Series]:
+    return [
+        Series("offload_save_blocks", "Blocks saved to host memory."),
+        Series("offload_load_blocks", "Blocks loaded from host memory."),
+    ]

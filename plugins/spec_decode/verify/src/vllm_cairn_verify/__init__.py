@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_cairn import StartupError, hookimpl
+from vllm_cairn import Series, StartupError, hookimpl
 from vllm_cairn_verify._options import DraftOptions, review
 
 if TYPE_CHECKING:
@@ -79,3 +79,11 @@ def cairn_trials() -> list[Trial]:
     from vllm_cairn_verify._examples import TRIALS
 
     return TRIALS
+
+
+@hookimpl
+def cairn_series() -> list[Series]:
+    return [
+        Series("drafts_verified", "Draft tokens that the model checked."),
+        Series("drafts_accepted", "Draft tokens that the model accepted."),
+    ]
