@@ -11,6 +11,7 @@ from transformers import (
 )
 
 from vllm_cairn import ops
+from vllm_cairn._sampling_ops import _shifted
 from vllm_cairn.ops import noise_keys
 from vllm_cairn_testkit.reference import fit_of
 
@@ -38,7 +39,7 @@ def test_truncation_matches_transformers(temperature, min_p, top_k, top_p):
 def test_the_shift_without_a_shift_is_exact():
     bits = torch.cat([torch.randint(2**32, (100_000,)), torch.tensor([0, 2**31, 2**32 - 1])])
     for places in 15, 16:
-        assert torch.equal(ops._shifted(bits, places), bits >> places)
+        assert torch.equal(_shifted(bits, places), bits >> places)
 
 
 def draws(logits, keys):

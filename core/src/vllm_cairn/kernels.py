@@ -29,7 +29,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _log = logging.getLogger("vllm.cairn")
-_CORE_MODULES = "vllm_cairn.ops", "vllm_cairn.collectives"
+_CORE_MODULES = "vllm_cairn.ops", "vllm_cairn._sampling_ops", "vllm_cairn.collectives"
 
 # One table per process, as vLLM's layer registries are.
 _defined: dict[str, Operation[..., Any]] = {}

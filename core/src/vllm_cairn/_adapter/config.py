@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_cairn import startup
 from vllm_cairn._adapter import damage, features, layouts, loopback
-from vllm_cairn._compose.composition import Composition
+from vllm_cairn._compose.composition import CLASS_HOOKS, Composition
 from vllm_cairn._compose.options import read_options
 from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
@@ -26,8 +26,8 @@ def check_installation(plugins: Composition) -> None:
     startup.device_class(plugins)
     plugins.features()
     plugins.roles("cairn_series", "series '{}'", lambda own: {each.name: each for each in own})
-    for hook in "quantization", "drafter", "model", "connector":
-        plugins.roles(f"cairn_{hook}s", f"{hook} '{{}}'")
+    for hook in CLASS_HOOKS:
+        plugins.classes(hook)
 
 
 def apply_defaults(config: VllmConfig, plugins: Composition) -> None:
@@ -81,7 +81,7 @@ def _reviews(
     config: VllmConfig, plugins: Composition, faults: list[StartupError]
 ) -> Iterator[Callable[[], object]]:
     """Each may change `config` or raise a `StartupError`. All run, so that one message has all."""
-    from vllm_cairn._adapter import registry, speculation
+    from vllm_cairn._adapter import registry, speculation, transformers_backend
 
     if not isinstance(config.additional_config, dict):
         raise StartupError("--additional-config is not a JSON object.", 'Write {"key": value}.')
@@ -92,7 +92,8 @@ def _reviews(
         yield lambda: features.drop_gpu_graph_sizes(config)
     yield lambda: damage.review(config.model_config)
     yield lambda: registry.review(settings)
-    yield lambda: registry.settle_tying(config.model_config)
+    yield lambda: transformers_backend.review(config.model_config)
+    yield lambda: transformers_backend.settle_tying(config.model_config)
     if config.speculative_config:
         yield lambda: speculation.review(settings)
     yield lambda: StartupError.raise_all([*features.absent(settings), *wrong])
@@ -110,7 +111,7 @@ def _reviews(
 
 def _review_quantization(model: Any, plugins: Composition) -> None:
     method = model.quantization
-    if method and method not in plugins.roles("cairn_quantizations", "quantization method '{}'"):
+    if method and method not in plugins.classes("cairn_quantizations"):
         remedy = "Start without --quantization."
         if model.model_arch_config.quantization_config:
             remedy = "Serve a checkpoint in floats, or in a format that a plugin provides."

@@ -52,10 +52,10 @@ def register_models() -> None:
         return
     try:
         plugins = startup.compose()
-        models = plugins.roles("cairn_models", "model '{}'")
-        methods = plugins.roles("cairn_quantizations", "quantization method '{}'")
-        drafters = plugins.roles("cairn_drafters", "speculative method '{}'")
-        connectors = plugins.roles("cairn_connectors", "KV connector '{}'")
+        models = plugins.classes("cairn_models")
+        methods = plugins.classes("cairn_quantizations")
+        drafters = plugins.classes("cairn_drafters")
+        connectors = plugins.classes("cairn_connectors")
     except StartupError:
         return  # The platform raises it when an engine is asked for; `vllm --help` still works.
     for architecture, model_class in models.items():

@@ -14,8 +14,6 @@ from vllm_cairn.errors import StartupError
 from vllm_cairn.settings import Settings
 
 _ABSENT = f"{__name__}:AbsentModel"
-_TIED = "tie_word_embeddings"
-_BACKENDS_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
 class AbsentModel(nn.Module):
@@ -62,30 +60,10 @@ def _refuse_failed_imports(record: logging.LogRecord) -> bool:
 logging.getLogger(ModelRegistry.__module__).addFilter(_refuse_failed_imports)
 
 
-def settle_tying(model: Any) -> None:
-    """The backend ties the head if either configuration says so, and vLLM asks only the outer."""
-    if model.using_transformers_backend() and getattr(model.hf_text_config, _TIED, False):
-        setattr(model.hf_config, _TIED, True)
-        model.maybe_untie_word_embeddings()
-
-
 def review(settings: Settings) -> None:
     architecture = settings.vllm_config.model_config.architecture
-    if settings.plugins.roles("cairn_models", "model '{}'").get(architecture) == _ABSENT:
+    if settings.plugins.classes("cairn_models").get(architecture) == _ABSENT:
         raise StartupError(
             f"No plugin in use provides the architecture {architecture}.",
             f"{settings.plugins.hint('models', architecture)} Or serve another model.",
-        )
-    model = settings.vllm_config.model_config
-    kinds = getattr(model.hf_text_config, "layer_types", None) or ()
-    # The backend would run them on a step's tokens as one prompt, and without their caches.
-    lacking = [f"layers of the type {kind}" for kind in sorted({*kinds} - _BACKENDS_LAYERS)]
-    if model.uses_mrope and model.mrope_num_dims != 3:
-        lacking.append(f"positions of {model.mrope_num_dims} dimensions")
-    if lacking and model.using_transformers_backend():
-        raise StartupError(
-            f"vLLM's Transformers backend has no {' or '.join(lacking)}.",
-            "Start without --model-impl transformers."
-            if model.model_impl == "transformers"
-            else "Serve another model.",
         )

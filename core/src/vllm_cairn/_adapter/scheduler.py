@@ -24,7 +24,7 @@ _log = logging.getLogger("vllm.cairn")
 class CairnScheduler(CheckingSleep, Outdating, SharingSlots):
     """Ends the requests that a worker failed, for which vLLM's own would lose the whole engine.
 
-    It also keeps salts apart beyond the prefix cache.
+    It also tells the workers each request's salt.
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -32,11 +32,6 @@ class CairnScheduler(CheckingSleep, Outdating, SharingSlots):
         self.endings: list[tuple[int, EngineCoreOutput]] = []  # Theirs too, by client.
         self._soiled: tuple[int, ...] = ()
         super().__init__(*arguments, **options)
-
-    def add_request(self, request: Request) -> None:
-        for item in request.mm_features if request.cache_salt else ():
-            item.identifier += f":{request.cache_salt}"  # Encoded media are kept by this name.
-        super().add_request(request)
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:
         output: Any = super().schedule(*arguments, **options)

@@ -32,7 +32,7 @@ def review(settings: Settings) -> None:
     spec: Any = settings.vllm_config.speculative_config
     # Of the methods without a model, some name the target here, and others nothing.
     spec.draft_model_config = spec.draft_model_config or spec.target_model_config
-    drafters = settings.plugins.roles("cairn_drafters", "speculative method '{}'")
+    drafters = settings.plugins.classes("cairn_drafters")
     if (method := spec.custom_method or spec.method) not in drafters:
         raise StartupError(
             f"--speculative-config has the method '{method}', which no plugin in use provides.",

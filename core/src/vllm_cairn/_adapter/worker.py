@@ -245,6 +245,7 @@ class CairnWorker(WorkerBase):
             self._beat()
 
     def execute_dummy_batch(self) -> None:
+        self._catch_up()  # Not within the step: the watchdog counts starts and ends in turn.
         with self._stepping():
             self._idle()
 

@@ -14,6 +14,13 @@ from vllm_cairn.errors import StartupError, suggest
 
 _Provider = TypeVar("_Provider")
 
+CLASS_HOOKS = {
+    "cairn_quantizations": "quantization method",
+    "cairn_drafters": "speculative method",
+    "cairn_models": "model",
+    "cairn_connectors": "KV connector",
+}
+
 
 class Composition:
     """The plugins in use. It calls their hooks, and no result depends on the order of installing.
@@ -84,6 +91,10 @@ class Composition:
                 if package != CORE or role not in holders:
                     holders[role], owners[role] = holder, package
         return holders
+
+    def classes(self, hook: str) -> dict[str, str]:
+        """The roles of a hook that returns {name: "module:Class"}, such as `cairn_models`."""
+        return self.roles(hook, f"{CLASS_HOOKS[hook]} '{{}}'")
 
     def one(self, hook: str, noun: str, **arguments: object) -> Any:
         """The holder of a hook's only role, or None."""

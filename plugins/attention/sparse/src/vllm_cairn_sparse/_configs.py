@@ -15,7 +15,7 @@ _IMPLIED = {"glm_moe_dsa": {"indexer_rope_interleave": True}}
 def review(settings: Settings) -> None:
     config: Any = settings.vllm_config
     model, parallel = config.model_config, config.parallel_config
-    if model.architecture not in settings.plugins.roles("cairn_models", "model '{}'"):
+    if model.architecture not in settings.plugins.classes("cairn_models"):
         module = getattr(model.registry.models.get(model.architecture), "module_name", "")
         if not module.endswith(_KNOWN_CLASSES):
             raise StartupError(

@@ -17,7 +17,7 @@ _log = logging.getLogger("vllm.cairn")
 def review(settings: Settings) -> None:
     config: Any = settings.vllm_config
     spec, asked = config.speculative_config, config.model_config.quantization
-    provided = settings.plugins.roles("cairn_quantizations", "quantization method '{}'")
+    provided = settings.plugins.classes("cairn_quantizations")
     for model in config.model_config, *([spec.draft_model_config] if spec else []):
         method = model.quantization = _method_of(model)
         # For a float checkpoint, vLLM would put a GPU's quantizer in the place of these.

@@ -45,6 +45,12 @@ def cairn_configure(settings: Settings) -> None:
 
 
 @hookimpl
+def cairn_scheduler_mixins(settings: Settings) -> list[str]:
+    has_media = settings.vllm_config.model_config.multimodal_config is not None
+    return ["vllm_cairn_multimodal._scheduler:SaltingMedia"] if has_media else []
+
+
+@hookimpl
 def cairn_layers(settings: Settings) -> dict[str, type]:
     if settings.vllm_config.model_config.multimodal_config is None:
         return {}

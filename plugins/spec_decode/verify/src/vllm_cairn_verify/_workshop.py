@@ -34,7 +34,7 @@ _LEAST_QUANTIZED_WIDTH = 512  # A narrower model's pass is mostly Python.
 
 def drafter_class(settings: Settings) -> type[Drafter]:
     spec: Any = settings.vllm_config.speculative_config
-    names = settings.plugins.roles("cairn_drafters", "speculative method '{}'")
+    names = settings.plugins.classes("cairn_drafters")
     found: type[Drafter] = resolve_name(names[spec.custom_method or spec.method])
     return found
 
@@ -63,7 +63,7 @@ def _faster_quantization(device: Device) -> str | None:
     draft = spec.draft_model_config
     if draft.quantization or draft.get_hidden_size() < _LEAST_QUANTIZED_WIDTH:
         return None
-    provided = settings.plugins.roles("cairn_quantizations", "quantization method '{}'")
+    provided = settings.plugins.classes("cairn_quantizations")
     return next((method for method in device.fast_quantizations if method in provided), None)
 
 
@@ -118,7 +118,7 @@ class _DraftWorkshop(Workshop):
     def load(self, borrowing: Borrowing) -> Any:
         device, settings = self.device, self.settings
         method = settings.vllm_config.model_config.quantization
-        provided = settings.plugins.roles("cairn_quantizations", "quantization method '{}'")
+        provided = settings.plugins.classes("cairn_quantizations")
         if method and method not in provided:
             raise StartupError(
                 f"The draft is quantized by '{method}', which no plugin in use provides.",
