@@ -27,6 +27,10 @@ class Graph(ABC):
     def replay(self) -> torch.Tensor:
         """Do the work again. The result is valid until any graph of the pool is replayed."""
 
+    def first_result(self) -> torch.Tensor:
+        """That of the work as it was just recorded. A device that only records must replay it."""
+        return self.replay()
+
     def launch(self) -> torch.Tensor:
         """`replay`, for a caller that only passes the result on. It heeds `Device.aside`."""
         return self.replay()

@@ -122,6 +122,13 @@ def test_prompts_are_read_for_drafts_that_repay_it(load, least):
     assert speed_up(*load) > least
 
 
+@pytest.mark.parametrize(("burden", "depth"), [(None, MOST), (0.1, 0)])
+def test_a_drafter_that_can_put_prompts_off_does_so_beside_a_running_request(burden, depth):
+    pacer = Pacer(MOST, lambda seconds: seconds)
+    pacer.drafted(0, 0, burden)
+    assert pacer.next_depth(1, MOST, 0, [0], prompts=15) == depth
+
+
 def test_each_size_of_batch_has_its_own_depth():
     engine = paced()
     rates = [engine.rate(world, steps=200) for _ in range(10) for world in (GOOD, CROWD)]

@@ -40,6 +40,10 @@ class CpuGraph(Graph):
     def replay(self) -> torch.Tensor:
         return self._run(aside=False)
 
+    def first_result(self) -> torch.Tensor:
+        # A callback that cannot be repeated should fail the start, and not a request's step.
+        return self.replay() if self.callbacks else self.result
+
     def launch(self) -> torch.Tensor:
         return self._run(self._library.may_work_aside)
 

@@ -57,7 +57,7 @@ class GraphStage(Stage):
         if bucket := self._capturing:
             with attention_outside_graphs() if bucket.piecewise else nullcontext():
                 graph = self._graphs[bucket] = self._pool.capture(proceed)
-            return graph.replay()
+            return graph.first_result()
         if bucket := self._captured_for(view):
             graph = self._graphs[bucket]
             self._counts.update(graph_replays=1, graph_callbacks=graph.callbacks)

@@ -81,7 +81,7 @@ class Pacer:
             pace.note(Cycle(drafting, longest, accepted, drafting.seconds + now - self._since))
         self._depth, self._since = pace.choose(limit, (self._burden or 0) * len(accepted)), now
         # Prompts are put off until the batch that they end up in is known to want drafts.
-        if not accepted and self._burden is not None:
+        if prompts and self._burden is not None:
             self._depth = 0
         return self._depth
 
