@@ -1,7 +1,9 @@
 """Finding earlier text, and drafting from it."""
 
+import itertools
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -45,6 +47,13 @@ def test_the_most_frequent_way_is_followed_while_it_is_likely():
 def test_ngrams(tiny_llama):
     spec = {"method": "ngram", "num_speculative_tokens": 3}
     check_drafts(tiny_llama, spec | {"prompt_lookup_min": 1, "prompt_lookup_max": 3})
+
+
+def test_the_text_holds_while_pacing_pauses_and_resumes(tiny_llama):
+    spec = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    depths = itertools.cycle((0, 0, 3, 0, 2))
+    with mock.patch("vllm_cairn_verify._pacing.Pacer.next_depth", side_effect=depths):
+        check_drafts(tiny_llama, spec, additional_config={"fixed_drafts": False})
 
 
 @pytest.mark.parametrize("stored", [10000, 0])

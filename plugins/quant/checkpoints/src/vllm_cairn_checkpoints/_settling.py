@@ -21,7 +21,10 @@ def review(settings: Settings) -> None:
     for model in config.model_config, *([spec.draft_model_config] if spec else []):
         method = model.quantization = _method_of(model)
         # For a float checkpoint, vLLM would put a GPU's quantizer in the place of these.
-        is_replaced = (method, provided.get(method)) in registered("fp8", "mxfp4").items()
+        is_replaced = any(
+            method == name and provided.get(name) == ours
+            for name, ours in registered("fp8", "mxfp4").items()
+        )
         if is_replaced and not model.model_arch_config.quantization_config:
             raise StartupError(
                 f"{model.model}/config.json does not declare '{method}'.",

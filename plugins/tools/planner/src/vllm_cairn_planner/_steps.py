@@ -97,4 +97,4 @@ def _step(worker: Worker, counts: Mapping[str, int], **decisions: Any) -> None:
 
 def _replays(worker: Worker) -> int:
     stages = (s for each in (worker.parts.target, *worker.parts.draft_passes) for s in each.stages)
-    return sum(stage.statistics().get("graph_replays", 0) for stage in stages)
+    return sum(int(stage.statistics().get("graph_replays", 0)) for stage in stages)
