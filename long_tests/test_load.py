@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from vllm_cairn_testkit.architectures import tiny_architecture
+from vllm_cairn_testkit.scraping import Scrape
 from vllm_cairn_testkit.servers import server
 
 SOAK = Path(__file__).parents[1] / "tools" / "soak.py"
@@ -42,7 +43,7 @@ def test_a_soak(tmp_path, name, requests, stages):
         assert soak.returncode == 0, running.output()[-5000:]
         assert counter(running, "prefix_cache_hits")
         assert counter(running, "spec_decode_num_accepted_tokens")
-        assert "GraphStage" in running.output()
+        assert Scrape.of(running.url).total("cairn_graph_replays_total") > 0
         assert "Traceback" not in running.output()
 
 
