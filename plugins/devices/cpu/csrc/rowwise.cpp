@@ -1,4 +1,4 @@
-// Norms, rotary embedding and gated activations. Outputs are contiguous.
+// Norms, rotary embedding, gated activations and sums. Outputs without a stride are contiguous.
 #include <cmath>
 
 #include "gating.h"
@@ -126,8 +126,35 @@ void gate(const Gate& a) {
   });
 }
 
+struct Rows {
+  void* data;
+  i64 stride;
+};
+
+struct AddRows {
+  Rows x, y, out;  // Without y, it is a copy.
+  Type type;
+  i64 rows, width;
+};
+
+void add_rows(const AddRows& a) {
+  with_type(a.type, [&](auto element) {
+    using T = decltype(element);
+    parallel_rows(a.rows, a.width, [&](i64 row) {
+      const auto row_of = [&](const Rows& rows) { return (T*)rows.data + row * rows.stride; };
+      const T* x = row_of(a.x);
+      T* out = row_of(a.out);
+      if (!a.y.data) return (void)std::copy(x, x + a.width, out);
+      const T* y = row_of(a.y);
+      for (i64 at = 0, left = a.width; left > 0; at += kLanes, left -= kLanes)
+        store(out + at, load(x + at, left) + load(y + at, left), left);
+    });
+  });
+}
+
 }  // namespace
 
+CAIRN_KERNEL(add_rows, AddRows)
 CAIRN_KERNEL(norm, Norm)
 CAIRN_KERNEL(rotate, Rotate)
 CAIRN_KERNEL(gelu, Gelu)

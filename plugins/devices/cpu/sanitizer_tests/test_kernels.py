@@ -11,6 +11,7 @@ from sampler import Sampler
 from tensors import misfits, replaced, tensors_in
 
 from vllm_cairn.kernels import install_kernels, kernel_calls
+from vllm_cairn_cpu._capture import CpuGraphPool
 from vllm_cairn_cpu._kernels import kernels_of
 from vllm_cairn_cpu._native import Library
 
@@ -140,7 +141,25 @@ def test_a_misfit_is_refused_or_served_correctly(kernels, operation, make):
     assert refused
 
 
+def replay_sums_and_copies(library, seed):
+    s = Sampler(seed)
+    x, y = s.strided(2, s.tokens, s.width())
+
+    def work():
+        return torch.cat([x + y, x.clone(), y], dim=1)
+
+    graph = CpuGraphPool(library).capture(work)
+    x.normal_()
+    assert torch.equal(graph.replay(), work())
+
+
+def test_a_graph_repeats_sums_and_copies(library):
+    for seed in SEEDS:
+        replay_sums_and_copies(library, seed)
+
+
 def test_every_kernel_has_a_case(library, kernels):
+    replay_sums_and_copies(library, 0)
     ran = set()
 
     def watched(kernel):

@@ -96,6 +96,42 @@ def test_other_operations_become_callbacks(pool):
     assert_replays(graph, work, x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_sums_copies_and_concatenations_replay_as_kernels(pool, dtype, rows):
+    x = torch.randn(rows, 70).to(dtype)
+
+    def work():
+        wide = torch.cat([x[:, :33] + x[:, 37:], x.clone(), x[:, 5:6]], dim=-1)
+        return torch.cat([wide, wide + wide])
+
+    graph = pool.capture(work)
+    assert graph.callbacks == 0
+    assert_replays(graph, work, x)
+
+
+@pytest.mark.parametrize(
+    "unusual",
+    [
+        lambda x: x + x[0],
+        lambda x: x + x[:, :1],
+        lambda x: x + 2,
+        lambda x: x + x.bfloat16(),
+        lambda x: x.add(x, alpha=3),
+        lambda x: x.T + x,
+        lambda x: x.T.clone(),
+        lambda x: x.T.contiguous(),
+        lambda x: x[:1].expand(6, 6).clone(),
+        lambda x: torch.cat([x, x.half()], dim=1),
+        lambda x: torch.cat([x, x[:0], x.T]),
+        lambda x: torch.cat([x, x.new_empty(0)]),
+    ],
+)
+def test_unusual_sums_and_copies_replay_rightly(pool, unusual):
+    x = torch.randn(6, 6)
+    assert_replays(pool.capture(lambda: unusual(x)), lambda: unusual(x), x)
+
+
 def test_outside_graph_sees_the_host_anew_and_counts_once(pool):
     x, host = torch.randn(4, 32), {"rows": 1}
 

@@ -1,7 +1,8 @@
 """Graphs on the CPU.
 
 Capture runs the work once and watches it. A run of native kernels becomes one C call. Any other
-torch operation is seen at the dispatcher, and becomes a callback on the same memory.
+torch operation is seen at the dispatcher, and becomes a kernel too if there is one for it, or else
+a callback on the same memory.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_cairn import StartupError
 from vllm_cairn.capture import Graph, GraphPool
+from vllm_cairn_cpu._aten import KERNEL, launches
 from vllm_cairn_cpu._native import Field, Library
 from vllm_cairn_cpu._scratch import Scratch
 
@@ -133,7 +135,7 @@ class _Recorder(TorchDispatchMode):
                     return func._op_dk(_COMPOSITE, *args, **kwargs)
         with self.looking_away() as was_watching:
             result = func(*args, **kwargs)
-            return self._record(func, args, kwargs, result) if was_watching else result
+        return self._record(func, args, kwargs, result) if was_watching else result
 
     def _record(self, operation: Any, args: Any, kwargs: Mapping[str, Any], result: Any) -> Any:
         if operation.overloadpacket in _ALLOCATIONS:
@@ -153,8 +155,11 @@ class _Recorder(TorchDispatchMode):
 
         result = tree_map_only(torch.Tensor, move_to_scratch, result)
         writes = operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags
+        if calls := launches(operation, args, kwargs, result):
+            for fields in calls:
+                self._library.launch(KERNEL, *fields)
         # What is left is a view, which needs no replaying.
-        if writes or any(output is not None for output in outputs):
+        elif writes or any(output is not None for output in outputs):
             args, kwargs = self.pinned((args, kwargs))
             self.add_callback(partial(_redo, operation, args, kwargs, outputs))
         return result
