@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,19 +27,23 @@ class _Lookup(Drafter):
         self._workshop = workshop
         self._spec: Any = workshop.settings.vllm_config.speculative_config
         self._texts: dict[Request, Corpus] = {}
+        self._unread: dict[Request, list[int]] = defaultdict(list)  # From steps without drafts.
 
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:
         ledger = self._workshop.ledger
-        for request in [each for each in self._texts if each not in ledger]:
-            self._retire(request, self._texts.pop(request))
+        for request in [each for each in self._unread if each not in ledger]:
+            self._retire(request, self._text_of(request))
+            del self._texts[request], self._unread[request]
         guesses, cells = [], []
         for advance in (each for each in advances if each.tokens):
-            text = self._text_of(advance.request)
-            text.extend(advance.tokens)
-            ending = text.read(text.length - self._longest, self._longest)
-            drafts = self._guess(advance.request, text, ending, depth) if depth else []
+            request, drafts = advance.request, []
+            self._unread[request] += advance.tokens
+            if depth:
+                text = self._text_of(request)
+                ending = text.read(text.length - self._longest, self._longest)
+                drafts = self._guess(request, text, ending, depth)
+                cells += [(request.row, *cell) for cell in enumerate(drafts, advance.length)]
             guesses.append(drafts)
-            cells += [(advance.request.row, *cell) for cell in enumerate(drafts, advance.length)]
         if cells:
             rows, positions, tokens = np.array(cells).T
             ledger.write(rows, positions, self._workshop.device.upload(tokens.copy()))
@@ -61,6 +65,8 @@ class _Lookup(Drafter):
             capacity = min(longest, settings.max_length) + 4 * (1 + settings.max_drafts)
             self._texts[request] = Corpus(capacity, self._shortest)
             self._texts[request].extend(request.arrival_tokens)
+        self._texts[request].extend(self._unread[request])
+        self._unread[request].clear()
         return self._texts[request]
 
 

@@ -8,7 +8,7 @@ without drafts, whoever made them and however.
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import attrs
@@ -55,10 +55,15 @@ class VerifyingRunner(GenerationRunner):
         self, batch: Batch, draws: Sequence[Draw], sampled: Sampled
     ) -> Callable[[], StepOutput]:
         device, tokens = self.parts.device, self.parts.ledger.tokens
+        if all(draw.position == draw.request.length for draw in draws):  # There are no drafts.
+            cells = np.array([(draw.request.row, draw.position) for draw in draws]).T
+            self.parts.ledger.write(cells[0], cells[1], sampled.tokens)
+            accepted = super().accept(batch, draws, sampled)
+            return lambda: attrs.evolve(accepted(), verified={})
         places = np.array([draw.request.row * tokens.shape[1] + draw.position for draw in draws])
         agrees = verify_drafts(tokens, device.upload(places), sampled.tokens)
         download = device.download(agrees, sampled.checks, sampled.tokens, *sampled.logprobs or ())
-        return cache(lambda: self._standing(batch, draws, *download()))
+        return lambda: self._standing(batch, draws, *download())
 
     def draft(self, batch: Batch, hidden: Tensor, outcome: Outcome) -> Drafts | None:
         if (drafter := self.parts.drafter) is None:
@@ -84,18 +89,20 @@ class VerifyingRunner(GenerationRunner):
             shape = len(requests), 2 + len(self._window)
             self._send(requests, torch.empty(shape, dtype=torch.int64, device=device.torch_device))
             return
-        gained = [len(outcome.output().tokens[request.id]) for request in requests]
-        counts = np.column_stack([gained, drafts.counts]).astype(np.int32)
+        tokens, drafted = outcome.output().tokens, drafts.counts
+        gained = [len(tokens[request.id]) for request in requests]
         if self._budget and drafts.confidences is not None:
-            drafting = np.flatnonzero(drafts.counts)
+            trimmed, drafting = np.array(drafted), np.flatnonzero(drafted)
             own = [requests[number] for number in drafting]
-            counts[drafting, 1] = self._budget.trim(own, drafts.confidences, len(requests))
+            trimmed[drafting] = self._budget.trim(own, drafts.confidences, len(requests))
+            drafted = trimmed.tolist()
+        counts = list(zip(gained, map(int, drafted), strict=True))
         self._fetch_for_grammars(requests, gained, drafts)
         if self._alone:  # No other stage needs the tokens.
-            self.parts.ledger.commit(StepResult(requests, None, counts=counts.tolist))
+            self.parts.ledger.commit(StepResult(requests, None, counts=lambda: counts))
             return
-        message = torch.cat([device.upload(counts), self._following(requests)], dim=1).long()
-        self._send(requests, message, counts.tolist())
+        parts = [device.upload(np.array(counts, np.int32)), self._following(requests)]
+        self._send(requests, torch.cat(parts, dim=1).long(), counts)
 
     def drafts(self) -> dict[str, list[int]]:
         ledger = self.parts.ledger
