@@ -9,6 +9,7 @@ from vllm_cairn_cpu._kernels import (
     groups,
     int8,
     int8_cache,
+    int8_entries,
     kimi,
     latent,
     linear,
@@ -22,5 +23,5 @@ from vllm_cairn_cpu._native import Library
 
 def kernels_of(library: Library) -> list[Kernel]:
     common = linear, int8, groups, rowwise, attention, experts, adapters, sampling
-    special = latent, sparse, int8_cache, recurrent, kimi, deepseek
+    special = latent, sparse, int8_cache, int8_entries, recurrent, kimi, deepseek
     return [kernel for module in (*common, *special) for kernel in module.kernels(library)]
