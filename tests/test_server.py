@@ -32,7 +32,7 @@ def test_a_healthy_start_says_what_is_in_use_and_claims_nothing_else(running):
     output = running.output()
     (line,) = re.findall(r"Cairn [\d.]+ on .*", output)
     assert re.search(r"on cpu \(\w+, \d+ threads?\); plugins: .*cpu .*graphs .*paged ", line)
-    assert not re.search("ascend|kimi|lora|mamba|w8a8", line)
+    assert not re.search("ascend|kimi|lora|mamba|sleep|variants|w8a8", line)
     assert re.search(r"Captured \d+ graphs in [\d.]+ s\.$", output, re.MULTILINE)
     assert not re.search("compilation: |custom fusions|CUDA runtime", output)
     assert "Traceback" not in output

@@ -24,6 +24,9 @@ class Service:
 
     order: int = 0
 
+    stands_by: bool = False
+    """Whether the model and the flags give it no work. Its plugin is then not listed as in use."""
+
     def calls(self) -> Mapping[str, Callable[..., Any]]:
         """Methods for the worker, by the names that vLLM or `collective_rpc` calls them by."""
         return {}

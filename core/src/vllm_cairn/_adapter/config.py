@@ -148,3 +148,7 @@ def _choose_scheduler(settings: Settings, device: type) -> None:
 
 # vLLM warns of any scheduler but its own, and users can do nothing about this one.
 logging.getLogger("vllm.config.scheduler").addFilter(lambda r: _SCHEDULERS not in r.getMessage())
+# With drafts, it advises steps of a GPU's size, and blames the drafts for any other.
+logging.getLogger("vllm.config.vllm").addFilter(
+    lambda record: not record.getMessage().startswith("max_num_scheduled_tokens is set to")
+)

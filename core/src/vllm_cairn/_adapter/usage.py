@@ -7,6 +7,7 @@ from torch import nn
 
 from vllm_cairn import startup
 from vllm_cairn._adapter.state import WorkerState
+from vllm_cairn._service import Service
 from vllm_cairn.settings import Settings
 
 
@@ -43,6 +44,8 @@ def _packages_behind(root: object, ours: Collection[str]) -> set[str]:
     while waiting:
         # The settings hold the options of every plugin.
         if id(each := waiting.pop()) in seen or isinstance(each, Settings):
+            continue
+        if isinstance(each, Service) and each.stands_by:
             continue
         seen.add(id(each))
         if (kind := type(each)) not in packages:

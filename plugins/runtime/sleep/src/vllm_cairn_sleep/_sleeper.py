@@ -23,6 +23,7 @@ class Sleeper(Service):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._config: Any = worker.device.settings.vllm_config
+        self.stands_by = not self._config.model_config.enable_sleep_mode
         self._asleep: set[str] = set()
         self._unpark: Callable[[], None] | None = None
         self._lost = False
