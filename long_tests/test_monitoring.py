@@ -9,6 +9,8 @@ import pytest
 import yaml
 from openai import OpenAI
 
+from vllm_cairn_testkit.architectures import tiny_architecture
+from vllm_cairn_testkit.balancing import skew
 from vllm_cairn_testkit.checkpoints import tiny_checkpoint
 from vllm_cairn_testkit.scraping import Scrape
 from vllm_cairn_testkit.servers import server
@@ -109,3 +111,17 @@ def test_every_engine_and_rank_reports_through_any_api_server(tiny_qwen3):
     assert workers == {(engine, rank) for engine in "01" for rank in "01"}
     drafted = scrape.total("vllm:spec_decode_num_draft_tokens_total")
     assert scrape.total("cairn_drafts_verified_total", rank="0") >= drafted > 0
+
+
+def test_the_balance_of_the_experts_shows(tmp_path):
+    model, _ = tiny_architecture(tmp_path, "qwen3_moe", num_experts=16, num_experts_per_tok=2)
+    balancing = '{"window_size": 2, "step_interval": 2, "num_redundant_experts": 2}'
+    flags = "-tp", "2", "--enable-expert-parallel", "--enable-eplb", "--eplb-config", balancing
+    scrape = scraped_after_requests(skew(model, range(2, 6)), *flags)
+    choices, busiest, moved = (
+        scrape.total(f"cairn_{name}_total", rank="0")
+        for name in ("expert_choices", "expert_busiest_rank_choices", "experts_moved")
+    )
+    assert scrape.total("cairn_expert_ranks", rank="0") == 2
+    assert choices >= busiest > choices / 2 > 0
+    assert moved + scrape.total("cairn_experts_moved_total", rank="1") > 0
