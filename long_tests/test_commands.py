@@ -24,9 +24,10 @@ claimed = set()
 def block(page, phrase):
     """The commands of the one block that has `phrase`, which some test must then run."""
     page = page if page == "README.md" else f"docs/{page}"
-    (found,) = (each for each in BLOCKS if each.page == page and phrase in "\n".join(each.commands))
-    claimed.add(found)
-    return found.commands
+    found = [each for each in BLOCKS if each.page == page and phrase in "\n".join(each.commands)]
+    assert len(found) == 1, f"{page} has {len(found)} blocks with '{phrase}'."
+    claimed.update(found)
+    return found[0].commands
 
 
 def given(*places):
@@ -310,7 +311,7 @@ def test_writing_a_plugin(shell, commands):
 def test_a_benchmark_beside_a_server(shell, commands):
     serve, benchmark = commands
     with shell.serve(serve):
-        assert "ratio" in shell.run(f"{benchmark} --rounds 1").lower()
+        assert re.search(r"\| cairn \| \d|, ratio \d", shell.run(f"{benchmark} --rounds 1"))
 
 
 SHORTENED = {

@@ -11,8 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from vllm_cairn_testkit import PRIVATE_ENVIRONMENT
 
 __all__: list[str] = []
@@ -74,6 +72,7 @@ class Shell:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            timeout=_PATIENCE,
             check=False,
         )
         assert done.returncode == 0, f"{command}\n{done.stdout[-6000:]}"
@@ -94,12 +93,11 @@ class Shell:
             try:
                 yield Started(process, Path(log.name))
             finally:
-                with suppress(psutil.NoSuchProcess, ProcessLookupError):
-                    family = psutil.Process(process.pid).children(recursive=True)
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
                     os.killpg(process.pid, signal.SIGTERM)
-                    for child in psutil.wait_procs(family, 20)[1]:
-                        child.kill()
-                process.kill()
+                    process.wait(30)
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
 
     @contextmanager

@@ -125,6 +125,8 @@ def test_sums_copies_and_concatenations_replay_as_kernels(pool, dtype, rows):
         lambda x: torch.cat([x, x.half()], dim=1),
         lambda x: torch.cat([x, x[:0], x.T]),
         lambda x: torch.cat([x, x.new_empty(0)]),
+        lambda x: torch.complex(x, x)[:, :1].conj().imag + x[:, :1],
+        lambda x: torch.complex(x, x).conj().clone(),
     ],
 )
 def test_unusual_sums_and_copies_replay_rightly(pool, unusual):

@@ -17,10 +17,11 @@ class FailingCutSpans(Service):
         spans = [each.spans for each in layers if isinstance(each, VariantAttention) and each.spans]
         # A pipeline stage must agree with the others, though it may have no such layer.
         self._whole = spans_whole_prompts(self._config) or any(each.whole for each in spans)
-        self.stands_by = not (self._whole or self._config.is_mm_prefix_lm)
+        self._has_spans = self._whole or self._config.is_mm_prefix_lm
+        self.stands_by = not self._has_spans
 
     def begin(self, schedule: Schedule) -> None:
-        for name, count in () if self.stands_by else schedule.counts.items():
+        for name, count in schedule.counts.items() if self._has_spans else ():
             request = self._ledger[name]
             for start, stop in spans_of(request, self._whole):
                 if start < request.computed + count < stop:

@@ -32,7 +32,8 @@ def launches(
         along = args[1] if len(args) > 1 else 0
         pieces = out.split([each.shape[along] for each in args[0]], along)
         parts = [(x, None, piece) for x, piece in zip(args[0], pieces, strict=True)]
-    if not all(_ADD.fits(*part) for part in parts):
+    is_negated = any(x is not None and x.is_neg() for part in parts for x in part)  # Lazily.
+    if is_negated or not all(_ADD.fits(*part) for part in parts):
         return []
     return [(*_rows(x), *_rows(y), *_rows(into), DTYPES[x.dtype], *x.shape) for x, y, into in parts]
 

@@ -44,6 +44,8 @@ class Scratch:
 
 
 def _over(memory: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=model.dtype).set_(
+    alias = torch.empty(0, dtype=model.dtype).set_(
         memory.untyped_storage(), model.storage_offset(), model.shape, model.stride()
     )
+    alias = alias.conj() if model.is_conj() else alias
+    return torch._neg_view(alias) if model.is_neg() else alias

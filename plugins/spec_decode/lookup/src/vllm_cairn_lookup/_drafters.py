@@ -27,19 +27,22 @@ class _Lookup(Drafter):
         self._workshop = workshop
         self._spec: Any = workshop.settings.vllm_config.speculative_config
         self._texts: dict[Request, Corpus] = {}
-        self._unread: dict[Request, list[int]] = defaultdict(list)  # From steps without drafts.
+        self._outputs: dict[Request, list[int]] = defaultdict(list)
 
     def draft(self, advances: Sequence[Advance], features: Tensor | None, depth: int) -> Drafts:
         ledger = self._workshop.ledger
-        for request in [each for each in self._unread if each not in ledger]:
-            self._retire(request, self._text_of(request))
-            del self._texts[request], self._unread[request]
-        guesses, cells = [], []
+        for request in [each for each in self._outputs if each not in ledger]:
+            self._texts.pop(request, None)
+            self._retire(request, self._outputs.pop(request))
+        guesses, cells, caught_up = [], [], 0
         for advance in (each for each in advances if each.tokens):
             request, drafts = advance.request, []
-            self._unread[request] += advance.tokens
-            if depth:
+            self._outputs[request] += advance.tokens
+            if depth:  # Otherwise the indexing is put off.
                 text = self._text_of(request)
+                unread = self._outputs[request][text.length - request.arrival_length :]
+                caught_up += len(unread) - len(advance.tokens)
+                text.extend(unread)
                 ending = text.read(text.length - self._longest, self._longest)
                 drafts = self._guess(request, text, ending, depth)
                 cells += [(request.row, *cell) for cell in enumerate(drafts, advance.length)]
@@ -47,15 +50,15 @@ class _Lookup(Drafter):
         if cells:
             rows, positions, tokens = np.array(cells).T
             ledger.write(rows, positions, self._workshop.device.upload(tokens.copy()))
-        return Drafts(list(map(len, guesses)), tokens=guesses)
+        return Drafts(list(map(len, guesses)), tokens=guesses, caught_up=caught_up)
 
     @abstractmethod
     def _guess(
         self, request: Request, text: Corpus, ending: list[int], depth: int
     ) -> list[int]: ...
 
-    def _retire(self, request: Request, text: Corpus) -> None:
-        """The request has left."""
+    def _retire(self, request: Request, output: list[int]) -> None:
+        """The request has left, with `output` after the tokens that it arrived with."""
 
     def _text_of(self, request: Request) -> Corpus:
         if request not in self._texts:
@@ -65,8 +68,6 @@ class _Lookup(Drafter):
             capacity = min(longest, settings.max_length) + 4 * (1 + settings.max_drafts)
             self._texts[request] = Corpus(capacity, self._shortest)
             self._texts[request].extend(request.arrival_tokens)
-        self._texts[request].extend(self._unread[request])
-        self._unread[request].clear()
         return self._texts[request]
 
 
@@ -110,10 +111,11 @@ class SuffixDrafter(_Lookup):
             sequels += [store.read(place, depth) for length, place in stored if length == longest]
         return most_frequent(sequels, self._spec.suffix_decoding_min_token_prob)
 
-    def _retire(self, request: Request, text: Corpus) -> None:
+    def _retire(self, request: Request, output: list[int]) -> None:
         if store := self._store:
             self._starts.append(store.length)
-            store.extend([*text.read(request.prompt_length, text.length), END], _owner_of(request))
+            earlier = request.arrival_tokens[request.prompt_length :]  # From before a preemption.
+            store.extend([*earlier, *output, END], _owner_of(request))
             store.start = max(store.start, self._starts[0])
 
 
