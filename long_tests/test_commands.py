@@ -49,6 +49,7 @@ def on_this_host(command):
 def shell(repository, tmp_path_factory):
     clone, namespace = tmp_path_factory.mktemp("user") / "cairn", f"cairn-manual-{os.getpid()}"
     subprocess.run(["git", "clone", "--quiet", repository, clone], check=True)
+    subprocess.run(["git", "fetch", "--quiet", ROOT], cwd=clone, check=True)  # For the release.
     subprocess.run(["ip", "netns", "add", namespace], check=True)
     try:
         subprocess.run(["ip", "-n", namespace, "link", "set", "lo", "up"], check=True)
@@ -119,7 +120,7 @@ def test_a_configuration_file(shell, commands):
         check_chat(shell)
         assert '"max_model_len":2048' in shell.run("curl -sf 127.0.0.1:8000/v1/models")
         assert "w8a8" in plugins_in_use(started)
-    assert shell.run("./run cairn plan MODEL --config serve.yaml --card cpu").count("w8a8")
+    assert "4,096" in shell.run("./run cairn plan MODEL --config serve.yaml --card cpu")
 
 
 @given("serving.md: hermes")
