@@ -14,6 +14,7 @@ from test_kernels import (  # noqa: F401
     kernels,
     test_a_kernel_gives_what_the_definition_does,
     test_every_kernel_has_a_case,
+    test_sums_and_copies_equal_torchs,
     test_values_that_are_not_finite_give_indexes_in_range,
 )
 

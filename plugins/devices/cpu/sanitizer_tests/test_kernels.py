@@ -11,7 +11,7 @@ from sampler import Sampler
 from tensors import misfits, replaced, tensors_in
 
 from vllm_cairn.kernels import install_kernels, kernel_calls
-from vllm_cairn_cpu._capture import CpuGraphPool
+from vllm_cairn_cpu._aten import KERNEL, launches
 from vllm_cairn_cpu._kernels import kernels_of
 from vllm_cairn_cpu._native import Library
 
@@ -141,25 +141,25 @@ def test_a_misfit_is_refused_or_served_correctly(kernels, operation, make):
     assert refused
 
 
-def replay_sums_and_copies(library, seed):
-    s = Sampler(seed)
-    x, y = s.strided(2, s.tokens, s.width())
+def check_aten_calls(library, seed):
+    s, aten = Sampler(seed), torch.ops.aten
+    x, y = s.strided(2, s.tokens or 1, s.width())
+    calls = {aten.add.Tensor: (x, y), aten.clone.default: (x,), aten.cat.default: ([x, y], 1)}
+    for operation, arguments in calls.items():
+        expected = operation(*arguments)
+        out = torch.full_like(expected, torch.nan)
+        for fields in launches(operation, arguments, {}, out):
+            library.launch(KERNEL, *fields)
+        assert torch.equal(out, expected)
 
-    def work():
-        return torch.cat([x + y, x.clone(), y], dim=1)
 
-    graph = CpuGraphPool(library).capture(work)
-    x.normal_()
-    assert torch.equal(graph.replay(), work())
-
-
-def test_a_graph_repeats_sums_and_copies(library):
+def test_sums_and_copies_equal_torchs(library):
     for seed in SEEDS:
-        replay_sums_and_copies(library, seed)
+        check_aten_calls(library, seed)
 
 
 def test_every_kernel_has_a_case(library, kernels):
-    replay_sums_and_copies(library, 0)
+    check_aten_calls(library, 0)
     ran = set()
 
     def watched(kernel):
