@@ -6,9 +6,12 @@ from functools import partial
 from unittest import mock
 
 import pytest
+from vllm import SamplingParams
 
+from vllm_cairn.drafting import Advance
+from vllm_cairn.ledger import Request
 from vllm_cairn_lookup._corpus import END, Corpus
-from vllm_cairn_lookup._drafters import most_frequent
+from vllm_cairn_lookup._drafters import NgramDrafter, most_frequent
 from vllm_cairn_testkit.engines import generate, statistics
 from vllm_cairn_testkit.reference import TOLERANCE
 from vllm_cairn_testkit.transcripts import (
@@ -65,3 +68,19 @@ def test_suffixes_come_from_earlier_responses_unless_none_are_kept(tiny_llama, s
         second = statistics(llm)["drafts_accepted"] - first
     assert difference(again, plain_transcript(tiny_llama)) < TOLERANCE
     assert second > first + 40 if stored else second == first
+
+
+def test_text_from_a_pause_is_drafted_from_afterwards():
+    workshop = mock.MagicMock()
+    workshop.ledger.__contains__.return_value = True
+    workshop.device.settings.configure_mock(max_length=64, max_drafts=3)
+    spec = workshop.settings.vllm_config.speculative_config
+    spec.configure_mock(prompt_lookup_min=1, prompt_lookup_max=2)
+    request = Request("a", 0, SamplingParams(), 0, 2, 2, 2, 0, [], arrival_tokens=(1, 2))
+    drafter = NgramDrafter(workshop)
+    *_, resumed, later = (
+        drafter.draft([Advance(request, None, 0, [token])], None, depth)
+        for token, depth in [(5, 0), (6, 0), (7, 0), (8, 0), (5, 3), (6, 3)]
+    )
+    assert (resumed.tokens, resumed.caught_up) == ([[6, 7, 8]], 4)
+    assert (later.tokens, later.caught_up) == ([[7, 8, 5]], 0)
