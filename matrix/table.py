@@ -34,6 +34,9 @@ images and grammars.
 - The checkpoints are tiny and random, and run in fp32. Each parallel size is 2.
 - The emulator is not an Ascend card. In fp32, many of its operations use the portable path.
 - To force preemption, the scheduler is occasionally told that the KV cache is full.
+- A drafter counts as active only if some of its drafts are accepted and some are rejected. A tiny
+  draft model may have none accepted by a quantized target. If the tokens match all the same, the
+  run is listed as not proved.
 - W8A8 is quantized while loading. The other formats are checkpoints: ModelSlim's W4A8, FP8 by
   block, and compressed-tensors' MXFP4 and W4A16. AWQ and GPTQ are converted to W4A16 on loading.
 - Every row of every rank's quantized matrices, as the kernels apply it, must be within 3% of the
