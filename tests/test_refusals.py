@@ -77,6 +77,7 @@ def test_a_setting_that_asks_for_nothing_is_accepted(tiny_qwen3, arguments):
     assert configured(tiny_qwen3, **arguments).cache_config.cache_dtype == "auto"
 
 
+@pytest.mark.slow
 def test_a_missing_count_of_mtp_layers_is_the_classs_own(tmp_path):
     """As in the config.json that Qwen3-Next is published with."""
     path, _ = tiny_architecture(tmp_path, "qwen3_next")

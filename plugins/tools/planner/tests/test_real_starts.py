@@ -108,10 +108,11 @@ def found_by(worker):
     return dry_run.memory(), worker.cache_config.num_gpu_blocks
 
 
-SLOW = experts, hybrid, sparse, drafts, pipeline, awq, fp8, mxfp4, w4a8_on_loading, static_w8a8
+FORMATS = w4a8, awq, fp8, mxfp4, w4a8_on_loading, static_w8a8
+SLOW = experts, hybrid, sparse, drafts, pipeline, *FORMATS
 
 
-@pytest.mark.parametrize("make", [dense, w4a8, *(pytest.param(m, marks=slow) for m in SLOW)])
+@pytest.mark.parametrize("make", [dense, *(pytest.param(m, marks=slow) for m in SLOW)])
 def test_a_plan_equals_a_real_start(make, plan, tmp_path_factory, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
     path, own = make(tmp_path)
