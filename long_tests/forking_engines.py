@@ -19,6 +19,13 @@ from vllm_cairn import StartupError, startup  # noqa: E402
 from vllm_cairn_testkit.engines import engine, generate  # noqa: E402
 
 PROMPT = [5, 6, 7, 8] * 5
+# The planner requires a device only in the extra for its card.
+NEEDS_AN_EXTRA = {
+    "vllm_cairn_cpu": "vllm_cairn_planner._cards.cpu",
+    "vllm_cairn_ascend": "vllm_cairn_planner._cards.ascend",
+    "vllm_cairn_ascend_emulator": "vllm_cairn_planner._cards.ascend",
+    "vllm_cairn_check": "vllm_cairn_planner._cards.ascend",
+}
 
 
 def run(job):
@@ -48,7 +55,8 @@ def answer(selection, absent, jobs):
     for plugin in (each for each in plugins if not each.name.startswith("ascend")):
         package = plugin.entry_point.load()
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            importlib.import_module(module.name)
+            if module.name != NEEDS_AN_EXTRA.get(absent):
+                importlib.import_module(module.name)
     return results
 
 

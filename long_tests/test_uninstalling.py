@@ -100,7 +100,11 @@ def test_without_a_plugin(environment, releases, jobs, on_the_cpu, name):
         absent = plugin.entry_point.module
         for dependant in sorted(lost - {name})[:1]:
             assert f"requires {plugin.package}, which is not" in ask({}, dependant, absent)
-        answers = ask(left, absent=absent)
+        selection = ""
+        if name == "check":  # Or a machine with cards would go on serving, on its CPU.
+            selection = "-ascend"
+            assert ask({}, absent=absent).endswith(f"or set CAIRN_PLUGINS={selection}.")
+        answers = ask(left, selection, absent)
     assert answers == {job: expected[job] for job in left}
 
 
@@ -112,3 +116,13 @@ def test_without_the_cpu_another_device_works(environment, releases, jobs):
     ):
         tokens = ask(dense, absent="vllm_cairn_cpu")["dense"]
     assert [type(token) for token in tokens] == [int] * 6, tokens
+
+
+@pytest.mark.parametrize(("card", "device"), [("a2", "ascend-emulator"), ("cpu", "cpu")])
+def test_a_plan_names_the_device_that_it_lacks(environment, releases, tiny_llama, card, device):
+    command = [environment.python.with_name("cairn"), "plan", tiny_llama, "--card", card]
+    with uninstalled(environment, releases, PLUGINS[device].package):
+        done = subprocess.run(command, capture_output=True, text=True, cwd=environment.folder)
+    assert done.returncode == 1
+    assert PLUGINS[device].package in done.stdout + done.stderr
+    assert "Traceback" not in done.stderr

@@ -12,6 +12,9 @@ from hatchling.metadata.core import ProjectMetadata
 from hatchling.plugin.manager import PluginManager
 from packaging.requirements import Requirement
 
+from vllm_cairn import StartupError
+from vllm_cairn._compose import discovery
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = [file.parent for file in ROOT.glob("plugins/*/*/pyproject.toml")]
 
@@ -35,6 +38,16 @@ def test_every_plugin_is_in_a_set_and_every_set_in_the_docs():
     assert not any(each.url for each in sets["all"])  # A release must not point into the checkout.
     page = (ROOT / "docs/installing.md").read_text()
     assert [name for name in sets if name and f"| `{name}` |" not in page] == []
+
+
+def test_any_plugin_can_be_left_out_but_the_one_that_a_device_needs():
+    plugins = discovery.installed()
+    assert len(plugins) >= len(FOLDERS)
+    for name in plugins.keys() - {"check"}:
+        assert plugins[name] in discovery.select(plugins, f"-{name}").left_out
+    with pytest.raises(StartupError, match="or add -ascend"):
+        discovery.select(plugins, "-check")
+    assert plugins["cpu"] in discovery.select(plugins, "-check,-ascend").plugins
 
 
 def test_pip_is_told_where_everything_that_a_set_needs_is(monkeypatch):
