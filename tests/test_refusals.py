@@ -3,12 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 from vllm import EngineArgs, SamplingParams
+from vllm.config import SpeculativeConfig
 
 from vllm_cairn import StartupError
 from vllm_cairn_testkit.architectures import tiny_architecture
@@ -84,6 +86,20 @@ def test_a_missing_count_of_mtp_layers_is_the_classs_own(tmp_path):
     assert "num_nextn_predict_layers" not in Path(path, "config.json").read_text()
     mtp = {"method": "mtp", "num_speculative_tokens": 1}
     assert configured(path, speculative_config=mtp).speculative_config.method == "mtp"
+
+
+@pytest.mark.parametrize(
+    ("flag", "enough"), [("max-num-scheduled-tokens", 127), ("max-num-batched-tokens", 130)]
+)
+def test_without_chunks_a_step_must_hold_any_prompt(tiny_llama, flag, enough):
+    def with_room(tokens):
+        arguments = {"enable_chunked_prefill": False, flag.replace("-", "_"): tokens}
+        with mock.patch.object(SpeculativeConfig, "max_num_new_slots_for_drafting", 3):
+            return configured(tiny_llama, speculative_config=NGRAM, max_num_seqs=8, **arguments)
+
+    with pytest.raises(StartupError, match=f"Raise --{flag} to {enough}"):
+        with_room(enough - 1)
+    assert not with_room(enough).scheduler_config.enable_chunked_prefill
 
 
 def test_a_model_without_an_mtp_class_is_not_its_own_draft(tiny_llama):

@@ -17,6 +17,7 @@ from vllm_cairn.settings import Settings
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+_log = logging.getLogger("vllm.cairn")
 _SCHEDULERS = "vllm_cairn._adapter.scheduler."
 _VLLM_SCHEDULERS = "scheduler:Scheduler", "async_scheduler:AsyncScheduler"
 
@@ -105,8 +106,30 @@ def _reviews(
         faults.append(StartupError(cause, "Start without Ray. For several hosts, use --nnodes."))
     reviews = plugins.implementations("cairn_configure", settings=settings, device_class=device)
     yield from (review for _, review in reviews)
+    yield lambda: _hold_whole_prompts(config)  # A plugin may have turned chunks off.
     yield lambda: features.settle_cache_dtype(config)
     yield lambda: _review_quantization(config.model_config, plugins)  # A plugin may have set it.
+
+
+def _hold_whole_prompts(config: Any) -> None:
+    """Without chunked prefill, a prompt that no step can hold would wait for ever."""
+    scheduler, model = config.scheduler_config, config.model_config
+    if scheduler.enable_chunked_prefill:
+        return
+    spec = config.speculative_config
+    for_drafts = spec.max_num_new_slots_for_drafting if spec else 0
+    # vLLM has refused this already if it was the user who turned chunks off.
+    if scheduler.max_num_batched_tokens < model.max_model_len:
+        scheduler.max_num_batched_tokens = raised = model.max_model_len + for_drafts
+        _log.info("--max-num-batched-tokens is raised to %d, to hold any prompt.", raised)
+    longest = model.max_model_len - (model.runner_type != "pooling")
+    needs = {"max_num_batched_tokens": longest + for_drafts, "max_num_scheduled_tokens": longest}
+    for name, needed in needs.items():
+        if (getattr(scheduler, name) or needed) < needed:
+            raise StartupError(
+                f"Chunked prefill is off, and a step cannot hold a prompt of {longest} tokens.",
+                f"Raise --{name.replace('_', '-')} to {needed}, or lower --max-model-len.",
+            )
 
 
 def _review_quantization(model: Any, plugins: Composition) -> None:

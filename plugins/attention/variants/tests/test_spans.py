@@ -14,7 +14,8 @@ def test_a_prompts_tokens_see_each_other_and_one_that_is_cut_fails_alone(tmp_pat
     ]
     params = SamplingParams(max_tokens=5, ignore_eos=True, logprobs=5, seed=0)
     graphs = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, 128]}
-    with engine(model.path, compilation_config=graphs) as llm:
+    with engine(model.path, compilation_config=graphs, max_num_batched_tokens=32) as llm:
+        assert llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens == 256
         misses = statistics(llm)["graph_misses"]
         outputs = llm.generate(requests, params, use_tqdm=False)
         counters = statistics(llm)

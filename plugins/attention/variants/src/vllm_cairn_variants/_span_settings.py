@@ -29,7 +29,3 @@ def keep_spans_whole(config: Any) -> None:
         _log.info("A prompt's tokens all see each other, so it has no chunks and no prefix hits.")
     scheduler.enable_chunked_prefill = cache.enable_prefix_caching = False
     scheduler.long_prefill_token_threshold = 0
-    longest = config.model_config.max_model_len
-    if scheduler.max_num_batched_tokens < longest:
-        _log.info("--max-num-batched-tokens is raised to %d, to hold any prompt.", longest)
-        scheduler.max_num_batched_tokens = longest
