@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import os
+from importlib.metadata import version
 from unittest import mock
 
 import numpy as np
@@ -46,6 +47,12 @@ ENGINE = {
 GRAPHS = {"cudagraph_mode": "FULL", "cudagraph_capture_sizes": [4, STEP]}
 WIDE, TALL = picture(64, 32), picture(24, 56, seed=1)
 WHOLE_PROMPTS = "paligemma", "hrm"
+NO_GEMMA_4 = not EMULATED and version("vllm") < "0.36"
+gemma_4 = pytest.mark.xfail(NO_GEMMA_4, reason="its tower is refused", strict=True)
+
+
+def marked(names):
+    return [pytest.param(name, marks=[gemma_4] if name == "gemma4" else []) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +121,7 @@ def answers(tiny):
     return functools.cache(lambda name: check(name, tiny(name)))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", marked(MODELS))
 def test_it_matches_transformers(answers, name):
     counters = answers(name)[1]
     if not EMULATED:
@@ -128,7 +135,7 @@ def test_it_matches_transformers(answers, name):
         pytest.param("qwen3_vl_moe", "PCP2", marks=pytest.mark.host),
         ("qwen3_omni", "TP2+PP2+EP+SP"),
         ("gemma3", "TP2+PP2"),
-        pytest.param("gemma4", "TP2+PP2", marks=pytest.mark.host),
+        pytest.param("gemma4", "TP2+PP2", marks=[pytest.mark.host, gemma_4]),
         pytest.param("paligemma", "TP2+PP2", marks=pytest.mark.host),
     ],
 )
@@ -151,6 +158,17 @@ def test_deepstack_and_an_untied_head_in_the_transformers_backend(tiny):
     assert model.error(request, output) < TOLERANCE
 
 
+@pytest.mark.host
+def test_gemma_4s_tower_is_refused_before_0_36(tiny):
+    model, arguments = tiny("gemma4"), ENGINE | {"enforce_eager": True}
+    if NO_GEMMA_4:
+        assert "Upgrade to vLLM 0.36" in refusal(model.path, **arguments)
+    with engine(model.path, **arguments, language_model_only=True) as llm:
+        (output,) = llm.generate(request := model.request("No image."), PARAMS, use_tqdm=False)
+    assert model.error(request, output) < TOLERANCE
+
+
+@gemma_4
 def test_spans_over_a_shared_cache(tiny):
     check("gemma4", tiny("gemma4", num_kv_shared_layers=2))
 
@@ -183,7 +201,8 @@ def test_a_planted_fault_shows(tiny, name, fault):
 
 @pytest.mark.host
 @pytest.mark.parametrize(
-    "name", ["qwen2_audio", "qwen3_asr", "qwen3_omni", "gemma4", "kimi_k25", "internvl_chat"]
+    "name",
+    marked(["qwen2_audio", "qwen3_asr", "qwen3_omni", "gemma4", "kimi_k25", "internvl_chat"]),
 )
 def test_features_that_are_one_token_late_show(tiny, name):
     model, encode = tiny(name), Encoder._run_tower

@@ -61,11 +61,12 @@ def cairn_layers(settings: Settings) -> dict[str, type]:
 
 @hookimpl
 def cairn_model_edits(settings: Settings) -> list[ModelEdit]:
-    if settings.vllm_config.model_config.multimodal_config is None:
+    if (media := settings.vllm_config.model_config.multimodal_config) is None:
         return []
     from vllm_cairn_multimodal._activations import OfferActivations
+    from vllm_cairn_multimodal._gemma4 import RequireMemoryInfo
 
-    return [OfferActivations()]
+    return [OfferActivations(), RequireMemoryInfo(media)]
 
 
 @hookimpl
