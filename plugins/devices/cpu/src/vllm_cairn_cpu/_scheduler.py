@@ -19,7 +19,8 @@ class SharingSteps(Scheduler):
         super().__init__(*arguments, **options)
         self._budget, config = self.max_num_scheduled_tokens, self.scheduler_config
         is_default = config.long_prefill_token_threshold == CpuDevice.prompt_chunk
-        self._chunk = config.long_prefill_token_threshold if is_default else 0
+        cuts = is_default and config.enable_chunked_prefill  # Or a long prompt would never fit.
+        self._chunk = config.long_prefill_token_threshold if cuts else 0
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:
         if not 0 < self._chunk < self._budget:
