@@ -34,6 +34,17 @@ def _squared_relu(x: Tensor) -> Tensor:
     return x.relu().square()
 
 
+def _derive_layer_types(config: Any) -> None:
+    """The released checkpoints give rules, which only transformers' configuration applies."""
+    if not hasattr(config, "layer_types"):
+        layers = range(config.num_hidden_layers)
+        config.sliding_window = config.local_attention_window
+        config.layer_types = [
+            "sliding_attention" if config.is_local_layer(n) else "full_attention" for n in layers
+        ]
+        config.mlp_layer_types = ["sparse" if config.is_moe_layer(n) else "dense" for n in layers]
+
+
 def _angles(engine: VllmConfig) -> Tensor:
     """For `rope`. In fp32, those of a long context would lose their phase."""
     config = engine.model_config.hf_text_config
@@ -172,6 +183,7 @@ class _Layer(nn.Module):
 
 class Ergo(Decoder):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
+        _derive_layer_types(vllm_config.model_config.hf_text_config)
         super().__init__(vllm_config, partial(_Layer, angles=_angles(vllm_config)), {})
 
     def renamed(self, name: str, tensor: Tensor) -> tuple[str, Tensor]:
