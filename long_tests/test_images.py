@@ -4,12 +4,17 @@ import base64
 import functools
 import io
 import os
+from contextlib import nullcontext
 from importlib.metadata import version
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from vllm.config import MultiModalConfig
+
+from vllm_cairn import StartupError
+from vllm_cairn_multimodal._gemma4 import RequireMemoryInfo
 
 if EMULATED := os.environ.get("CAIRN_DEVICE") == "ascend-emulator":
     import vllm_cairn_ascend_emulator
@@ -166,6 +171,17 @@ def test_gemma_4s_tower_is_refused_before_0_36(tiny):
     with engine(model.path, **arguments, language_model_only=True) as llm:
         (output,) = llm.generate(request := model.request("No image."), PARAMS, use_tqdm=False)
     assert model.error(request, output) < TOLERANCE
+
+
+@pytest.mark.host
+def test_a_class_that_borrows_gemma_4s_tower_is_refused_too():
+    from vllm.model_executor.models.embedding_gemma2 import EmbeddingGemma2Model
+    from vllm.model_executor.models.gemma4_unified import Gemma4UnifiedForConditionalGeneration
+
+    edit = RequireMemoryInfo(MultiModalConfig())
+    edit.built(object.__new__(Gemma4UnifiedForConditionalGeneration))  # It has another encoder.
+    with pytest.raises(StartupError, match="needs an accelerator") if NO_GEMMA_4 else nullcontext():
+        edit.built(object.__new__(EmbeddingGemma2Model))
 
 
 @gemma_4

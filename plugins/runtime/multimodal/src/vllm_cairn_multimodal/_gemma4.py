@@ -17,7 +17,9 @@ class RequireMemoryInfo(ModelEdit):
         self._sees = any(map(media.get_limit_per_prompt, ("image", "video")))
 
     def built(self, model: nn.Module) -> None:
-        is_gemma_4 = type(model).__module__ == "vllm.model_executor.models.gemma4_mm"
+        # Other classes, such as EmbeddingGemma 2's, borrow this method.
+        encode = getattr(model, "_process_image_input", None)
+        is_gemma_4 = getattr(encode, "__module__", "") == "vllm.model_executor.models.gemma4_mm"
         if not (self._sees and is_gemma_4 and vllm.__version__ < "0.36"):
             return
         try:
