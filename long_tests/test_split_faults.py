@@ -255,7 +255,7 @@ def test_layerwise_into_a_decoder_that_hands_back(tmp_path, metaserver):
     path, _ = tiny_architecture(tmp_path, "qwen3_5_text")
     common = {"connector": "MooncakeLayerwiseConnector", "enable_prefix_caching": False, **EAGER}
     small = {
-        "additional_config": {"recompute_scheduler_enable": True},
+        "additional_config": {"scheduler_config": {"recompute_scheduler_enable": True}},
         "num_gpu_blocks_override": 26,
     }
     with (

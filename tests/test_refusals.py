@@ -102,6 +102,15 @@ def test_without_chunks_a_step_must_hold_any_prompt(tiny_llama, flag, enough):
     assert not with_room(enough).scheduler_config.enable_chunked_prefill
 
 
+def test_without_chunks_a_prompt_beyond_the_threshold_is_scheduled(tmp_path):
+    path = tiny_checkpoint(tmp_path, "llama", max_position_embeddings=1024)
+    unchunked = {"enable_chunked_prefill": False, "long_prefill_token_threshold": 512}
+    with engine(path, **unchunked, max_model_len=1024, enforce_eager=True) as llm:
+        core, prompt = llm.llm_engine, {"prompt_token_ids": random_prompt(600, 256, 1)}
+        core.add_request("long", prompt, SamplingParams(max_tokens=1))
+        assert [each.finished for _ in range(5) for each in core.step()] == [True]
+
+
 def test_a_model_without_an_mtp_class_is_not_its_own_draft(tiny_llama):
     with pytest.raises(StartupError, match="no class for an MTP layer of LlamaForCausalLM"):
         configured(tiny_llama, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
@@ -140,6 +149,17 @@ def test_all_faults_come_in_one_message(tiny_qwen3):
     faults += ["enable_mlapo", "'weight_nz'", "too many", "sets kv_cache_dtype"]
     assert [fault for fault in faults if fault not in str(caught.value)] == []
     assert str(caught.value).startswith("There are 9 faults. (1) ")
+
+
+def test_a_key_in_scheduler_config_works_and_its_neighbours_warn(tiny_llama):
+    nested = {"recompute_scheduler_enable": True, "dyntra_lb_config": {}}
+    with mock.patch("logging.Logger.warning") as warning:
+        configured(tiny_llama, additional_config={"scheduler_config": nested})
+    said = [call.args[0] % call.args[1:] for call in warning.call_args_list]
+    assert {line for line in said if "has no effect" in line} == {
+        "recompute_scheduler_enable has no effect: this is not a split's decoder.",
+        "scheduler_config.dyntra_lb_config has no effect: Cairn uses vLLM's own scheduler.",
+    }
 
 
 def cut(file):

@@ -17,7 +17,7 @@ PLUGIN = """
     @attrs.frozen
     class Options:
         depth: int = attrs.field(default=1, validator=attrs.validators.ge(1))
-        share: float | None = None
+        share: float | None = attrs.field(default=None, metadata={"parent": "fusion"})
         mode: Literal["fast", "safe"] = "safe"
         shapes: list[int] = attrs.Factory(list)
         fusion: Fusion = Fusion()
@@ -47,9 +47,17 @@ def test_values_and_defaults(read):
     assert options.fusion.norm
 
 
+def test_a_key_under_its_parent_outranks_the_one_at_the_top(read):
+    given = {"share": 1, "fusion": {"share": 2, "norm": True}}
+    options = read(given)
+    assert (options.share, options.fusion.norm) == (2, True)
+    assert given["fusion"] == {"share": 2, "norm": True}
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
+        ({"fusion": {"share": "all"}}, "It must be a number or null"),
         ({"dept": 2}, "has 'dept', which no plugin in use reads. Did you mean 'depth'"),
         ({"xyz": 2}, "Choose from: depth, fusion, mode, shapes, share"),
         ({"fusion": {"nrom": True}}, "'fusion.nrom'.*Did you mean 'norm'"),

@@ -120,7 +120,8 @@ def cairn_options() -> Iterable[type]:
     Only one plugin may define each key, and every field must have a default. Values are checked
     against the annotations and the validators. A field that is itself an attrs class takes a JSON
     object. Read the values with `Settings.options`. A field's `metadata={"variable": NAME}` names
-    an environment variable, which the key overrides.
+    an environment variable, which the key overrides. With `metadata={"parent": KEY}` the key may
+    also be given inside the object `KEY`, where it overrides the one at the top level.
     """
 
 

@@ -31,6 +31,8 @@ def read_options(
     """An instance of each declared class, and the faults, whose values are left at the default."""
     owners: dict[str, type] = plugins.roles("cairn_options", "option '{}'", _by_key)
     given = {key: value for key, value in given.items() if key not in _VLLM_KEYS}
+    for declared in set(owners.values()):
+        given = _unnested(given, declared)
     faults = list(_unknown(given, owners, "", lambda key: plugins.hint("options", key)))
     options = {}
     for declared in dict.fromkeys(owners.values()):
@@ -41,6 +43,19 @@ def read_options(
 
 def _by_key(classes: Iterable[type]) -> dict[str, type]:
     return {field.name: declared for declared in classes for field in attrs.fields(declared)}
+
+
+def _unnested(given: Mapping[str, Any], declared: type) -> dict[str, Any]:
+    """Move to the top level the keys that were given under their field's "parent"."""
+    moved = dict(given)
+    for key, field in attrs.fields_dict(declared).items():
+        parent = field.metadata.get("parent", "")
+        if isinstance(moved.get(parent), dict) and key in moved[parent]:
+            siblings = dict(moved.pop(parent))
+            moved[key] = siblings.pop(key)
+            if siblings:
+                moved[parent] = siblings
+    return moved
 
 
 def _unknown(

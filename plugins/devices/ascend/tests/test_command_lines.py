@@ -43,7 +43,8 @@ def test_each_inert_key_and_variable_warns_with_a_reason(warnings_for, monkeypat
     for name in variables:
         monkeypatch.setenv(name, "1")
     said = dict(line.split(" has no effect: ") for line in warnings_for(TUTORIALS))
-    assert set(said) == {*TUTORIALS, *variables}
+    nested = {"scheduler_config", "scheduler_config.enable_balance_scheduling"}
+    assert set(said) == {*TUTORIALS, *variables} ^ nested
     assert "dispatch and combine" in said["enable_fused_mc2"]
 
 
@@ -59,16 +60,22 @@ def test_the_switches_of_fusions_work_and_their_neighbours_warn(warnings_for):
 
 
 def test_every_key_of_vllm_ascends_reference_is_accepted_at_its_default():
-    objects = "ascend_compilation dynamic_spec rejection_sampler rl scheduler"
+    objects = "ascend_compilation ascend_warmup dynamic_spec rejection_sampler rl scheduler"
     off = "c8_enable_reshape_optim enable_kv_nz enable_mc2_hierarchy_comm refresh "
     off += "enable_prefill_mc2 enable_reduce_sample "
+    off += "enable_force_eplb kv_pool_range_debug mlapo_keep_prefill_weights "
+    off += "runtime_config_hot_reload "
     off += "msmonitor_use_daemon multistream_overlap_shared_expert"
-    on = "enable_cpu_binding enable_mlapo enable_transpose_kv_cache_by_block"
+    on = "enable_cpu_binding enable_mlapo enable_transpose_kv_cache_by_block "
+    on += "enable_pcp_o_proj_weight_sharding enable_pcp_embedding_lmhead_weight_sharding"
     defaults = {f"{name}_config": {} for name in (*objects.split(), "xlite_graph")}
     defaults |= dict.fromkeys(off.split(), False) | dict.fromkeys(on.split(), True)
     defaults |= {"dump_config": None, "dump_config_path": None, "pa_shape_list": []}
     defaults |= {"mega_moe_max_tokens": 65536, "weight_nz_mode": 1, "enable_fused_mc2": 0}
-    defaults |= {"multistream_dsv4_dsa_overlap": True}
+    defaults |= {"multistream_dsv4_dsa_overlap": True, "mc2_comm_alg": "", "combine_quant_mode": 0}
+    defaults |= dict.fromkeys(
+        ("runtime_config", "runtime_config_path", "runtime_report_dir", "runtime_dump_dir")
+    )
     assert settings_for(defaults).options(AscendOptions).enable_cpu_binding
 
 

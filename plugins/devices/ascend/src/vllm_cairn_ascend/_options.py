@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import attrs
 
@@ -59,6 +59,9 @@ _NO_FUSED_MC2 = "it is vllm-ascend's own operator, and Cairn uses torch_npu's di
 _NO_DUMPS = "Cairn drives neither msprobe nor msMonitor, but --profiler-config works"
 _PLAIN_CACHE = "caches have one layout"
 _STOCK_SCHEDULER = "Cairn uses vLLM's own scheduler"
+_HCCL_CHOOSES = "HCCL's variables choose MC2's algorithm"
+_WHOLE_WEIGHTS = "prefill context parallelism shards no dense weights"
+_NO_GUARD = "Cairn has no Runtime Guard, but /metrics has series of its own"
 
 INERT_KEYS = {
     "enable_npu_graph_ex": _NO_COMPILER,
@@ -67,6 +70,8 @@ INERT_KEYS = {
     "enable_reduce_sample": "every rank samples from the whole vocabulary",
     "enable_balance_scheduling": _STOCK_SCHEDULER,
     "scheduler_config": _STOCK_SCHEDULER,
+    "short_request_first_config": _STOCK_SCHEDULER,
+    "profiling_chunk_config": _STOCK_SCHEDULER,
     "pa_shape_list": "fused infer attention serves every batch size",
     "enable_weight_nz_layout": "vllm-ascend does not read it either; weight_nz_mode picks NZ",
     "xlite_graph_config": _NO_COMPILER,
@@ -76,13 +81,29 @@ INERT_KEYS = {
     "msmonitor_use_daemon": _NO_DUMPS,
     "enable_kv_nz": _PLAIN_CACHE,
     "enable_transpose_kv_cache_by_block": _PLAIN_CACHE,
-    "enable_mc2_hierarchy_comm": "HCCL's variables choose MC2's algorithm",
+    "enable_mc2_hierarchy_comm": _HCCL_CHOOSES,
+    "mc2_comm_alg": _HCCL_CHOOSES,
+    "combine_quant_mode": "MC2's combine sends floats",
     "enable_prefill_mc2": "MC2 takes every step that fits its buffer",
     "mega_moe_max_tokens": _NO_FUSED_MC2,
     "multistream_dsv4_dsa_overlap": "attention runs on one stream",
     "rejection_sampler_config": "a draft stands only if it is the token that would have been drawn",
     "dynamic_spec_config": "enable_adaptive_verification in --speculative-config does that",
     "rl_config": "sleeping and reloading weights need no settings but --enable-sleep-mode",
+    "ascend_warmup_config": "no warm-up runs beside the loading of weights",
+    "mlapo_keep_prefill_weights": "MLAPO frees no weights",
+    "enable_force_eplb": "the model's own router always chooses the experts",
+    "mix_placement": "shared experts are not placed among the routed ones",
+    "enable_context_parallel": "vLLM's flags for the sizes turn it on",
+    "enable_pcp_o_proj_weight_sharding": _WHOLE_WEIGHTS,
+    "enable_pcp_embedding_lmhead_weight_sharding": _WHOLE_WEIGHTS,
+    "draft_window_size": "a draft model has the windows that its checkpoint declares",
+    "kv_pool_range_debug": "the store's connector writes no audit log",
+    "runtime_config": _NO_GUARD,
+    "runtime_config_path": _NO_GUARD,
+    "runtime_config_hot_reload": _NO_GUARD,
+    "runtime_report_dir": _NO_GUARD,
+    "runtime_dump_dir": _NO_GUARD,
 }
 
 INERT_VARIABLES = {
@@ -111,6 +132,12 @@ def review(settings: Settings, on_ascend: bool) -> None:
         reasons |= dict.fromkeys(working, "the device is not an Ascend card")
 
     given = [*settings.vllm_config.additional_config, *variables]  # type: ignore[misc]
+    # Another plugin may have taken some of its keys.
+    scheduling = cast("Any", settings.options(InertOptions)).scheduler_config
+    if isinstance(scheduling, dict) or scheduling is None:
+        del reasons["scheduler_config"]
+        given += (rest := [f"scheduler_config.{name}" for name in scheduling or ()])
+        reasons |= dict.fromkeys(rest, _STOCK_SCHEDULER)
     if on_ascend and options.weight_prefetch_config.prefetch_ratio is not None:
         given.append("prefetch_ratio")
         reasons["prefetch_ratio"] = "the same amount of each matrix is prefetched"

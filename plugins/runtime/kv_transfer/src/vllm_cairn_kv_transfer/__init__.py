@@ -18,7 +18,9 @@ _log = logging.getLogger("vllm.cairn.kv_transfer")
 
 @attrs.frozen
 class TransferOptions:
-    recompute_scheduler_enable: bool = False
+    recompute_scheduler_enable: bool = attrs.field(
+        default=False, metadata={"parent": "scheduler_config"}
+    )
     """Whether a decoder ends a request that it must preempt, for its proxy to send again."""
 
 
