@@ -18,7 +18,7 @@ from sweep import comparing
 from sweep.outcomes import TOLERANCE, Outcome, Status
 from sweep.quirks import quirk_of
 from sweep.subjects import Subject, architectures, make
-from vllm_cairn import StartupError
+from vllm_cairn import StartupError, startup
 from vllm_cairn_testkit.engines import engine, portable_operations, statistics
 from vllm_cairn_testkit.images import tiny_seeing
 from vllm_cairn_testkit.media import MODELS, tiny_media
@@ -121,6 +121,11 @@ def _plugins(llm: LLM, kind: str) -> list[str]:
         for name in llm.apply_model(packages)[0]
         if "cairn_" in name
     }
+    # A plugin may only choose another of vLLM's classes.
+    architecture = llm.llm_engine.model_config.architecture
+    for package, models in startup.compose().call("cairn_models"):
+        if architecture in models and package.startswith("vllm-cairn-"):
+            own.add(package.removeprefix("vllm-cairn-").replace("-", "_"))
     own |= {"text": set(), "image": {"multimodal"}, "pooling": {"pooling"}}[kind]
     return sorted(own)
 
