@@ -21,6 +21,8 @@ _LEGEND = """\
 ✓ means that the pair passes, V that vLLM refuses it, C that Cairn refuses it, and ? that it is
 unknown. A cell is empty if the two features are alternatives, or if the model lacks the experts,
 MTP layer or vision encoder that the feature needs.
+[Parallelism](parallelism.md) explains TP, PP, SP, DP, EP, PCP and DCP. In the messages below, a
+cache is "shared out" by DCP, and ranks "split a prompt" under PCP.
 """.strip()
 
 _METHOD = """\
