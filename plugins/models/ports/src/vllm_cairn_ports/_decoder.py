@@ -59,7 +59,8 @@ class Decoder(nn.Module):
         self.embed_tokens: Any = PPMissingLayer()
         self.norm: Any = PPMissingLayer()
         self.lm_head: Any = PPMissingLayer()
-        if stage.is_first_rank or (self._is_last and config.tie_word_embeddings):
+        is_tied = getattr(config, "tie_word_embeddings", False)
+        if stage.is_first_rank or (self._is_last and is_tied):
             self.embed_tokens = VocabParallelEmbedding(*sizes)
         self._start, self._stop, self.layers = make_layers(
             config.num_hidden_layers,
@@ -69,7 +70,7 @@ class Decoder(nn.Module):
         if self._is_last:
             self.norm = Norm(config.hidden_size, config.rms_norm_eps)
             self.lm_head = ParallelLMHead(*sizes)
-            if config.tie_word_embeddings:
+            if is_tied:
                 self.lm_head = self.lm_head.tie_weights(self.embed_tokens)
         self.logits_processor = LogitsProcessor(config.vocab_size)
 
