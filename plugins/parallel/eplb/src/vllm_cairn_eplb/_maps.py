@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 from pydantic import BaseModel, ValidationError
+from vllm.config import EPLBConfig
 
 from vllm_cairn import StartupError
 from vllm_cairn.settings import Settings
@@ -46,14 +47,22 @@ def misfit(path: str, fault: str) -> StartupError:
 
 def starting_map(settings: Settings) -> ExpertMap | None:
     config: Any = settings.vllm_config
-    if path := getattr(config.parallel_config.eplb_config, "initial_placement", None):
-        from vllm.distributed.eplb import initial_placement
-
-        plan = initial_placement.load(initial_placement.resolve(path))  # vLLM has checked it.
-        return ExpertMap(path, [plan.layers[number] for number in sorted(plan.layers)])
+    if plan := _vllms_plan(config.parallel_config.eplb_config):
+        return plan
     if path := settings.options(BalanceOptions).eplb_config.expert_map_path:
         return read(path, config.model_config.get_num_experts(), ranks_of(config.parallel_config))
     return None
+
+
+def _vllms_plan(given: EPLBConfig) -> ExpertMap | None:
+    if not hasattr(EPLBConfig, "initial_placement"):  # It came with vLLM 0.36.
+        return None
+    from vllm.distributed.eplb import initial_placement
+
+    if not (path := given.initial_placement):
+        return None
+    plan = initial_placement.load(initial_placement.resolve(path))  # vLLM has checked it.
+    return ExpertMap(path, [plan.layers[number] for number in sorted(plan.layers)])
 
 
 def read(path: str, experts: int, ranks: int) -> ExpertMap:
